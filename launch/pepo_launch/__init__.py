@@ -1,0 +1,1 @@
+"""How a job starts: the `pepo` command, Hydra composition and sweeps."""

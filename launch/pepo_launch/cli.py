@@ -1,0 +1,39 @@
+"""The `pepo` command. A command's module is imported only when it runs, so that help is instant."""
+
+import importlib
+import os
+import sys
+
+from pepo_rl.errors import RunError, UserError
+from pepo_rl.terminal import printable
+
+COMMANDS = {
+    "train": "train a model; -m runs a sweep",
+    "plan": "print batch arithmetic, placement, memory and disk; start nothing",
+    "eval": "score a model or a run on benchmarks",
+    "report": "tabulate runs and sweeps",
+    "replay": "apply another credit rule to saved rollouts",
+    "data": "check a dataset, or show it as it will be read",
+    "grade": "score a file of responses with a reward",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if not argv or argv[0] in ("-h", "--help"):
+        print("usage: pepo COMMAND [--help] ...\n")
+        print("\n".join(f"  {name:8}{meaning}" for name, meaning in COMMANDS.items()))
+        return 0
+    try:
+        if argv[0] not in COMMANDS:
+            raise UserError(f"there is no command {argv[0]!r}; the commands are {', '.join(COMMANDS)}")
+        return importlib.import_module(f"pepo_launch.commands.{argv[0]}").main(argv[1:])
+    except (UserError, RunError) as error:
+        print(f"pepo: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        print("\npepo: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # the reader, such as head, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -1,0 +1,1 @@
+"""One module per `pepo` command, each with `main(argv) -> exit status`."""

@@ -1,0 +1,9 @@
+"""The two failures that `pepo` reports as one message, with no traceback."""
+
+
+class UserError(ValueError):
+    """A mistake in a setting or an input. The message names the cause; the exit status is 2."""
+
+
+class RunError(RuntimeError):
+    """A run that stopped itself sooner than train on something wrong. The exit status is 1."""

@@ -1,0 +1,116 @@
+"""What flows through a step: problem → prompt → request → completion → rollout → credited group."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Ids: TypeAlias = "NDArray[np.int32]"
+Floats: TypeAlias = "NDArray[np.floating[Any]]"
+FinishReason: TypeAlias = Literal["stop", "length"]
+Status: TypeAlias = Literal["ok", "no_answer", "truncated", "timeout", "error"]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One row of a dataset. Its other columns read as `problem.difficulty` or `problem["difficulty"]`."""
+
+    id: str
+    messages: list[dict[str, str]]
+    answer: str | None
+    columns: Mapping[str, Any] = field(default_factory=dict)
+
+    def __getitem__(self, column: str) -> Any:
+        return getattr(self, column) if column in ("id", "messages", "answer") else self.columns[column]
+
+    def __getattr__(self, column: str) -> Any:
+        try:
+            return self.__dict__["columns"][column]
+        except KeyError:
+            raise AttributeError(f"the problem has no column {column!r}") from None
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """A problem, rendered and tokenized once."""
+
+    problem: Problem
+    ids: Ids
+    index: int  # its place in the training set, or in its evaluation set
+    source: str
+    reward: str | None = None  # its source's own: math, code or file.py:name. None means the run's
+    opens_reasoning: bool = False  # the template ends inside a reasoning block
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A verifier's word on one response. `timeout` and `error` are its own failures, not wrong answers."""
+
+    score: float
+    status: Status
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float  # 0 is greedy, with logprobs at temperature 1
+    top_p: float = 1.0
+    top_k: int = 0  # 0 is off
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """One prompt to answer once per seed, on one engine."""
+
+    key: int
+    prompt_ids: Ids
+    seeds: tuple[int, ...]
+    sampling: Sampling
+
+
+@dataclass(frozen=True, eq=False)
+class Completion:
+    """One response as an engine returns it. Arrays are [T], and the stop token counts."""
+
+    response_ids: Ids
+    logprobs: Floats  # of logits / temperature over the whole vocabulary, before top-p and top-k
+    entropies: Floats  # nats, over the whole vocabulary
+    finish_reason: FinishReason
+    policy_version: int  # the oldest weights that sampled any of its tokens
+
+
+@dataclass(frozen=True, eq=False)
+class Rollout(Completion):
+    """A graded response."""
+
+    prompt_ids: Ids
+    problem_id: str
+    source: str
+    group: int  # within the step
+    sample: int  # within the group
+    response: str  # the text that was graded
+    status: Status
+    score: float  # the verifier's
+    reward: float  # after any penalty
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """The rollouts of one prompt."""
+
+    prompt: Prompt
+    update: int  # which of the step's updates trains on it, from 1
+    rollouts: tuple[Rollout, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class CreditedGroup(Group):
+    advantages: Floats  # A, one per rollout
+    token_advantages: tuple[Floats, ...]  # Â, one [T] per rollout
+    loss_scale: float = 1.0  # the step's tokens / kept tokens under `credit.rescale`
