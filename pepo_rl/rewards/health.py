@@ -1,0 +1,33 @@
+"""Stops a run whose verifier fails too often, since each failure is trained in as a score of 0."""
+
+from collections import deque
+from collections.abc import Iterable
+
+from pepo_rl.errors import RunError
+from pepo_rl.records import Verdict
+from pepo_rl.rewards.settings import RewardConfig
+
+# A share is taken over at least this many verdicts, so that one failure in a step of four stops nothing.
+_WINDOW = 64
+
+
+class VerdictWatch:
+    def __init__(self, config: RewardConfig) -> None:
+        self._limit = config.max_error_share
+        self._recent: deque[Verdict] = deque(maxlen=_WINDOW)
+
+    def observe(self, verdicts: Iterable[Verdict]) -> None:
+        """Takes the verdicts of one step, or of one evaluation."""
+        # Truncated responses never reached the verifier, so they say nothing about it.
+        graded = [verdict for verdict in verdicts if verdict.status != "truncated"]
+        self._recent.extend(graded)
+        window = graded if len(graded) >= _WINDOW else list(self._recent)
+        failures = [verdict for verdict in window if verdict.status in ("error", "timeout")]
+        errors = sum(verdict.status == "error" for verdict in failures)
+        never_worked = 0 < errors == len(window) and self._limit < 1
+        if never_worked or len(failures) > self._limit * max(len(window), _WINDOW):
+            raise RunError(
+                f"the reward failed on {len(failures)} of the last {len(window)} responses "
+                f"(errors: {errors}, timeouts: {len(failures) - errors}), more than "
+                f"reward.max_error_share={self._limit:g} allows. The last failure: {failures[-1].detail}"
+            )
