@@ -1,0 +1,116 @@
+"""Causal attention over a packed row, in which each response also sees its prompt.
+
+A segment's keys are its prompt's followed by its own, so its queries are the last of its keys' positions:
+causality is aligned to the bottom right, as it is in FlashAttention 2.
+"""
+
+from functools import cache, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
+
+from pepo_rl.model.self_check import noise, passes
+from pepo_rl.records import Ids
+
+
+class Layout:
+    """A row's segments as the kernels want them, built once for all layers."""
+
+    def __init__(self, segments: Ids, device: torch.device) -> None:
+        lengths, prompt_starts, prompt_lengths = segments.T
+        self.query_lengths: list[int] = lengths.tolist()
+        self.key_lengths: list[int] = (prompt_lengths + lengths).tolist()
+        query_edges, key_edges = np.cumsum([0, *self.query_lengths]), np.cumsum([0, *self.key_lengths])
+        spans = zip(prompt_starts, prompt_starts + prompt_lengths, query_edges, query_edges[1:], strict=False)
+        keys = np.concatenate([np.r_[a:b, c:d] for a, b, c, d in spans])
+        self.keys = torch.tensor(keys, dtype=torch.int64, device=device)
+        self.query_edges = torch.tensor(query_edges, dtype=torch.int32, device=device)
+        self.key_edges = torch.tensor(key_edges, dtype=torch.int32, device=device)
+        self._masks: dict[tuple[int | None, torch.dtype], Tensor] = {}
+
+    def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
+        """An additive mask as large as the largest segment. Any segment's is its bottom right corner."""
+        if (window, dtype) not in self._masks:
+            queries, keys = max(self.query_lengths), max(self.key_lengths)
+            visible = self.keys.new_ones(queries, keys, dtype=torch.bool).tril_(keys - queries)
+            if window is not None:
+                visible.triu_(keys - queries - window + 1)
+            mask = torch.full_like(visible, -torch.inf, dtype=dtype)
+            self._masks[window, dtype] = mask.masked_fill_(visible, 0)
+        return self._masks[window, dtype]
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None) -> Tensor:
+    """[L, heads, D], and [L, key heads, D] twice → [L, heads, D]. `window` counts the query's own key."""
+    flash = query.is_cuda and query.dtype in (torch.bfloat16, torch.float16)  # it has no fp32 kernel
+    if flash and kernel_works(query.device, query.dtype, *query.shape[1:], key.shape[1]):
+        return attend_varlen(query, key, value, layout, window)
+    return attend_by_segment(query, key, value, layout, window)
+
+
+def attend_varlen(query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None) -> Tensor:
+    output = varlen_attn(
+        query,
+        key.index_select(0, layout.keys),
+        value.index_select(0, layout.keys),
+        layout.query_edges,
+        layout.key_edges,
+        max(layout.query_lengths),
+        max(layout.key_lengths),
+        window_size=(-1 if window is None else window - 1, 0),
+        enable_gqa=True,
+    )
+    assert isinstance(output, Tensor)
+    return output
+
+
+def attend_by_segment(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None
+) -> Tensor:
+    key, value = key.index_select(0, layout.keys), value.index_select(0, layout.keys)
+    if query.is_cuda:  # its memory-efficient kernel, the one that takes a mask, wants equal head counts
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    masks, outputs = layout.mask(window, query.dtype), []
+    segments = (
+        query.split(layout.query_lengths),
+        key.split(layout.key_lengths),
+        value.split(layout.key_lengths),
+    )
+    for q, k, v in zip(*segments, strict=True):
+        mask = masks[-len(q) :, -len(k) :]
+        if query.is_cuda:  # and an aligned mask
+            mask = mask.clone()
+        q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
+        output = scaled_dot_product_attention(q, k, v, mask, enable_gqa=q.shape[1] != k.shape[1])
+        outputs.append(output.transpose(1, 2).squeeze(0))
+    return torch.cat(outputs)
+
+
+@cache
+def kernel_works(device: torch.device, dtype: torch.dtype, heads: int, size: int, key_heads: int) -> bool:
+    return passes("Variable-length attention", partial(_compare, device, dtype, heads, size, key_heads))
+
+
+def _compare(device: torch.device, dtype: torch.dtype, heads: int, size: int, key_heads: int) -> None:
+    # Two prompts with three responses between them; one crosses the kernel's 128-token tile.
+    segments = np.array([(5, 0, 0), (3, 0, 5), (140, 0, 5), (9, 0, 0), (1, 148, 9)], dtype=np.int32)
+    layout = Layout(segments, device)
+    *inputs, upstream = (
+        noise(int(segments[:, 0].sum()), count, size, seed=seed, device=device, dtype=dtype)
+        for seed, count in enumerate((heads, key_heads, key_heads, heads))
+    )
+    for window in (None, 4):
+        results = []
+        for path, precision in ((attend_varlen, dtype), (attend_by_segment, torch.float32)):
+            query, key, value = (x.to(precision, copy=True).requires_grad_() for x in inputs)
+            output = path(query, key, value, layout, window)
+            results.append(
+                [output, *torch.autograd.grad(output, (query, key, value), upstream.to(precision))]
+            )
+        for actual, expected in zip(*results, strict=True):
+            error = float((actual - expected).detach().norm() / expected.detach().norm())
+            if not error < 0.02:  # bf16's rounding gives about 0.003
+                raise ArithmeticError(f"relative error {error:.3g} with window {window}")

@@ -1,0 +1,136 @@
+"""Logprobs and entropies from hidden states, in bounded memory.
+
+The vocabulary is cut into blocks, not the tokens. Each block of the weight's gradient is then one matrix
+product, summed in fp32 and rounded once, so bf16 needs no fp32 copy of that gradient.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pepo_rl.model import token_stats
+from pepo_rl.model.self_check import noise, passes
+
+BUDGET_BYTES = 896 * 2**20  # leaves room under 1 GiB for scratch tiles and the matrix library's buffers
+BLOCK_BYTES = 256 * 2**20
+
+
+class Head(nn.Module):
+    """Shares the model's output weight: ZeRO 3 gathers a parameter only for a module that owns it."""
+
+    def __init__(self, weight: nn.Parameter) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def forward(self, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        """[N, H], [N] → fp32 logprobs and entropies of logits / temperature, both differentiable."""
+        return _BlockedHead.apply(hidden, self.weight, targets, temperature, torch.is_grad_enabled())
+
+
+class _BlockedHead(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, training: bool
+    ) -> tuple[Tensor, Tensor]:
+        block_stats, _ = _passes_for(hidden.device)
+        room = BUDGET_BYTES - BLOCK_BYTES - 8 * hidden.numel()  # the last is for the hidden states' gradient
+        ctx.kept, stats = {}, []
+        chosen = hidden.new_full(targets.shape, torch.nan)  # stays so for a target outside the vocabulary
+        for block in _blocks(hidden, weight):
+            logits = hidden @ weight[block].T
+            stats.append(torch.stack(block_stats(logits, None, temperature)))
+            places, inside = _locate(targets - block.start, logits)
+            chosen = torch.where(inside, logits.gather(1, places)[:, 0], chosen)
+            if training and logits.nbytes <= room:
+                ctx.kept[block.start] = logits
+                room -= logits.nbytes
+            del logits  # before the next block is allocated
+
+        block_entropies, block_normalisers = torch.stack(stats, 1)  # each [blocks, N]
+        log_normalisers, log_shares = block_normalisers.logsumexp(0), block_normalisers.log_softmax(0)
+        entropies = (log_shares.exp() * (block_entropies - log_shares)).sum(0)
+        ctx.save_for_backward(hidden, weight, targets, log_normalisers, entropies)
+        ctx.temperature = temperature
+        return chosen.float() / temperature - log_normalisers, entropies
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_logprobs: Tensor, d_entropies: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, targets, log_normalisers, entropies = ctx.saved_tensors
+        _, logit_gradient_ = _passes_for(hidden.device)
+        # With z = logits / temperature: ∂logprob/∂z = onehot − p, and ∂H/∂z = −p (log p + H).
+        hit, slope = d_logprobs / ctx.temperature, -d_entropies / ctx.temperature
+        terms = torch.stack([log_normalisers, hit, slope * entropies - hit, slope], 1)
+        d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        for block in _blocks(hidden, weight):
+            # Popped because it is overwritten: a second backward pass must compute it again.
+            logits = ctx.kept.pop(block.start) if block.start in ctx.kept else hidden @ weight[block].T
+            logit_gradient_(logits, targets - block.start, terms, ctx.temperature)
+            d_hidden += logits @ weight[block]
+            if d_weight is not None:
+                torch.mm(logits.T, hidden, out=d_weight[block])
+            del logits
+        return d_hidden.to(hidden.dtype), d_weight, None, None, None
+
+
+def plain_logit_gradient_(logits: Tensor, targets: Tensor, terms: Tensor, temperature: float) -> None:
+    """Overwrites [N, V] logits with p · (base + slope · log p), plus `hit` at each target among them.
+
+    `terms` is [N, 4]: log-normaliser, hit, base, slope.
+    """
+    step = token_stats.tile_rows(logits)
+    scratch = terms.new_empty(2, step, logits.shape[1])
+    log_normalisers, hits, bases, slopes = terms.split(1, dim=1)
+    places, inside = _locate(targets, logits)
+    hits = hits * inside[:, None]
+    for start in range(0, len(logits), step):
+        rows = slice(start, start + step)
+        tile = logits[rows]
+        logprobs, gradient = scratch[:, : len(tile)]
+        torch.add(-log_normalisers[rows], tile.float(), alpha=1 / temperature, out=logprobs)
+        torch.exp(logprobs.clamp_(min=token_stats.FLOOR), out=gradient)
+        gradient.mul_(logprobs.mul_(slopes[rows]).add_(bases[rows]))
+        tile.copy_(gradient.scatter_add_(1, places[rows], hits[rows]))  # 1 − p is taken before rounding
+
+
+def _blocks(hidden: Tensor, weight: Tensor) -> list[slice]:
+    words = max(1, BLOCK_BYTES // (len(hidden) * hidden.element_size() * 128)) * 128  # aligned for a GPU
+    return [slice(start, start + words) for start in range(0, len(weight), words)]
+
+
+def _locate(targets: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """A valid [N, 1] column for each target, and whether the target really is in this block."""
+    places = targets.clamp(0, logits.shape[1] - 1)
+    return places[:, None], places == targets
+
+
+def _passes_for(device: torch.device) -> tuple[Callable[..., tuple[Tensor, Tensor]], Callable[..., None]]:
+    if device.type == "cuda" and token_stats.kernel_works(device) and kernel_works(device):
+        from pepo_rl.model import kernels
+
+        return kernels.token_stats, kernels.logit_gradient_
+    return token_stats.plain_token_stats, plain_logit_gradient_
+
+
+@cache
+def kernel_works(device: torch.device) -> bool:
+    return passes("The Triton kernel for the head's gradient", partial(_compare, device))
+
+
+def _compare(device: torch.device) -> None:
+    from pepo_rl.model import kernels
+
+    targets = torch.tensor([-5, 7000, 10_000], device=device)
+    for dtype, tolerance in ((torch.float32, 1e-4), (torch.bfloat16, 1e-2)):
+        expected = 4 * noise(3, 10_000, seed=0, device=device, dtype=dtype)
+        expected[1, :5000] = -torch.inf
+        terms = noise(3, 4, seed=1, device=device)
+        terms[:, 0] = (expected.float() / 0.6).logsumexp(1)
+        actual = expected.clone()
+        kernels.logit_gradient_(actual, targets, terms, 0.6)
+        plain_logit_gradient_(expected, targets, terms, 0.6)
+        torch.testing.assert_close(actual, expected, atol=1e-5, rtol=tolerance)
