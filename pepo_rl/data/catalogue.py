@@ -1,0 +1,39 @@
+"""The datasets that have a built-in name."""
+
+from dataclasses import dataclass
+
+WORD_PROBLEMS = "word_problems"
+
+
+@dataclass(frozen=True)
+class Builtin:
+    path: str
+    split: str
+    prompt_column: str
+    answer_column: str | None = None
+    reward: str = "math"
+    eval_split: str | None = None  # where evaluation has a split of its own
+    config: str | None = None
+    files: tuple[str, ...] = ()  # where the dataset's card does not list them
+
+
+CATALOGUE = {
+    WORD_PROBLEMS: Builtin(WORD_PROBLEMS, "train", "question", "answer", eval_split="test"),
+    "deepmath": Builtin("zwhe99/DeepMath-103K", "train", "question", "final_answer"),
+    "dapo_math": Builtin("BytedTsinghua-SIA/DAPO-Math-17k", "train", "prompt", "reward_model.ground_truth"),
+    "math500": Builtin("HuggingFaceH4/MATH-500", "test", "problem", "answer"),
+    "aime24": Builtin("HuggingFaceH4/aime_2024", "train", "problem", "answer"),
+    "aime25": Builtin("math-ai/aime25", "test", "problem", "answer"),
+    "amc": Builtin("AI-MO/aimo-validation-amc", "train", "problem", "answer"),
+    "gsm8k": Builtin("openai/gsm8k", "train", "question", "answer", eval_split="test", config="main"),
+    "kodcode": Builtin("KodCode/KodCode-Light-RL-10K", "train", "question", reward="code"),
+    # Its releases are defined by a loading script, which current `datasets` refuses to run.
+    "livecodebench": Builtin(
+        "livecodebench/code_generation_lite",
+        "test",
+        "question_content",
+        reward="code",
+        config="release_v6",
+        files=("test.jsonl", *(f"test{release}.jsonl" for release in range(2, 7))),
+    ),
+}

@@ -1,0 +1,233 @@
+"""Finds a row's prompt, answer and id, and reads them as typed."""
+
+import ast
+import json
+import math
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias
+
+from pepo_rl.errors import UserError
+
+Messages: TypeAlias = list[dict[str, str]]
+Row: TypeAlias = Mapping[str, Any]
+Tiers: TypeAlias = tuple[tuple[str, ...], ...]
+
+# The first tier that a row has is used. Within a tier no name is likelier, so its columns must agree.
+PROMPT_COLUMNS: Tiers = (
+    ("prompt", "question", "problem", "question_content", "query"),
+    ("messages", "context_messages", "conversations"),
+    ("input", "instruction"),
+)
+ANSWER_COLUMNS: Tiers = (
+    ("reward_model.ground_truth",),
+    ("answer", "final_answer", "ground_truth", "expected_answer", "correct_answer", "gold_answer", "gold"),
+    ("target", "label"),
+    ("solution",),
+)
+ID_COLUMNS: Tiers = (
+    ("id", "unique_id", "task_id", "question_id", "problem_id", "uid", "idx", "extra_info.index"),
+)
+TEST_COLUMNS = ("public_test_cases", "private_test_cases", "test", "test_code")
+KNOWN_COLUMNS = {name for tier in (*PROMPT_COLUMNS, *ANSWER_COLUMNS, ("response",)) for name in tier}
+
+_ROLES = {"human": "user", "gpt": "assistant"} | {
+    role: role for role in ("system", "developer", "user", "assistant", "tool")
+}
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_PROSE = re.compile(r"(?<![\\\w])[A-Za-z]{2,}(\s+[A-Za-z]{2,}){2}|\n")
+_ABSENT = object()
+
+
+class Cell(NamedTuple):
+    column: str
+    value: Any
+
+
+@lru_cache(maxsize=1024)
+def plain_name(name: str) -> str:
+    """`Final Answer`, `finalAnswer` and `FINAL-ANSWER` are all final_answer."""
+    return "_".join(re.sub(r"(?<=[a-z])(?=[A-Z])|-", " ", name).casefold().split())
+
+
+def find_cells(row: Row, tiers: Tiers) -> list[Cell]:
+    """The row's cells in the first tier that it has. Names match in any case, and may be dotted paths."""
+    for tier in _candidates(tuple(row), tiers):
+        cells = []
+        for key, rest in tier:
+            value = _descend(row[key], rest) if rest else row[key]
+            if value is not _ABSENT:
+                cells.append(Cell(".".join((key, *rest)), value))
+        if cells:
+            return cells
+    return []
+
+
+@lru_cache(maxsize=256)
+def _candidates(keys: tuple[str, ...], tiers: Tiers) -> list[list[tuple[str, tuple[str, ...]]]]:
+    def matches(name: str) -> list[tuple[str, tuple[str, ...]]]:
+        if whole := [key for key in keys if plain_name(key) == plain_name(name)]:
+            return [(key, ()) for key in whole]
+        head, *rest = name.split(".")
+        return [(key, tuple(rest)) for key in keys if plain_name(key) == plain_name(head)]
+
+    found = ([match for name in tier for match in matches(name)] for tier in tiers)
+    return [tier for tier in found if tier]
+
+
+def _descend(value: Any, path: tuple[str, ...]) -> Any:
+    for part in path:
+        value = parsed(value)
+        if isinstance(value, list) and re.fullmatch(r"-?\d+", part) and -len(value) <= int(part) < len(value):
+            value = value[int(part)]
+        elif isinstance(value, dict):
+            key = part if part in value else {plain_name(key): key for key in value}.get(plain_name(part))
+            value = value.get(key, _ABSENT)
+        else:
+            return _ABSENT
+    return value
+
+
+def parsed(value: Any) -> Any:
+    """A table holds nested values as JSON or as Python's own notation. Other text stays text."""
+    if not (isinstance(value, str) and value.startswith(("{", "["))):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        try:
+            return ast.literal_eval(value)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return value
+
+
+def _named(row: Row, column: str | None, tiers: Tiers) -> list[Cell]:
+    if column is None:
+        return find_cells(row, tiers)
+    return [Cell(column, row[column])] if column in row else find_cells(row, ((column,),))
+
+
+def find_prompt(row: Row, prompt_column: str | None = None) -> Cell | None:
+    """The prompt's column and its messages, which are none where the cell is empty."""
+    cells = _named(row, prompt_column, PROMPT_COLUMNS)
+    read = [Cell(column, _messages(value, column)) for column, value in cells]
+    filled = [cell for cell in read if cell.value] or read[:1]
+    if len(filled) <= 1:
+        return filled[0] if filled else None
+    if filled[0].column == "prompt" and isinstance(row["prompt"], list):  # verl and TRL keep the raw text too
+        return filled[0]
+    texts = [" ".join(message["content"].strip() for message in cell.value) for cell in filled]
+    for cell, text in zip(filled, texts, strict=True):
+        if all(other in text for other in texts):
+            return cell
+    raise _ambiguous(filled, "prompt")
+
+
+def _messages(value: Any, column: str) -> Messages:
+    if isinstance(value, str):
+        if not re.match(r"""\[\s*\{\s*["'](role|content|from)["']""", value):
+            return [{"role": "user", "content": value}] if value.strip() else []
+        value = parsed(value)
+    if value is None or value == []:
+        return []
+    if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
+        raise UserError(f"{column!r} must be text or a list of messages, not {repr(value)[:40]}")
+    messages = [_message(message, column) for message in value]
+    if messages[-1]["role"] not in ("user", "tool"):
+        raise UserError(
+            f"{column!r} ends with a message of the role {messages[-1]['role']}, which could give the answer "
+            "away; a prompt must end with the user's"
+        )
+    return messages if messages[-1]["content"].strip() else []
+
+
+def _message(message: dict[str, Any], column: str) -> dict[str, str]:
+    message = {key.casefold(): value for key, value in message.items()}
+    role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
+    if isinstance(content, list):
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+            raise UserError(f"a message in {column!r} has a part that is not text")
+        content = "".join(part["text"] for part in content)
+    if str(role).casefold() not in _ROLES or not isinstance(content, str) or message.get("tool_calls"):
+        raise UserError(
+            f"a message in {column!r} needs a role (system, user, assistant or tool), text as its content, "
+            f"and no tool calls: {repr(message)[:80]}"
+        )
+    return {"role": _ROLES[str(role).casefold()], "content": content}
+
+
+def find_answer(row: Row, answer_column: str | None = None) -> Cell | None:
+    """The answer's column and its text, which is None where the cell holds no answer."""
+    cells = _named(row, answer_column, ANSWER_COLUMNS)
+    read = [Cell(column, _final_answer(as_typed(value), column)) for column, value in cells]
+    filled = [cell for cell in read if cell.value is not None] or read
+    if len(filled) > 1 and len({cell.value and comparable(cell.value) for cell in filled}) > 1:
+        raise _ambiguous(filled, "answer")
+    return filled[0] if filled else None
+
+
+def read_answer(row: Row, answer_column: str | None = None) -> str | None:
+    """The row's answer as training reads it. A UserError says what is ambiguous, but not in which row."""
+    cell = find_answer(row, answer_column)
+    return cell.value if cell else None
+
+
+def as_typed(value: Any) -> str | None:
+    if isinstance(value, str):
+        return value.strip() or None
+    if isinstance(value, float | Decimal):
+        if math.isnan(value):
+            return None
+        number = Decimal(getattr(value, "text", None) or str(value))
+        if not number.is_finite() or abs(number.adjusted()) > 400:
+            return str(number)
+        digits = f"{number or Decimal(0):f}"
+        return digits.rstrip("0").removesuffix(".") if "." in digits else digits
+    if isinstance(value, list) and len(value) == 1 and not isinstance(value[0], list | dict):
+        return as_typed(value[0])
+    if value is None or value == []:
+        return None
+    if isinstance(value, bytes):
+        return as_typed(value.decode(errors="backslashreplace"))
+    if isinstance(value, bool | list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value)
+
+
+def comparable(answer: str) -> str:
+    """Equal for spellings of one answer that need no verifier to tell: 025, 25 and 25.0."""
+    text = "".join(answer.split())
+    if number := re.fullmatch(r"(-?)0*(\d+?)(?:\.0*|(\.\d*[1-9])0*)?", text if len(text) < 100 else ""):
+        return "".join(number.groups(""))
+    return text
+
+
+def _final_answer(text: str | None, column: str) -> str | None:
+    if text is None:
+        return None
+    if "####" in text:  # GSM8K's worked answers
+        final = text.rpartition("####")[2].strip()
+        if final and "\n" not in final:
+            return final.replace(",", "") if _THOUSANDS.fullmatch(final) else final
+    if plain_name(column) == "solution":  # TRL's name for an answer, and everyone else's for the working
+        return _last_box(text) if "\\boxed" in text else None if _PROSE.search(text) else text
+    return text
+
+
+def _last_box(text: str) -> str | None:
+    rest = text.rpartition("\\boxed")[2].lstrip()
+    if not rest.startswith("{"):
+        return None
+    depth = 0
+    for brace in re.finditer(r"\\.|[{}]", rest):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return rest[1 : brace.start()].strip() or None
+    return None
+
+
+def _ambiguous(cells: list[Cell], what: str) -> UserError:
+    names = " and ".join(repr(cell.column) for cell in cells)
+    return UserError(f"{names} differ, and each could be the {what}; choose one with data.{what}_column")

@@ -1,0 +1,39 @@
+"""Counts what was wrong with a source, and says it in plain lines."""
+
+from collections import Counter
+from typing import Any
+
+_KINDS = {
+    "empty_prompts": "empty prompts",
+    "duplicates": "duplicates",
+    "conflicting_answers": "prompts with conflicting answers",
+    "unreadable_golds": "answers or tests that the reward cannot use",
+    "suspect_answers": "answers that a spreadsheet may have rewritten",
+    "too_long": "prompts over data.max_prompt_tokens",
+    "overlap": "problems that are also in an evaluation set",
+}
+_EXAMPLES = 3
+
+
+class Findings:
+    def __init__(self, kept: tuple[str, ...]) -> None:
+        """`kept` are the kinds of fault that leave a problem in its set."""
+        self._kept = kept
+        self.counts: Counter[str] = Counter()
+        self._examples: dict[str, list[str]] = {}
+
+    def add(self, kind: str, file: str, row: int, cause: str = "", count: int = 1) -> None:
+        self.counts[kind] += count
+        if len(examples := self._examples.setdefault(kind, [])) < _EXAMPLES:
+            examples.append(f"{file}, row {row}" + (f": {' '.join(cause.split())[:160]}" if cause else ""))
+
+    def lines(self) -> list[str]:
+        return [
+            f"{words}: {self.counts[kind]:,}, {'kept' if kind in self._kept else 'left out'} "
+            f"({'; '.join(self._examples[kind])})"
+            for kind, words in _KINDS.items()
+            if self.counts[kind]
+        ]
+
+    def as_dict(self) -> dict[str, Any]:
+        return {kind: self.counts[kind] for kind in _KINDS} | {"examples": self._examples}

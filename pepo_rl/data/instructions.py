@@ -1,0 +1,68 @@
+"""What is added to a problem so that the model answers in the form its reward reads."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pepo_rl.data.columns import Messages, parsed
+
+MATH = "Reason step by step, and put your final answer in \\boxed{}."
+_FENCED = "Give the whole program in one ```python code block, at the end of your answer."
+_STDIN = "Write a Python program that reads its input from stdin and writes its answer to stdout."
+
+_ASKS_FOR_A_FORM = re.compile(
+    r"""\\boxed(?!\s*\{)|\\boxed\s*\{+\W*(\w*[ _]?(?i:answer)[\w ]*)?\W*\}"""
+    r"""|(["'`]|\b(form|format|with|after)\W+)(Final )?Answer:|<answer>|["'`]####|after ####"""
+)
+
+
+def worded(
+    messages: Messages,
+    columns: Mapping[str, Any],
+    reward: str,
+    instruction: str | None,
+    system_prompt: str | None,
+) -> Messages:
+    if system_prompt is not None:
+        system = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        messages = system + [message for message in messages if message["role"] != "system"]
+    text = messages[-1]["content"]
+    if reward == "code":
+        text, default = _code_task(text, columns)
+    else:
+        default = MATH if reward == "math" and not _asks_for_a_form(messages) else ""
+    if instruction := default if instruction is None else instruction:
+        text = f"{text.rstrip()}\n\n{instruction}"
+    return [*messages[:-1], {"role": messages[-1]["role"], "content": text}]
+
+
+def _asks_for_a_form(messages: Messages) -> bool:
+    texts = (message["content"] for message in messages)
+    # The pattern is slow, and nearly every problem lacks all three.
+    return any(_ASKS_FOR_A_FORM.search(t) for t in texts if "nswer" in t or "boxed" in t or "####" in t)
+
+
+def _code_task(text: str, columns: Mapping[str, Any]) -> tuple[str, str]:
+    """The problem with the names that its tests will call, which no instruction replaces, and the default."""
+    if starter := str(columns.get("starter_code") or "").rstrip():
+        if starter not in text:
+            text = f"{text.rstrip()}\n\nStart from this code:\n```python\n{starter}\n```"
+        return text, _FENCED
+    if declarations := _declarations(parsed(columns.get("test_info"))):
+        return f"{text.rstrip()}\n\nThe tests use:\n```python\n{declarations}\n```", _FENCED
+    if name := columns.get("entry_point"):
+        if re.search(rf"^def {re.escape(str(name))}\(", text, re.MULTILINE) and "```" not in text:
+            return text, f"Complete the Python function above. {_FENCED}"
+        return text, f"The tests call `{name}`. {_FENCED}"
+    if "public_test_cases" in columns or "private_test_cases" in columns:
+        metadata = parsed(columns.get("metadata"))
+        if isinstance(metadata, dict) and (name := metadata.get("func_name")):
+            return text, f"The tests call `{name}`. {_FENCED}"
+        return text, f"{_STDIN} {_FENCED}"
+    return text, _FENCED
+
+
+def _declarations(test_info: Any) -> str:
+    entries = test_info if isinstance(test_info, list) else [test_info]
+    found = (entry.get("function_declaration") for entry in entries if isinstance(entry, dict))
+    return "\n".join(dict.fromkeys(str(declaration) for declaration in found if declaration))

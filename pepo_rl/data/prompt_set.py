@@ -1,0 +1,48 @@
+"""A sequence of prompts that holds only a few numbers of each in memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import overload
+
+import numpy as np
+
+from pepo_rl.data.prompts import PromptRenderer
+from pepo_rl.data.store import ProblemStore
+from pepo_rl.data.vetting import Facts, Part
+from pepo_rl.records import Prompt
+
+
+@dataclass(frozen=True, eq=False)
+class PromptSet(Sequence[Prompt]):
+    """Problems on disk, each rendered and tokenized when it is asked for."""
+
+    facts: Facts
+    parts: list[Part]
+    store: ProblemStore
+    renderer: PromptRenderer | None
+
+    def __len__(self) -> int:
+        return len(self.facts)
+
+    @overload
+    def __getitem__(self, index: int) -> Prompt: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Prompt]: ...
+    def __getitem__(self, index: int | slice) -> Prompt | list[Prompt]:
+        if isinstance(index, slice):
+            return [self[at] for at in range(len(self))[index]]
+        assert self.renderer is not None, "these problems were loaded without a tokenizer"
+        index = range(len(self))[index]
+        fact = self.facts[index]
+        reader = self.parts[fact["part"]].reader
+        return self.renderer.render(self.store[fact["slot"]], index, reader.name, reader.own_reward)
+
+    def sizes(self) -> list[int]:
+        """Problems from each source."""
+        return np.bincount(self.facts["part"], minlength=len(self.parts)).tolist()
+
+    def fingerprint(self) -> str:
+        digest = sha256(self.facts["content"].astype("<i8").tobytes())
+        digest.update(repr([self.sizes(), [part.reader.source.weight for part in self.parts]]).encode())
+        return digest.hexdigest()[:16]

@@ -1,0 +1,94 @@
+"""Renders a problem with the model's chat template, and tokenizes it."""
+
+import unicodedata
+from typing import Any
+
+import numpy as np
+
+from pepo_rl.data.columns import Messages
+from pepo_rl.errors import UserError
+from pepo_rl.records import Ids, Problem, Prompt
+
+_SWITCHES = ("enable_thinking", "thinking")
+_PROBE = [{"role": "user", "content": "What is 1 + 1?"}]
+
+
+class PromptRenderer:
+    """`thinking=None` leaves the template's default. A value that the template cannot honour is refused."""
+
+    def __init__(self, tokenizer: Any, thinking: bool | None = None) -> None:
+        self.tokenizer = tokenizer
+        self.templated = bool(tokenizer.chat_template)
+        self._options: dict[str, bool] = {}
+        self._overheads: dict[tuple[str, ...], int] = {}
+        # A template writes its own BOS. Without one, a prompt gets the BOS that its tokenizer would add.
+        adds_bos = not self.templated and tokenizer.encode("a")[0] == tokenizer.bos_token_id
+        self._start = [tokenizer.bos_token_id] if adds_bos else []
+        if thinking is not None:
+            self._options = self._switch(thinking)
+        self._probe_opens = _inside_reasoning(self.text(_PROBE).rpartition(_PROBE[0]["content"])[2])
+
+    def render(self, problem: Problem, index: int = 0, source: str = "", reward: str | None = None) -> Prompt:
+        text = self.text(problem.messages)
+        # A <think> that the problem itself mentions opens nothing.
+        opens = _inside_reasoning(text) if self._probe_opens else text.rstrip().endswith("<think>")
+        return Prompt(problem, self._encode(text), index, source, reward, opens)
+
+    def ids(self, messages: Messages) -> Ids:
+        return self._encode(self.text(messages))
+
+    def text(self, messages: Messages, **options: bool) -> str:
+        if not self.templated:
+            return "\n\n".join(message["content"] for message in messages) + "\n"
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True, **self._options | options
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            roles = ", ".join(message["role"] for message in messages)
+            raise UserError(f"the model's chat template refuses the messages ({roles}): {error}") from None
+
+    def most_tokens(self, messages: Messages) -> int:
+        """A bound on a prompt's length that needs no tokenizing: a token covers at least one byte."""
+        roles = tuple(message["role"] for message in messages)
+        if roles not in self._overheads:
+            self._overheads[roles] = self._overhead(roles)
+        return self._overheads[roles] + sum(_most_bytes(message["content"]) for message in messages)
+
+    def _overhead(self, roles: tuple[str, ...]) -> int:
+        skeleton = [{"role": role, "content": f"[{at}]"} for at, role in enumerate(roles)]
+        text = self.text(skeleton)
+        for message in skeleton:
+            if message["content"] not in text:
+                raise UserError(f"the model's chat template leaves out the {message['role']} message")
+        # Text may stop the template's own characters from merging, or gain a leading space.
+        return len(self._encode(text)) + 8 * len(roles)
+
+    def _encode(self, text: str) -> Ids:
+        ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return np.array(ids if ids[:1] == self._start else self._start + ids, dtype=np.int32)
+
+    def _switch(self, thinking: bool) -> dict[str, bool]:
+        """Templates ignore arguments that they do not know, so a switch is known by its effect."""
+        for name in _SWITCHES:
+            if self.text(_PROBE, **{name: True}) != self.text(_PROBE, **{name: False}):
+                return {name: thinking}
+        always = _inside_reasoning(self.text(_PROBE))
+        may_reason = always or "</think>" in str(self.tokenizer.chat_template)
+        if always if thinking else not may_reason:
+            return {}
+        raise UserError(
+            f"model.thinking={str(thinking).lower()} would have no effect: this model has no chat template "
+            "with a switch for reasoning; set model.thinking=null"
+        )
+
+
+def _inside_reasoning(text: str) -> bool:
+    return text.rfind("<think>") > text.rfind("</think>")
+
+
+def _most_bytes(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    # A tokenizer may normalize first, which makes some characters longer.
+    return max(len(text.encode()), len(unicodedata.normalize("NFKD", text).encode()))

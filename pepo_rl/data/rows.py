@@ -1,0 +1,65 @@
+"""Reads any supported file as numbered rows."""
+
+import os
+import zlib
+from collections.abc import Collection
+from pathlib import PurePath
+
+from pepo_rl.data.json_files import read_json
+from pepo_rl.data.tables import read_table
+from pepo_rl.data.text_files import Remark, Rows, read_pieces
+from pepo_rl.errors import UserError
+
+JSON = (".jsonl", ".ndjson", ".json")
+TABLES = (".csv", ".tsv", ".tab")
+SUFFIXES = (*JSON, *TABLES, ".parquet", ".arrow")
+
+_UNREADABLE = {
+    b"PK\x03\x04": "a workbook or a zip archive; save it as CSV, or unpack it",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it",
+    b"\xfd7zXZ": "compressed with xz; unpack it",
+    b"BZh": "compressed with bzip2; unpack it",
+    b"version https://git-lfs": "a Git LFS pointer, not the data; run git lfs pull",
+}
+
+
+def suffix(path: str) -> str:
+    return PurePath(path.lower().removesuffix(".gz")).suffix
+
+
+def read_rows(path: str, *, expected: Collection[str] = (), remark: Remark = lambda _: None) -> Rows:
+    """Each row with its number: the line in JSONL, the spreadsheet's row in a table, else its place from 1.
+
+    `expected` names columns that help to find a table's header. Rows with nothing in them are skipped.
+    """
+    try:
+        for number, row in _reader(os.path.expanduser(path), expected, remark):
+            if any(value is not None and value != "" for value in row.values()):
+                yield number, row
+    except FileNotFoundError:
+        raise UserError(f"there is no file {path}") from None
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        raise UserError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _reader(path: str, expected: Collection[str], remark: Remark) -> Rows:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise UserError(f"{path} is a folder, a pipe or a device, not a file")
+    with open(path, "rb") as file:
+        head = file.read(32)
+    for magic, what in _UNREADABLE.items():
+        if head.startswith(magic):
+            raise UserError(f"{path} is {what}")
+    if head.startswith(b"PAR1") or suffix(path) in (".parquet", ".arrow"):
+        from pepo_rl.data.arrow_files import read_arrow  # pyarrow takes a while to import
+
+        return read_arrow(path, parquet=head.startswith(b"PAR1") or suffix(path) == ".parquet")
+    if suffix(path) in JSON or (suffix(path) not in TABLES and _opens_like_json(path)):
+        return read_json(path, remark)
+    return read_table(path, remark, expected)
+
+
+def _opens_like_json(path: str) -> bool:
+    starts = (piece.lstrip() for piece in read_pieces(path, lambda _: None))
+    return next(filter(None, starts), "").startswith(("{", "["))

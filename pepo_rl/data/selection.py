@@ -1,0 +1,48 @@
+"""Chooses among vetted problems: the held-out ones, a benchmark's subset, and those that fit."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pepo_rl.data.prompts import PromptRenderer
+from pepo_rl.data.store import ProblemStore
+from pepo_rl.data.vetting import Facts, Part
+
+_ALWAYS_MEASURED = 512
+_LONGEST_TOKEN = 256  # bytes
+
+
+def held_out(facts: Facts, wanted: int) -> NDArray[np.bool_]:
+    """The questions with the lowest hashes, so the split is the same for any seed, row order and model."""
+    sizes = np.bincount(facts["part"])
+    quotas = np.diff(np.cumsum(sizes) * min(wanted, len(facts)) // len(facts), prepend=0)
+    chosen = []
+    for part, quota in enumerate(np.minimum(quotas, sizes // 5)):
+        questions, copies = np.unique(facts["question"][facts["part"] == part], return_counts=True)
+        chosen.append(questions[np.cumsum(copies) <= quota])
+    return np.isin(facts["question"], np.concatenate(chosen))
+
+
+def subset(facts: Facts, limit: int | None) -> Facts:
+    return facts[np.sort(np.argsort(facts["question"], kind="stable")[:limit])]
+
+
+def fitting(
+    facts: Facts, parts: list[Part], store: ProblemStore, renderer: PromptRenderer, limit: int
+) -> Facts:
+    """Leaves out long prompts. It tokenizes those whose bound is over the limit, and the likely longest."""
+    facts, bounds = facts.copy(), facts["tokens"]
+
+    def measure(places: NDArray[np.intp]) -> None:
+        for place in places[bounds[places] < (limit + 64) * _LONGEST_TOKEN]:
+            facts["tokens"][place] = len(renderer.ids(store[facts["slot"][place]].messages))
+
+    order = np.argsort(-bounds, kind="stable")
+    doubtful = np.count_nonzero(bounds > limit) + _ALWAYS_MEASURED
+    measure(np.sort(order[:doubtful]))
+    if (facts["tokens"] > bounds).any():  # this template repeats or expands the text, so no bound holds
+        measure(np.sort(order[doubtful:]))
+    for fact in facts[facts["tokens"] > limit]:
+        measured = fact["tokens"] < (limit + 64) * _LONGEST_TOKEN
+        length = f"{fact['tokens']:,} {'tokens' if measured else 'bytes'}"
+        parts[fact["part"]].report("too_long", fact, f"{length}, and the limit is {limit:,} tokens")
+    return facts[facts["tokens"] <= limit]

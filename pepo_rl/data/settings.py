@@ -1,0 +1,119 @@
+"""The `data.*` settings, and the sources that they name."""
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal
+
+from pepo_rl.errors import UserError
+
+Role = Literal["train", "eval"]
+
+_ADDRESS = re.compile(r"(?P<path>.+?)(@(?P<revision>[^:@]+))?((:(?P<config>[^:/]+))?:(?P<split>[^:/]+))?")
+
+
+@dataclass
+class DataConfig:
+    train: Any = "word_problems"
+    """A file, folder, glob, hub id or built-in name; or a list of those, or of dicts, to mix."""
+    eval: Any = "auto"
+    """One source or a list; `auto` holds problems out of `train`, and null turns evaluation off."""
+    holdout: int = 256
+    """How many problems `eval=auto` holds out; never more than a fifth of a source."""
+    prompt_column: str | None = None
+    """The column, or dotted path, that holds the text or the messages; null detects it."""
+    answer_column: str | None = None
+    """The column, or dotted path, that holds the answer; null detects it."""
+    system_prompt: str | None = None
+    """The system message of every prompt, in place of any that a row has."""
+    instruction: str | None = None
+    """Added after each problem; null is the reward's own wording, and "" adds nothing."""
+    max_prompt_tokens: int = 2048
+    """Longer prompts are counted and left out, never cut."""
+    eval_limit: int | None = None
+    """Evaluate on at most this many problems of each set, the same ones in every run."""
+
+    def check(self) -> None:
+        for key in ("holdout", "max_prompt_tokens", "eval_limit"):
+            value = getattr(self, key)
+            if not (type(value) is int and value >= 1) and (key, value) != ("eval_limit", None):
+                raise UserError(f"data.{key} must be a whole number of at least 1, not {value!r}")
+        for key in ("prompt_column", "answer_column"):
+            if getattr(self, key) == "":
+                raise UserError(f"data.{key} is empty; name a column, or leave it null to have it detected")
+        weighted = [source.weight is not None for source in self.sources("train")]
+        if not weighted:
+            raise UserError("data.train names no source")
+        if any(weighted) and not all(weighted):
+            raise UserError("data.train: give every source a weight, or none to mix them by size")
+        if any(source.weight is not None for source in self.sources("eval")):
+            raise UserError("data.eval: evaluation sets are scored apart, so they take no weight")
+
+    def sources(self, role: Role) -> list["Source"]:
+        value = getattr(self, role)
+        if value is None or (role == "eval" and value == "auto"):
+            return []
+        if isinstance(value, Sequence) and not isinstance(value, str):
+            return [_parse_source(entry, f"data.{role}[{place}]") for place, entry in enumerate(value)]
+        return [_parse_source(value, f"data.{role}")]
+
+
+@dataclass(frozen=True)
+class Source:
+    """One entry of `data.train` or `data.eval`, as the user wrote it."""
+
+    key: str  # where it was set, for messages
+    path: str
+    name: str | None = None
+    weight: float | None = None
+    reward: str | None = None
+    split: str | None = None
+    config: str | None = None
+    revision: str | None = None
+    prompt_column: str | None = None
+    answer_column: str | None = None
+    instruction: str | None = None
+
+
+def _parse_source(entry: Any, key: str) -> Source:
+    if isinstance(entry, str | os.PathLike):
+        entry = {"path": entry}
+    if not isinstance(entry, Mapping):
+        raise UserError(f"{key} must be a file, a hub id, a built-in name or a dict with a path: {entry!r}")
+    allowed = [field.name for field in fields(Source) if field.name != "key"]
+    given: dict[str, Any] = {}
+    for name, value in entry.items():
+        if name not in allowed:
+            raise UserError(f"{key} has no key {name!r}; a source has {', '.join(allowed)}")
+        if value is not None:
+            given[name] = _checked(os.fspath(value) if isinstance(value, os.PathLike) else value, key, name)
+    if "path" not in given:
+        raise UserError(f"{key} needs a path: a file, a folder, a hub id or a built-in name")
+    return _split_address(Source(key, **given))
+
+
+def _checked(value: Any, key: str, name: str) -> Any:
+    if name == "weight":
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise UserError(f"{key}.weight must be a number above 0, not {value!r}")
+    elif not isinstance(value, str) or not (value.strip() or name == "instruction"):
+        raise UserError(f"{key}: the {name} must be text that is not empty, not {value!r}")
+    elif name == "reward" and value not in ("math", "code", "custom") and ":" not in value:
+        raise UserError(f"{key}.reward must be math, code, file.py:name or module:name, not {value!r}")
+    return value
+
+
+def _split_address(source: Source) -> Source:
+    """Reads `PATH[@REVISION][:[CONFIG:]SPLIT]`, which needs no quoting in a shell or in Hydra."""
+    match = _ADDRESS.fullmatch(source.path)
+    if match is None or os.path.exists(os.path.expanduser(source.path)):
+        return source
+    parts: dict[str, Any] = {name: value for name, value in match.groupdict().items() if value}
+    if parts.keys() & {"revision"} and not re.fullmatch(r"(hf://)?\w[\w.-]*(/[\w.-]+)?", parts["path"]):
+        return source  # only a hub id or a built-in name has revisions: this @ is part of a path
+    for name in parts.keys() - {"path"}:
+        if getattr(source, name) is not None:
+            raise UserError(f"{source.key} gives its {name} twice: in the path, and as a key")
+    return replace(source, **parts)

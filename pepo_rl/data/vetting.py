@@ -1,0 +1,156 @@
+"""Reads a source once, and leaves out what would teach or measure the wrong thing."""
+
+import re
+from array import array
+from dataclasses import dataclass, field
+from hashlib import blake2b
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pepo_rl.data.columns import Messages, comparable
+from pepo_rl.data.findings import Findings
+from pepo_rl.data.problems import Entry, SourceReader
+from pepo_rl.data.prompts import PromptRenderer
+from pepo_rl.data.rows import TABLES, suffix
+from pepo_rl.data.settings import Role
+from pepo_rl.data.store import ProblemStore
+from pepo_rl.errors import UserError
+from pepo_rl.records import Problem
+from pepo_rl.rewards.golds import unreadable_gold
+
+# What is remembered of each problem. `prompt`, `question` and `content` are hashes; `tokens` is a bound.
+FACTS = np.dtype(
+    [(name, "i8") for name in ("slot", "part", "file", "row", "prompt", "question", "content", "tokens")]
+)
+Facts = NDArray[np.void]
+
+# The wording that DAPO and verl put round a question, which must not hide its overlap with a benchmark.
+_OPENING = re.compile(r"solvethefollowingmathproblemstepbystep\..{0,200}?istheanswertotheproblem\.")
+_CLOSINGS = ("remembertoputyouransweron", "let'sthinkstepbystep", "pleasereasonstepbystep")
+_REWRITTEN = re.compile(
+    r"-?[\d.]*\d,(\d\d?|\d{4,})|-?0,\d+|-?\d[.,]\d+E\+\d+|\d\d?-[A-Z][a-z]{2}|[A-Z][a-z]{2}-\d\d"
+    r"|\d\d?[./]\d\d?[./]\d{4}|\d{4}-\d\d-\d\d|#(NAME\?|VALUE!|REF!|DIV/0!|N/A)"
+)
+_CACHED_GOLDS = 200_000
+
+
+@dataclass
+class Part:
+    """One source, read."""
+
+    reader: SourceReader
+    findings: Findings
+    rows: int = 0
+
+    def report(self, kind: str, fact: np.void, cause: str = "") -> None:
+        files = self.reader.files or [self.reader.source.path]
+        self.findings.add(kind, files[fact["file"]], int(fact["row"]), cause)
+
+
+@dataclass
+class Vetting:
+    """Reads the sources of one set. A prompt that several of them hold stays in the first."""
+
+    store: ProblemStore
+    renderer: PromptRenderer | None
+    role: Role
+    parts: list[Part] = field(default_factory=list)
+    _answers: dict[int, int] = field(default_factory=dict)  # by prompt
+    _conflicts: set[int] = field(default_factory=set)
+    _ids: set[int] = field(default_factory=set)
+    _golds: dict[str, str | None] = field(default_factory=dict)
+
+    def read(self, readers: list[SourceReader]) -> Facts:
+        values = array("q")
+        # A benchmark keeps a problem that cannot be graded: leaving it out would raise the score.
+        kept = ("suspect_answers", "overlap", *(["unreadable_golds"] if self.role == "eval" else []))
+        for reader in readers:
+            self.parts.append(part := Part(reader, Findings(kept)))
+            files = {file: at for at, file in enumerate(reader.files or [reader.source.path])}
+            tables = {file for file in files if suffix(file) in TABLES and reader.reward == "math"}
+            for entry in reader:
+                part.rows += 1
+                if entry.file in tables and _REWRITTEN.fullmatch(answer := entry.problem.answer or ""):
+                    cause = f"{answer!r} is graded as typed, not as a decimal comma or a fraction"
+                    part.findings.add("suspect_answers", entry.file, entry.row, cause)
+                try:
+                    if hashes := self._admit(entry, part):
+                        slot = self.store.append(self._with_own_id(entry.problem))
+                        values.extend((slot, len(self.parts) - 1, files[entry.file], entry.row, *hashes))
+                except (UserError, UnicodeError, RecursionError) as error:
+                    raise UserError(f"{entry.file}, row {entry.row}: {_cause(error)}") from None
+        self.store.flush()
+        facts = np.frombuffer(values, FACTS)
+        return facts[~np.isin(facts["prompt"], np.array(list(self._conflicts), np.int64))]
+
+    def _admit(self, entry: Entry, part: Part) -> tuple[int, int, int, int] | None:
+        problem, reward = entry.problem, part.reader.reward
+        if not problem.messages:
+            part.findings.add("empty_prompts", entry.file, entry.row)
+            return None
+        text = "\0".join([reward, *(f"{m['role']}\0{m['content'].strip()}" for m in problem.messages)])
+        content = _hash(f"{text}\0{problem.answer!a}\0{problem.columns!a}")
+        # A custom reward may read any column, so only rows that are equal throughout are the same to it.
+        prompt = _hash(text) if reward in ("math", "code") else content
+        answer = hash(comparable(problem.answer)) if reward == "math" and problem.answer else 0
+        if self._answers.get(prompt) == answer:
+            part.findings.add("duplicates", entry.file, entry.row)
+            return None
+        if cause := self._unreadable(problem, reward):
+            part.findings.add("unreadable_golds", entry.file, entry.row, cause)
+            if self.role == "train":
+                return None
+        if prompt in self._answers:
+            kind = "duplicates" if prompt in self._conflicts else "conflicting_answers"
+            part.findings.add(kind, entry.file, entry.row, f"{problem.answer!r}, unlike an earlier row")
+            self._conflicts.add(prompt)
+            return None
+        self._answers[prompt] = answer
+        tokens = self.renderer.most_tokens(problem.messages) if self.renderer else 0
+        return prompt, _question(entry.question), content, tokens
+
+    def _unreadable(self, problem: Problem, reward: str) -> str | None:
+        if reward not in ("math", "code"):
+            return None
+        if reward == "math" and problem.answer is None:
+            return "the row has no answer"
+        if reward == "math" and problem.answer in self._golds:
+            return self._golds[problem.answer]
+        cause = unreadable_gold(problem, reward)
+        if reward == "math" and len(self._golds) < _CACHED_GOLDS:
+            self._golds[str(problem.answer)] = cause
+        return cause
+
+    def _with_own_id(self, problem: Problem) -> Problem:
+        """Scores are grouped by id, so two problems must not share one."""
+        name = problem.id
+        while hash(name) in self._ids:
+            name = f"{name}#{len(self._ids) + 1}"
+        self._ids.add(hash(name))
+        return (
+            problem
+            if name is problem.id
+            else Problem(name, problem.messages, problem.answer, problem.columns)
+        )
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(blake2b(text.encode(), digest_size=8).digest(), signed=True)
+
+
+def _question(messages: Messages) -> int:
+    """Equal for one question in any spacing, case and well-known wording."""
+    text = "".join("".join(m["content"] for m in messages if m["role"] != "system").casefold().split())
+    if opening := _OPENING.match(text):
+        text = text[opening.end() :]
+    for closing in _CLOSINGS:
+        if (start := text.find(closing, -120)) > 0:
+            text = text[:start]
+    return _hash(text)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, UnicodeError):
+        return "the prompt holds half of a surrogate pair, which is not text"
+    return "the row is nested too deeply" if isinstance(error, RecursionError) else str(error)
