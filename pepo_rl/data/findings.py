@@ -1,5 +1,6 @@
 """Counts what was wrong with a source, and says it in plain lines."""
 
+import os
 from collections import Counter
 from typing import Any
 
@@ -9,6 +10,7 @@ _KINDS = {
     "conflicting_answers": "prompts with conflicting answers",
     "unreadable_golds": "answers or tests that the reward cannot use",
     "suspect_answers": "answers that a spreadsheet may have rewritten",
+    "guessable_answers": "answers that can be guessed (yes or no, true or false, A to E)",
     "too_long": "prompts over data.max_prompt_tokens",
     "overlap": "problems that are also in an evaluation set",
 }
@@ -22,10 +24,11 @@ class Findings:
         self.counts: Counter[str] = Counter()
         self._examples: dict[str, list[str]] = {}
 
-    def add(self, kind: str, file: str, row: int, cause: str = "", count: int = 1) -> None:
-        self.counts[kind] += count
+    def add(self, kind: str, file: str, row: int, cause: str = "") -> None:
+        self.counts[kind] += 1
         if len(examples := self._examples.setdefault(kind, [])) < _EXAMPLES:
-            examples.append(f"{file}, row {row}" + (f": {' '.join(cause.split())[:160]}" if cause else ""))
+            place = f"{os.path.basename(file)}, row {row}"
+            examples.append(f"{place}: {' '.join(cause.split())[:160]}" if cause else place)
 
     def lines(self) -> list[str]:
         return [

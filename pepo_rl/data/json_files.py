@@ -145,4 +145,5 @@ def _invalid(path: str, number: int, error: Exception, line: str = "") -> UserEr
     cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
     if isinstance(error, json.JSONDecodeError):
         cause = f"{error.msg.removesuffix(' at')} at {line}column {error.colno}"
+        cause += f", near {error.doc[max(error.pos - 20, 0) : error.pos + 20]!r}"
     return UserError(f"{path}, row {number}: not valid JSON: {cause}")

@@ -40,6 +40,11 @@ def pick_files(source: Source, role: Role, names: list[str], read: Callable[[str
     if split is None:
         have = ", ".join(splits)
         raise UserError(f"it has no split {wanted[0]!r}; choose among {have} as {source.path}:SPLIT")
+    if not source.split and split == "train" and _UNNAMED in splits:
+        raise UserError(
+            f"{splits[split][0]} is named as a train split and {splits[_UNNAMED][0]} is not; "
+            f"write {source.path}:train for that split alone, or a glob for all the files"
+        )
     _check_complete(splits[split], split, set(names))
     return splits[split]
 

@@ -1,12 +1,13 @@
 """Turns the rows of a source into problems."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Generator
 from typing import Any, NamedTuple
 
 from pepo_rl.data import columns
 from pepo_rl.data.columns import Cell, Messages
 from pepo_rl.data.instructions import worded
-from pepo_rl.data.rows import read_rows
+from pepo_rl.data.rows import TABLES, read_rows, suffix
 from pepo_rl.data.settings import Role, Source
 from pepo_rl.data.sources import find_files, on_hub
 from pepo_rl.data.text_files import Rows
@@ -15,6 +16,11 @@ from pepo_rl.errors import UserError
 from pepo_rl.records import Problem
 
 _CODE_COLUMNS = (*columns.TEST_COLUMNS, "metadata", "starter_code", "test_info", "entry_point", "prompt")
+# Decimal commas, rounded long numbers, the dates that 1/2 turns into, and accountants' negatives.
+_REWRITTEN = re.compile(
+    r"-?[\d.\s]*\d,(\d\d?|\d{4,})|-?0,\d+|-?\d[.,]\d+E\+\d+|\d\d?-[A-Z][a-z]{2}|[A-Z][a-z]{2}-\d\d"
+    r"|\d\d?[./]\d\d?[./]\d{4}|\d{4}-\d\d-\d\d|\(\d[\d.]*\)|\d[\d.]*-"
+)
 
 
 class Entry(NamedTuple):
@@ -38,13 +44,14 @@ class SourceReader:
         self.answer_columns: dict[str, None] = {}
         self.remarks: list[str] = []
         self._system_prompt = system_prompt
+        self._tables = {file for file in self.files if suffix(file) in TABLES}
         self._editable = not on_hub(source)
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Generator[Entry, None, None]:
         count = 0
         for file in self.files or [self.source.path]:
             first = count + 1
-            for number, row in self.rows(file):
+            for number, row in self._rows(file):
                 count += 1
                 try:
                     yield Entry(file, number, *self._problem(row, count, count == first))
@@ -53,7 +60,18 @@ class SourceReader:
         if not count:
             raise UserError(f"{self.source.key}={self.source.path}: it holds no rows")
 
-    def rows(self, file: str) -> Rows:
+    def doubt(self, entry: Entry) -> str | None:
+        """Why a math problem's answer may not be what its author meant."""
+        answer = entry.problem.answer
+        if self.reward != "math":
+            return None
+        if answer is None:
+            return "the row has no answer"
+        if entry.file in self._tables and _REWRITTEN.fullmatch(answer):
+            return f"{answer!r} is graded as typed; if it stands for a number, write it like -3.5 or 1/2"
+        return None
+
+    def _rows(self, file: str) -> Rows:
         if not self.files:
             return word_problems(str(self.source.split))
         named = filter(None, (self.source.prompt_column, self.source.answer_column))
@@ -105,7 +123,7 @@ class SourceReader:
         return answer
 
 
-def has_tests(row: dict[str, Any]) -> bool:
+def has_tests(row: columns.Row) -> bool:
     return bool(columns.find_cells(row, (columns.TEST_COLUMNS,)))
 
 

@@ -10,6 +10,7 @@ from pepo_rl.errors import UserError
 
 MAX_TABLE_ROW = 16 << 20
 _DELIMITERS = ",;\t|"
+_TOTALS = ("total", "totals", "subtotal", "grand total", "sum")
 _HEAD_LINES = 50  # how far down the header may be
 
 
@@ -35,9 +36,11 @@ def read_table(path: str, remark: Remark, expected: Collection[str] = ()) -> Row
             continue
         if len(cells) < needed or any(trimmed[len(header) :]):
             raise UserError(
-                f"{place}: the row has {len(cells)} cells and the header {len(header)}; "
-                f"a cell that holds {delimiter!r} or a line break must stand in double quotes"
+                f"{place}: the header has {len(header)} cells, and this row, which starts "
+                f"{cells[0][:30]!r}, has {len(cells)}; quote any cell that holds {delimiter!r} or a line break"
             )
+        if trimmed[0].casefold().rstrip(":") in _TOTALS and plain_name(header[0]) in known:
+            raise UserError(f"{place}: {trimmed[0]!r} marks a row of totals, not a problem; remove it")
         yield number, dict(zip(header, cells + [""] * len(header), strict=False))
 
 

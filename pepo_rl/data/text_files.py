@@ -54,8 +54,9 @@ def _wide_encoding(head: bytes) -> str | None:
         return "utf-32"
     if head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
         return "utf-16"
-    zeros = tuple(byte == 0 for byte in head)
-    return {(False, True) * 2: "utf-16-le", (True, False) * 2: "utf-16-be"}.get(zeros)
+    if re.fullmatch(rb"([^\0]\0){2}", head):
+        return "utf-16-le"
+    return "utf-16-be" if re.fullmatch(rb"(\0[^\0]){2}", head) else None
 
 
 def _utf8_or_windows(pieces: Iterable[str], path: str, remark: Remark) -> Iterator[str]:

@@ -12,7 +12,6 @@ from pepo_rl.data.columns import Messages, comparable
 from pepo_rl.data.findings import Findings
 from pepo_rl.data.problems import Entry, SourceReader
 from pepo_rl.data.prompts import PromptRenderer
-from pepo_rl.data.rows import TABLES, suffix
 from pepo_rl.data.settings import Role
 from pepo_rl.data.store import ProblemStore
 from pepo_rl.errors import UserError
@@ -28,10 +27,7 @@ Facts = NDArray[np.void]
 # The wording that DAPO and verl put round a question, which must not hide its overlap with a benchmark.
 _OPENING = re.compile(r"solvethefollowingmathproblemstepbystep\..{0,200}?istheanswertotheproblem\.")
 _CLOSINGS = ("remembertoputyouransweron", "let'sthinkstepbystep", "pleasereasonstepbystep")
-_REWRITTEN = re.compile(
-    r"-?[\d.]*\d,(\d\d?|\d{4,})|-?0,\d+|-?\d[.,]\d+E\+\d+|\d\d?-[A-Z][a-z]{2}|[A-Z][a-z]{2}-\d\d"
-    r"|\d\d?[./]\d\d?[./]\d{4}|\d{4}-\d\d-\d\d|#(NAME\?|VALUE!|REF!|DIV/0!|N/A)"
-)
+_GUESSABLE = re.compile(r"(\\text\{)?\(?((?i:yes|no|true|false)|[A-E])\)?\}?")
 _CACHED_GOLDS = 200_000
 
 
@@ -64,16 +60,19 @@ class Vetting:
     def read(self, readers: list[SourceReader]) -> Facts:
         values = array("q")
         # A benchmark keeps a problem that cannot be graded: leaving it out would raise the score.
-        kept = ("suspect_answers", "overlap", *(["unreadable_golds"] if self.role == "eval" else []))
+        kept = (
+            "suspect_answers",
+            "guessable_answers",
+            "overlap",
+            *(["unreadable_golds"] if self.role == "eval" else []),
+        )
         for reader in readers:
             self.parts.append(part := Part(reader, Findings(kept)))
             files = {file: at for at, file in enumerate(reader.files or [reader.source.path])}
-            tables = {file for file in files if suffix(file) in TABLES and reader.reward == "math"}
             for entry in reader:
                 part.rows += 1
-                if entry.file in tables and _REWRITTEN.fullmatch(answer := entry.problem.answer or ""):
-                    cause = f"{answer!r} is graded as typed, not as a decimal comma or a fraction"
-                    part.findings.add("suspect_answers", entry.file, entry.row, cause)
+                if entry.problem.answer and (doubt := reader.doubt(entry)):
+                    part.findings.add("suspect_answers", entry.file, entry.row, doubt)
                 try:
                     if hashes := self._admit(entry, part):
                         slot = self.store.append(self._with_own_id(entry.problem))
@@ -107,6 +106,8 @@ class Vetting:
             self._conflicts.add(prompt)
             return None
         self._answers[prompt] = answer
+        if reward == "math" and self.role == "train" and _GUESSABLE.fullmatch(problem.answer or ""):
+            part.findings.add("guessable_answers", entry.file, entry.row)
         tokens = self.renderer.most_tokens(problem.messages) if self.renderer else 0
         return prompt, _question(entry.question), content, tokens
 

@@ -1,0 +1,67 @@
+"""Time and peak memory of `load_corpus` on a file of distinct problems, at two sizes."""
+
+import argparse
+import json
+import multiprocessing
+import resource
+import tempfile
+import time
+from pathlib import Path
+
+STORY = (
+    "A warehouse starts the week with {a} crates. On each of the next three days a lorry brings {b} more, "
+    "and on Friday the manager sends 17 crates to a shop across town. How many crates are left on Saturday?"
+)
+
+
+def write_rows(path: Path, rows: int) -> None:
+    with path.open("w") as file:
+        for row in range(rows):
+            a, b = 100 + row, 2 + row % 97
+            problem = {"question": STORY.format(a=a, b=b), "answer": a + 3 * b - 17, "difficulty": row % 10}
+            file.write(json.dumps(problem) + "\n")
+
+
+def measure(path: Path, rows: int, model: str) -> None:
+    from transformers import AutoTokenizer
+
+    from pepo_rl.data.corpus import load_corpus
+    from pepo_rl.data.prompts import PromptRenderer
+    from pepo_rl.data.settings import DataConfig
+
+    renderer = PromptRenderer(AutoTokenizer.from_pretrained(model))
+    before, cpu, wall = peak_mib(), time.process_time(), time.perf_counter()
+    corpus = load_corpus(DataConfig(train=str(path)), reward="math", renderer=renderer, seed=0)
+    corpus.draw(1, 64)
+    cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
+    assert len(corpus.train) + len(corpus.evals["holdout"]) == rows
+    print(
+        f"{rows:,} rows, {path.stat().st_size >> 20} MiB: {cpu:.1f} s of CPU, "
+        f"{wall:.1f} s elapsed, peak {peak_mib()} MiB ({before} MiB before loading)"
+    )
+
+
+def peak_mib() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=2_000_000)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    arguments = parser.parse_args()
+    for rows in (arguments.rows // 10, arguments.rows):
+        with tempfile.TemporaryDirectory() as folder:
+            write_rows(path := Path(folder, "problems.jsonl"), rows)
+            # A process of its own, so that each size has its own peak.
+            process = multiprocessing.get_context("spawn").Process(
+                target=measure, args=(path, rows, arguments.model)
+            )
+            process.start()
+            process.join()
+            if process.exitcode:
+                raise SystemExit(process.exitcode)
+
+
+if __name__ == "__main__":
+    main()
