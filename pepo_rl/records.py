@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+
+    from pepo_rl.model.packing import PackedRow
 
 Ids: TypeAlias = "NDArray[np.int32]"
 Floats: TypeAlias = "NDArray[np.floating[Any]]"
@@ -98,6 +100,7 @@ class Rollout(Completion):
     status: Status
     score: float  # the verifier's
     reward: float  # after any penalty
+    detail: str = ""  # the verifier's reason, where it gave one
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +108,7 @@ class Group:
     """The rollouts of one prompt."""
 
     prompt: Prompt
+    index: int  # within the step
     update: int  # which of the step's updates trains on it, from 1
     rollouts: tuple[Rollout, ...]
 
@@ -113,4 +117,30 @@ class Group:
 class CreditedGroup(Group):
     advantages: Floats  # A, one per rollout
     token_advantages: tuple[Floats, ...]  # Â, one [T] per rollout
-    loss_scale: float = 1.0  # the step's tokens / kept tokens under `credit.rescale`
+
+
+@dataclass(frozen=True, eq=False)
+class MicroBatch:
+    """One packed row for one learner. The arrays after `selected` hold one value per selected token."""
+
+    row: PackedRow
+    selected: NDArray[np.bool_]  # over the row's response tokens: those that the loss needs
+    advantages: Floats
+    weights: Floats  # 1, or 1 / T where each response counts as its mean
+    engine_logprobs: Floats
+    anchor_logprobs: Floats | None  # None: the learner's own, as no update has moved it yet
+    comparable: NDArray[np.bool_]  # sampled by the very weights that the learner now holds
+
+
+@dataclass(frozen=True)
+class Sums:
+    """Totals over micro-batches, ranks or updates."""
+
+    loss: float = 0.0
+    tokens: int = 0
+    clipped_tokens: int = 0
+    mismatch: float = 0.0  # of |engine − learner| logprobs
+    compared_tokens: int = 0
+
+    def __add__(self, other: Sums) -> Sums:
+        return Sums(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))

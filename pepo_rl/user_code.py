@@ -54,3 +54,13 @@ def _import_file(place: str) -> ModuleType:
 def _search_last(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
+
+
+def source_digest(spec: str) -> str:
+    """Changes when the file that defines the function does. A built-in name is its own digest."""
+    if ":" not in spec:
+        return spec
+    place, _, name = spec.rpartition(":")
+    module = _import_file(place) if place.endswith(".py") else _import_module(place)
+    source = Path(module.__file__).read_bytes() if module.__file__ else place.encode()
+    return f"{name}:{hashlib.sha256(source).hexdigest()[:16]}"

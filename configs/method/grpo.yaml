@@ -1,0 +1,6 @@
+# @package _global_
+# GRPO
+defaults:
+  - override /advantage: group
+  - override /credit: uniform
+method: grpo

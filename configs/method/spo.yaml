@@ -1,0 +1,6 @@
+# @package _global_
+# SPO
+defaults:
+  - override /advantage: tracker
+  - override /credit: uniform
+method: spo

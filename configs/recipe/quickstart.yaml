@@ -1,0 +1,26 @@
+# @package _global_
+# A 135M model learns one-step word problems on two cores.
+recipe: quickstart
+data:
+  holdout: 128
+reward:
+  last_number: true
+rollout:
+  prompts_per_step: 8
+  max_new_tokens: 48
+  temperature: 1.0
+  top_p: 1.0
+  max_sequences: 128
+learner:
+  zero_stage: 1
+  lr: 2.0e-5
+  warmup_updates: 0
+  updates_per_step: 1
+  max_tokens_per_micro_batch: 2048
+eval:
+  every: 10
+  temperature: 0
+run:
+  steps: 20
+checkpoint:
+  final: false

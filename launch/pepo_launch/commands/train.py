@@ -1,0 +1,45 @@
+"""pepo train [-m] key=value ...
+
+Trains a model. Run it again with the same run.dir, and it resumes. With -m it runs a sweep, such as
+`pepo train -m method=grpo,pepo seed=0,1,2`. docs/configuration.md lists the keys.
+"""
+
+from dataclasses import asdict
+
+from pepo_launch.compose import load_config
+from pepo_launch.console import show_messages
+from pepo_rl.data.sources import check_sources
+from pepo_rl.runs.folder import RunFolder
+from pepo_rl.settings_diff import decisive, digest
+from pepo_rl.terminal import printable
+
+
+def main(argv: list[str]) -> int:
+    if {"-h", "--help"} & set(argv):
+        print(__doc__)
+        return 0
+    show_messages()
+    config = load_config(argv)
+    check_sources(config.data)
+    config.run.dir = (
+        config.run.dir or f"runs/{config.recipe}-{config.method}-{digest(decisive(asdict(config)))}"
+    )
+
+    from pepo_workers.job import run_job  # loads torch, which a misspelt key should not wait for
+
+    print(printable(summary(run_job(config))))
+    return 0
+
+
+def summary(folder: RunFolder) -> str:
+    lines = []
+    scores = folder.scores()
+    for name in dict.fromkeys(score["name"] for score in scores):
+        before, *_ = own = [score for score in scores if score["name"] == name]
+        after = own[-1]
+        lines += [
+            f"{name} ({after['problems']} problems)",
+            f"  accuracy   {before['accuracy']:6.1%} before, {after['accuracy']:6.1%} after",
+            f"  truncated  {before['truncated']:6.1%} before, {after['truncated']:6.1%} after",
+        ]
+    return "\n".join([*lines, f"The model is in {folder.model}"])

@@ -1,0 +1,111 @@
+"""From `key=value` words to checked settings, through Hydra."""
+
+import difflib
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from importlib import resources
+from typing import Any
+
+from hydra import compose, initialize_config_module
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from pepo_rl.config import Config
+from pepo_rl.config_checks import check_config
+from pepo_rl.errors import UserError
+from pepo_rl.settings_diff import flatten
+
+CONFIGS = "pepo_launch.configs"
+GROUPS = ("recipe", "method", "advantage", "credit", "reward")
+KEYS = tuple(flatten(asdict(Config())))
+_PROSE_KEYS = ("data.instruction", "data.system_prompt")  # a comma in these is a comma, not a sweep
+
+ConfigStore.instance().store("schema", Config)
+
+
+def options(group: str) -> list[str]:
+    files = (resources.files(CONFIGS) / group).iterdir()
+    return sorted(file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml"))
+
+
+def normalise(word: str, *, sweep: bool = False) -> str:
+    """One word of the command line as a Hydra override. Values that Hydra would reject or split are quoted."""
+    key, equals, value = word.partition("=")
+    key = key.lstrip("+")
+    if not equals:
+        raise UserError(f"{word!r} is not a setting; write key=value")
+    if key.startswith("credit.args."):
+        key = f"++{key}"  # the user's own keys, which the schema cannot list
+    elif key not in (*KEYS, *GROUPS, "credit.args"):
+        close = difflib.get_close_matches(key, [*KEYS, *GROUPS], 1)
+        raise UserError(f"there is no key {key}" + (f"; did you mean {close[0]}?" if close else ""))
+    elif key == "credit.args":
+        key = "++credit.args"
+    already_quoted = value[:1] in ("'", '"')
+    if key in _PROSE_KEYS and value != "null" and not (already_quoted and _parses(key, value, sweep)):
+        return f"{key}={_quoted(value)}"
+    if _parses(key, value, sweep):
+        return f"{key}={value}"
+    return f"{key}={','.join(map(_quoted, value.split(',') if sweep else [value]))}"
+
+
+def load_config(words: Sequence[str]) -> Config:
+    overrides = [normalise(word) for word in words]
+    for override in overrides:
+        key, _, value = override.partition("=")
+        if key in GROUPS and (name := value.strip("'\"")) not in options(key):
+            hint = "; add -m to sweep" if "," in name else ""
+            raise UserError(f"there is no {key} {name!r}; choose from {', '.join(options(key))}{hint}")
+        if key.endswith(".name") and key.partition(".")[0] in GROUPS:
+            raise UserError(f"write {key.partition('.')[0]}={value} in place of {override}")
+    try:
+        with initialize_config_module(CONFIGS, version_base=None):
+            config = OmegaConf.to_object(compose("config", overrides))
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UserError(_message(error)) from error
+    assert isinstance(config, Config)
+    check_config(config)
+    return config
+
+
+def saved_config(settings: Mapping[str, Any]) -> Config:
+    """A run's config.yaml as settings. Keys that are newer than the run get their defaults."""
+    try:
+        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), _escaped(settings)))
+    except OmegaConfBaseException as error:
+        raise UserError(f"the run's config.yaml cannot be used: {_message(error)}") from error
+    assert isinstance(config, Config)
+    return config
+
+
+def _escaped(value: Any) -> Any:
+    """Keeps OmegaConf from reading `${…}` in text as a reference to another key."""
+    if isinstance(value, Mapping):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def _quoted(value: str) -> str:
+    return QuotedString(_escaped(value), Quote.single).with_quotes()
+
+
+def _parses(key: str, value: str, sweep: bool) -> bool:
+    try:
+        override = OverridesParser.create().parse_override(f"{key}={value}")
+    except HydraException:
+        return False
+    return sweep or not override.is_sweep_override()
+
+
+def _message(error: BaseException) -> str:
+    while not isinstance(error, OmegaConfBaseException) and (cause := error.__cause__ or error.__context__):
+        error = cause
+    key = getattr(error, "full_key", None)
+    return (f"{key}: " if key else "") + str(error).strip().partition("\n")[0]

@@ -1,0 +1,113 @@
+"""Refuses settings that cannot work, once, at launch, naming the key."""
+
+import math
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+from typing import Any
+
+from pepo_rl.config import Config
+from pepo_rl.errors import UserError
+
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "model.dtype": ("auto", "bf16", "fp32"),
+    "advantage.name": ("group", "dr_grpo", "rloo", "tracker"),
+    "credit.name": ("uniform", "proximal", "entropy_bonus", "top_fraction", "custom"),
+    "credit.score": ("entropy", "proximal"),
+    "loss.objective": ("ppo", "gspo", "cispo"),
+    "loss.denominator": ("tokens", "responses", "max_length"),
+    "loss.anchor": ("engine", "learner"),
+    "rollout.engine": ("auto", "vllm", "transformers"),
+    "learner.zero_stage": (1, 2, 3),
+    "cluster.mode": ("ray", "inline"),
+}
+
+_RANGES: list[tuple[str, Callable[[float], bool], str]] = [
+    (
+        "at least 1",
+        lambda value: value >= 1,
+        """rollout.workers rollout.tensor_parallel rollout.prompts_per_step rollout.group_size
+        rollout.max_new_tokens rollout.max_sequences learner.workers learner.updates_per_step
+        learner.max_tokens_per_micro_batch eval.samples run.steps checkpoint.keep loss.importance_cap""",
+    ),
+    (
+        "0 or more",
+        lambda value: value >= 0,
+        """seed advantage.first_pass credit.bonus_scale loss.clip_low loss.clip_high loss.kl loss.length_buffer
+        rollout.top_k rollout.refill_rounds learner.lr learner.warmup_updates learner.weight_decay
+        learner.lora_rank eval.every run.max_staleness run.save_rollouts_every
+        checkpoint.every checkpoint.minutes""",
+    ),
+    (
+        "above 0",
+        lambda value: value > 0,
+        """credit.tau rollout.entropy_temperature rollout.cpu_cache_gib learner.eps learner.max_grad_norm
+        learner.lora_alpha run.max_logprob_mismatch""",
+    ),
+    (
+        "above 0 and at most 1",
+        lambda value: 0 < value <= 1,
+        "advantage.forgetting credit.fraction rollout.top_p rollout.gpu_memory eval.top_p",
+    ),
+    # vLLM silently raises a lower temperature to 0.01, which the learner would not follow.
+    ("at least 0.01", lambda value: value >= 0.01, "rollout.temperature"),
+    ("0, or at least 0.01", lambda value: value == 0 or value >= 0.01, "eval.temperature"),
+    ("above 1", lambda value: value > 1, "loss.dual_clip"),
+    ("a finite number", math.isfinite, "credit.success_threshold loss.entropy_bonus"),
+    ("a positive odd number", lambda value: value > 0 and value % 2 == 1, "credit.window"),
+]
+
+
+def check_config(config: Config) -> None:
+    for key, choices in _CHOICES.items():
+        if (value := attrgetter(key)(config)) not in choices:
+            raise UserError(f"{key} must be one of {', '.join(map(str, choices))}, not {value!r}")
+    for wording, holds, keys in _RANGES:
+        for key in keys.split():
+            value = attrgetter(key)(config)
+            if value is not None and not (math.isfinite(value) and holds(value)):
+                raise UserError(f"{key} must be {wording}, not {value}")
+    config.data.check()
+    config.reward.check()
+    for conflict in _conflicts(config):
+        raise UserError(conflict)
+
+
+def _conflicts(config: Config) -> Iterator[str]:
+    rollout, credit, loss, learner = config.rollout, config.credit, config.loss, config.learner
+    if config.advantage.name == "tracker":
+        if rollout.group_size != 1:
+            yield "the tracker takes one rollout per prompt, so rollout.group_size must be 1"
+        if rollout.prompts_per_step < 2:
+            yield "the tracker normalises over a step's prompts, so rollout.prompts_per_step must be at least 2"
+        if rollout.refill_rounds:
+            yield "rollout.refill_rounds replaces groups of equal scores, but the tracker has no groups"
+    elif rollout.group_size == 1:
+        yield (
+            "rollout.group_size=1 makes every group advantage 0, so nothing would be learned; "
+            "raise it, or use a single-stream method such as method=pespo"
+        )
+    if learner.updates_per_step > rollout.prompts_per_step:
+        yield (
+            f"learner.updates_per_step ({learner.updates_per_step}) exceeds rollout.prompts_per_step "
+            f"({rollout.prompts_per_step}), and each update needs a whole group"
+        )
+    if credit.name == "custom" and not credit.function:
+        yield "credit=custom needs credit.function=file.py:name"
+    if credit.name != "custom" and (credit.function or credit.args):
+        yield "credit.function and credit.args are used only with credit=custom"
+    if loss.importance_cap is not None and loss.anchor != "learner":
+        yield "loss.importance_cap compares the learner's anchor with the engine, so it needs loss.anchor=learner"
+    if loss.objective == "cispo" and loss.clip_low is not None:
+        yield "loss.objective=cispo has no lower bound, so loss.clip_low would do nothing"
+    if loss.length_buffer > rollout.max_new_tokens:
+        yield f"loss.length_buffer ({loss.length_buffer}) exceeds rollout.max_new_tokens ({rollout.max_new_tokens})"
+    if len(learner.betas) != 2 or not all(0 <= beta < 1 for beta in learner.betas):
+        yield f"learner.betas must be two numbers from 0 to below 1, not {learner.betas}"
+    if learner.lora_alpha is not None and not learner.lora_rank:
+        yield "learner.lora_alpha needs learner.lora_rank"
+    if config.eval.temperature == 0 and (config.eval.samples or 1) > 1:
+        yield "eval.samples above 1 would repeat one greedy response; set eval.temperature above 0"
+    if config.cluster.mode == "inline" and max(rollout.workers or 1, learner.workers or 1) > 1:
+        yield "cluster.mode=inline runs one engine and one learner; rollout.workers and learner.workers must be 1"
+    if config.cluster.mode == "inline" and rollout.tensor_parallel > 1:
+        yield "rollout.tensor_parallel above 1 needs cluster.mode=ray"

@@ -1,0 +1,110 @@
+"""Generates and grades the evaluation sets, each under its own protocol."""
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+from pepo_rl.config import Config
+from pepo_rl.evaluation.scores import Score, summarise
+from pepo_rl.records import Prompt, Rollout, Sampling, Verdict
+from pepo_rl.rewards.health import VerdictWatch
+from pepo_rl.runs.files import replacing
+from pepo_rl.seeds import derive_seed
+from pepo_rl.step.generation import Generator, Order
+
+_SAMPLES = {"aime24": 16, "aime25": 16, "amc": 16}
+_SAMPLERS = {"livecodebench": (0.2, 0.95)}  # temperature, top-p
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    score: Score
+    answers: list[str | None]  # by problem, as are the groups
+    groups: list[tuple[Rollout, ...]]
+
+
+def protocol(name: str, config: Config) -> tuple[int, Sampling]:
+    """Samples per problem, and the sampler, for the set of this name."""
+    rollout, chosen = config.rollout, config.eval
+    temperature, top_p = _SAMPLERS.get(name, (rollout.temperature, rollout.top_p))
+    temperature = temperature if chosen.temperature is None else chosen.temperature
+    top_k = 0 if name in _SAMPLERS else rollout.top_k
+    samples = chosen.samples or (_SAMPLES.get(name, 1) if temperature else 1)
+    return samples, Sampling(rollout.max_new_tokens, temperature, chosen.top_p or top_p, top_k)
+
+
+class Evaluator:
+    def __init__(
+        self,
+        config: Config,
+        sets: Mapping[str, Sequence[Prompt]],
+        generator: Generator,
+        done: Collection[int] = (),
+    ) -> None:
+        """`done` holds the steps that a resumed run has evaluated already."""
+        self._config, self._sets, self._generator, self._done = config, sets, generator, done
+
+    def if_due(self, step: int) -> list[Evaluation]:
+        every = self._config.eval.every
+        due = step in (0, self._config.run.steps) or (every and step % every == 0)
+        return self.evaluate() if due and step not in self._done else []
+
+    def evaluate(self) -> list[Evaluation]:
+        orders = {name: self._orders(name) for name in self._sets}
+        started = {
+            name: self._generator.start(orders[name]) for name in orders
+        }  # together: one tail, not many
+        return [self._evaluation(name, orders[name], [f.result() for f in started[name]]) for name in orders]
+
+    def _orders(self, name: str) -> list[Order]:
+        samples, sampling = protocol(name, self._config)
+        seed = self._config.seed
+        return [
+            Order(
+                prompt,
+                place,
+                tuple(derive_seed(seed, "eval", name, place, i) for i in range(samples)),
+                sampling,
+            )
+            for place, prompt in enumerate(self._sets[name])
+        ]
+
+    def _evaluation(
+        self, name: str, orders: Sequence[Order], groups: list[tuple[Rollout, ...]]
+    ) -> Evaluation:
+        VerdictWatch(self._config.reward).observe(
+            Verdict(r.score, r.status, r.detail) for g in groups for r in g
+        )
+        problems = [order.prompt.problem for order in orders]
+        labels = [
+            {column: str(problem.columns.get(column)) for column in ("difficulty", "platform")}
+            if "platform" in problem.columns  # LiveCodeBench's layout, under whatever name
+            else {}
+            for problem in problems
+        ]
+        score = summarise(name, groups, labels, self._config.credit.success_threshold or 0.0)
+        return Evaluation(score, [problem.answer for problem in problems], groups)
+
+
+def write_samples(folder: Path, evaluations: Sequence[Evaluation]) -> None:
+    """Every graded sample, in one JSONL file per set."""
+    for evaluation in evaluations:
+        path = folder / f"{quote(evaluation.score.name, safe='')}.jsonl"
+        with replacing(path) as draft, draft.open("w") as file:
+            for answer, group in zip(evaluation.answers, evaluation.groups, strict=True):
+                for rollout in group:
+                    columns = (
+                        "problem_id",
+                        "sample",
+                        "response",
+                        "score",
+                        "status",
+                        "detail",
+                        "finish_reason",
+                    )
+                    row = {column: getattr(rollout, column) for column in columns}
+                    file.write(
+                        json.dumps(row | {"answer": answer, "tokens": len(rollout.response_ids)}) + "\n"
+                    )

@@ -1,0 +1,103 @@
+"""Finds a model's files once, on the driver, so that no worker contacts the hub."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pepo_rl.errors import UserError
+from pepo_rl.records import Ids
+
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
+
+
+def locate_model(path: str, *, weights: bool = True) -> Path:
+    """The folder of a hub id, or the folder itself."""
+    folder = Path(path).expanduser()
+    if not folder.is_dir():
+        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", path) or Path(path.partition("/")[0]).exists():
+            raise UserError(f"model.path: there is no folder {path}")
+        folder = _download(path, _SMALL_FILES + ["*.safetensors"] * weights)
+    if not (folder / "config.json").is_file():
+        hint = f"; the run's model is {folder / 'model'}" if (folder / "model").is_dir() else ""
+        raise UserError(f"model.path: {path} has no config.json{hint}")
+    if weights and not any(folder.glob("*.safetensors")):
+        raise UserError(f"model.path: {path} has no weights in the safetensors format")
+    return folder.resolve()
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except errors.GatedRepoError:
+        raise UserError(
+            f"model.path: {name} is gated; accept its licence on the hub, and set HF_TOKEN"
+        ) from None
+    except (OSError, errors.HfHubHTTPError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise UserError(
+            f"model.path: {name} is not a folder, and the hub did not serve it ({cause})"
+        ) from error
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    folder: Path
+
+    @cached_property
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        return self._load(AutoConfig, "config")
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return self._load(AutoTokenizer, "tokenizer")
+
+    @cached_property
+    def stop_ids(self) -> tuple[int, ...]:
+        """Every end-of-sequence id that the model declares anywhere. Nothing else is read from its defaults."""
+        declared = [self.config.eos_token_id, self.tokenizer.eos_token_id]
+        if (defaults := self.folder / "generation_config.json").is_file():
+            try:
+                declared.append(json.loads(defaults.read_bytes()).get("eos_token_id"))
+            except ValueError as error:
+                raise UserError(f"model.path: {defaults} is not JSON: {error}") from error
+        return tuple(sorted({int(i) for ids in declared if ids is not None for i in np.atleast_1d(ids)}))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for path in sorted(
+            path for pattern in [*_SMALL_FILES, "*.safetensors"] for path in self.folder.glob(pattern)
+        ):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()[:16]
+
+    def decode(self, ids: Ids) -> str:
+        return self.tokenizer.decode(
+            ids[~np.isin(ids, self._silent_ids)].tolist(), clean_up_tokenization_spaces=False
+        )
+
+    @cached_property
+    def _silent_ids(self) -> list[int]:
+        """Special tokens, but for reasoning tags, which the verifier must see."""
+        added = self.tokenizer.added_tokens_decoder
+        return [i for i, token in added.items() if token.special and "think" not in token.content.lower()]
+
+    def _load(self, auto_class: Any, what: str) -> Any:
+        try:
+            return auto_class.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:  # transformers and tokenizers raise every kind, a bare Exception included
+            cause = str(error).strip().splitlines()[0]
+            raise UserError(f"model.path: the {what} in {self.folder} cannot be loaded: {cause}") from error

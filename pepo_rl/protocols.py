@@ -1,0 +1,56 @@
+"""What the loop needs of the pools. `pepo_workers` provides them, on Ray or inline."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Protocol
+
+from pepo_rl.model.packing import PackedRow
+from pepo_rl.records import Completion, Floats, Ids, MicroBatch, Request, Sums
+
+
+class Engines(Protocol):
+    def submit(self, requests: Sequence[Request]) -> list[Future[tuple[Completion, ...]]]:
+        """Starts the requests in order, and returns at once."""
+
+    def score(self, prompt_ids: Ids, response_ids: Ids) -> list[Floats]:
+        """Each engine's logprobs of the response, at temperature 1."""
+
+
+class Learners(Protocol):
+    ranks: int
+    peak_flops: float  # measured, over all ranks
+
+    def score(self, rounds: Sequence[Sequence[PackedRow]], temperature: float) -> list[list[Floats]]:
+        """The logprobs of each row's response tokens. A round holds one row per rank."""
+
+    def accumulate(self, rounds: Sequence[Sequence[MicroBatch]]) -> Sums:
+        """Adds the gradient of the summed loss."""
+
+    def apply(self, denominator: int) -> tuple[float, float]:
+        """Updates with the accumulated gradient / N. Returns its norm before clipping, and the rate."""
+
+    def save(self, folder: Path) -> None:
+        """Writes master weights and optimizer state."""
+
+    def export(self, folder: Path) -> None:
+        """Writes the policy as a Hugging Face model."""
+
+
+class Pools(Protocol):
+    shared: bool  # the pools take turns on the same devices
+
+    @property
+    def engines(self) -> Engines: ...
+
+    @property
+    def learners(self) -> Learners: ...
+
+    def learners_turn(self) -> None:
+        """Hands shared devices to the learners, which need them to train and to save."""
+
+    def engines_turn(self) -> None:
+        """Hands them back, as a sync does too."""
+
+    def sync(self, version: int) -> None:
+        """Gives every engine the learners' weights, and verifies that."""

@@ -1,0 +1,98 @@
+"""The run folder's layout, and reading it."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pepo_rl.errors import UserError
+
+FORMAT = 1
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:06d}"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def run_file(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def scores_file(self) -> Path:
+        return self.path / "eval" / "scores.jsonl"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    def rollouts_file(self, step: int) -> Path:
+        return self.path / "rollouts" / f"{step_name(step)}.parquet"
+
+    def samples(self, step: int) -> Path:
+        return self.path / "eval" / step_name(step)
+
+    def facts(self) -> dict[str, Any]:
+        """run.json. Its `status` is running, unfinished, failed or finished."""
+        facts = _mapping(self.run_file, json.loads)
+        if facts.get("format") != FORMAT:
+            raise UserError(
+                f"{self.run_file} has format {facts.get('format')!r}; this version reads {FORMAT}"
+            )
+        return facts
+
+    def settings(self) -> dict[str, Any]:
+        return _mapping(self.config_file, yaml.safe_load)
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return _lines(self.metrics_file)
+
+    def scores(self) -> list[dict[str, Any]]:
+        """One line per evaluation and set: `step`, and the fields of `evaluation.scores.Score`."""
+        return _lines(self.scores_file)
+
+
+def _mapping(path: Path, parse: Any) -> dict[str, Any]:
+    try:
+        value = parse(path.read_text(encoding="utf-8-sig"))
+    except (FileNotFoundError, NotADirectoryError):
+        raise UserError(f"{path.parent} is not a run folder: it has no {path.name}") from None
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise UserError(f"{path} cannot be read: {error}") from error
+    if not isinstance(value, dict):
+        raise UserError(f"{path} is damaged: it does not hold keys and values")
+    return value
+
+
+def _lines(path: Path) -> list[dict[str, Any]]:
+    lines = path.read_bytes().split(b"\n") if path.exists() else []
+    records = []
+    for number, line in enumerate(lines, 1):
+        try:
+            records += [json.loads(line)] if line.strip() else []
+        except ValueError:
+            if number < len(lines):  # the last line may be half written, by a run that is live or was killed
+                raise UserError(f"{path}, line {number}, is not JSON") from None
+    return records

@@ -1,0 +1,54 @@
+"""One step as a line of numbers."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from pepo_rl.records import Group
+from pepo_rl.step.updates import Updates
+
+
+def step_metrics(
+    step: int,
+    updates: Updates,
+    mismatch: float,
+    discarded: Sequence[Group],
+    seconds: Mapping[str, float],
+    peak_flops: float,
+) -> dict[str, Any]:
+    groups = updates.groups
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    tokens = sum(len(rollout.response_ids) for rollout in rollouts)
+    discarded_tokens = sum(len(rollout.response_ids) for group in discarded for rollout in group.rollouts)
+    applied = [update for update in updates.done if update.grad_norm is not None]
+    training_seconds = seconds["train_seconds"] + seconds["apply_seconds"]
+    by_source = defaultdict(list)
+    for rollout in rollouts:
+        by_source[rollout.source].append(rollout.reward)
+    return {
+        "step": step,
+        "reward": fmean(rollout.reward for rollout in rollouts),
+        "score": fmean(rollout.score for rollout in rollouts),
+        "loss": fmean(update.loss for update in updates.done),
+        "grad_norm": fmean(update.grad_norm or 0.0 for update in applied) if applied else None,
+        "lr": applied[-1].lr if applied else None,
+        "updates": len(applied),
+        "entropy": sum(float(rollout.entropies.sum()) for rollout in rollouts) / tokens,
+        "response_tokens": tokens,
+        "trained_tokens": updates.sums.tokens,
+        "response_length": tokens / len(rollouts),
+        "truncated": fmean(rollout.finish_reason == "length" for rollout in rollouts),
+        "clipped": updates.sums.clipped_tokens / max(updates.sums.tokens, 1),
+        "groups_without_signal": fmean(not group.advantages.any() for group in groups),
+        "groups_refilled": len(discarded),
+        "verifier_timeouts": sum(rollout.status == "timeout" for rollout in rollouts),
+        "verifier_errors": sum(rollout.status == "error" for rollout in rollouts),
+        "logprob_mismatch": mismatch,
+        "staleness": step - 1 - min(rollout.policy_version for rollout in rollouts),
+        "tokens_per_second": (tokens + discarded_tokens) / seconds["step_seconds"],
+        "learner_flops": updates.flops,
+        "mfu": updates.flops / (training_seconds * peak_flops) if training_seconds else None,
+        **seconds,
+        **{f"reward/{source}": fmean(rewards) for source, rewards in by_source.items() if len(by_source) > 1},
+    }

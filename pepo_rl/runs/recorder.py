@@ -1,0 +1,97 @@
+"""Sends each step and each evaluation to the run folder, the loggers and the progress bar."""
+
+import json
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from pepo_rl.config import Config
+from pepo_rl.evaluation.evaluator import Evaluation, write_samples
+from pepo_rl.records import Group, Verdict
+from pepo_rl.rewards.health import VerdictWatch
+from pepo_rl.runs.folder import RunFolder
+from pepo_rl.runs.loggers import Loggers
+from pepo_rl.runs.metrics import step_metrics
+from pepo_rl.runs.rollouts import write_rollouts
+from pepo_rl.runs.writer import Writer
+from pepo_rl.step.updates import Updates
+
+log = logging.getLogger(__name__)
+
+
+class Recorder:
+    def __init__(
+        self, config: Config, folder: RunFolder, writer: Writer, done: int, peak_flops: float
+    ) -> None:
+        self._config, self._folder, self._writer, self._peak_flops = config, folder, writer, peak_flops
+        self._watch = VerdictWatch(config.reward)
+        self._loggers = Loggers(config, folder, done)
+        layout = "step {n}/{total} {bar} {remaining} left{postfix}"
+        self._bar = tqdm(
+            total=config.run.steps, initial=done, bar_format=layout, disable=None, dynamic_ncols=True
+        )
+
+    def step(
+        self,
+        step: int,
+        updates: Updates,
+        mismatch: float,
+        discarded: Sequence[Group],
+        seconds: Mapping[str, float],
+    ) -> None:
+        groups = updates.groups
+        self._watch.observe(
+            Verdict(r.score, r.status, r.detail) for g in [*groups, *discarded] for r in g.rollouts
+        )
+        metrics = step_metrics(step, updates, mismatch, discarded, seconds, self._peak_flops)
+        every = self._config.run.save_rollouts_every
+        if every and step % every == 0:
+            self._writer.submit(write_rollouts, self._folder.rollouts_file(step), groups)
+        self._writer.submit(self._write_metrics, metrics)
+        self._show(metrics)
+
+    def scores(self, step: int, evaluations: Sequence[Evaluation]) -> None:
+        if evaluations:
+            self._writer.submit(self._write_scores, step, evaluations)
+        for evaluation in evaluations:
+            log.info("Step %d, %s", step, evaluation.score.describe())
+
+    def close(self) -> None:
+        self._bar.close()
+        try:
+            self._writer.flush()
+        finally:
+            self._loggers.close()
+
+    def _write_metrics(self, metrics: Mapping[str, Any]) -> None:
+        _append(self._folder.metrics_file, [metrics])
+        self._loggers.log(metrics["step"], metrics)
+
+    def _write_scores(self, step: int, evaluations: Sequence[Evaluation]) -> None:
+        write_samples(self._folder.samples(step), evaluations)
+        scores = [evaluation.score for evaluation in evaluations]
+        _append(self._folder.scores_file, [{"step": step} | asdict(score) for score in scores])
+        self._loggers.log(step, {f"eval/{score.name}": score.accuracy for score in scores})
+
+    def _show(self, metrics: Mapping[str, Any]) -> None:
+        status = "reward {reward:.3f}, entropy {entropy:.3f}, {tokens_per_second:,.0f} tokens/s".format(
+            **metrics
+        )
+        self._bar.set_postfix_str(status, refresh=False)
+        self._bar.update()
+        if self._bar.disable:  # a log file gets a line per step
+            steps = self._config.run.steps
+            left = tqdm.format_interval((steps - metrics["step"]) * metrics["step_seconds"])
+            log.info("step %d/%d: %s, %s left", metrics["step"], steps, status, left)
+
+
+def _append(path: Path, records: Sequence[Mapping[str, Any]]) -> None:
+    with path.open("a") as file:
+        file.write("".join(json.dumps(record, allow_nan=False) + "\n" for record in records))
+        file.flush()
+        os.fsync(file.fileno())

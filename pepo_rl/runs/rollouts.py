@@ -1,0 +1,81 @@
+"""A step's rollouts as a Parquet file, one row each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pepo_rl.errors import UserError
+from pepo_rl.records import CreditedGroup, Floats, Rollout
+from pepo_rl.runs.files import replacing
+
+SCHEMA = pa.schema(
+    {
+        "group": pa.int32(),
+        "sample": pa.int32(),
+        "update": pa.int32(),
+        "source": pa.string(),
+        "problem_id": pa.string(),
+        "prompt_ids": pa.list_(pa.int32()),
+        "response_ids": pa.list_(pa.int32()),
+        "response": pa.string(),
+        "logprobs": pa.list_(pa.float32()),
+        "entropies": pa.list_(pa.float32()),
+        "finish_reason": pa.string(),
+        "policy_version": pa.int32(),
+        "status": pa.string(),
+        "detail": pa.string(),
+        "score": pa.float64(),
+        "reward": pa.float64(),
+        "advantage": pa.float64(),
+        "token_advantages": pa.list_(pa.float32()),
+    }
+)
+
+
+@dataclass(frozen=True, eq=False)
+class SavedRollout:
+    rollout: Rollout
+    update: int
+    advantage: float
+    token_advantages: Floats
+
+
+def write_rollouts(path: Path, groups: Sequence[CreditedGroup]) -> None:
+    rows = [
+        vars(rollout) | {"update": group.update, "advantage": advantage, "token_advantages": credit}
+        for group in groups
+        for rollout, advantage, credit in zip(
+            group.rollouts, group.advantages, group.token_advantages, strict=True
+        )
+    ]
+    with replacing(path) as draft:
+        pq.write_table(pa.Table.from_pylist(rows, SCHEMA), draft, compression="zstd", use_dictionary=False)
+
+
+def read_rollouts(path: Path) -> list[SavedRollout]:
+    try:
+        table = pq.ParquetFile(path).read()
+        columns = {name: _values(table[name]) for name in SCHEMA.names}
+    except (OSError, KeyError, pa.ArrowException) as error:
+        raise UserError(f"{path} cannot be read as saved rollouts: {error}") from error
+    return [
+        SavedRollout(
+            Rollout(**{field.name: columns[field.name][row] for field in fields(Rollout)}),
+            columns["update"][row],
+            columns["advantage"][row],
+            columns["token_advantages"][row],
+        )
+        for row in range(len(table))
+    ]
+
+
+def _values(column: pa.ChunkedArray) -> list[Any]:
+    if not pa.types.is_list(column.type):
+        return column.to_pylist()
+    lists = column.combine_chunks()
+    return np.split(lists.values.to_numpy(), lists.offsets.to_numpy()[1:-1])

@@ -1,0 +1,36 @@
+"""Tells the settings that decide a run's result from those that only decide how it is reached."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+_NEUTRAL_GROUPS = ("checkpoint", "cluster", "eval", "log")
+_NEUTRAL_KEYS = frozenset(
+    """recipe advantage.cache_dir reward.workers reward.max_error_share
+    rollout.engine rollout.workers rollout.tensor_parallel rollout.max_sequences rollout.gpu_memory
+    rollout.cpu_cache_gib learner.workers learner.zero_stage learner.max_tokens_per_micro_batch
+    learner.activation_checkpointing learner.offload_optimizer
+    run.dir run.steps run.stream run.max_logprob_mismatch run.save_rollouts_every run.trace""".split()  # noqa: SIM905
+)
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def decisive(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """By dotted key. `run.steps` is not among them: more steps change none of the earlier ones."""
+    return {
+        key: value
+        for key, value in flatten(settings).items()
+        if key not in _NEUTRAL_KEYS and key.partition(".")[0] not in _NEUTRAL_GROUPS
+    }
+
+
+def digest(value: Any) -> str:
+    """A short, stable name for anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]

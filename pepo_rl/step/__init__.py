@@ -1,0 +1,1 @@
+"""The stages of one step, on the driver: sample, credit, train, compare."""

@@ -1,0 +1,86 @@
+"""The tracker's first pass over every prompt. It is costly, so it is cached, and shared between runs."""
+
+import hashlib
+import json
+import logging
+import os
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from tqdm import tqdm
+
+from pepo_rl.config import Config
+from pepo_rl.data.corpus import Corpus
+from pepo_rl.records import Floats, Verdict
+from pepo_rl.rewards.health import VerdictWatch
+from pepo_rl.runs.files import replacing
+from pepo_rl.seeds import derive_seed
+from pepo_rl.step.generation import Generator, Order
+from pepo_rl.step.sampler import training_sampling
+from pepo_rl.step.single_stream import tracked_score
+from pepo_rl.user_code import source_digest
+
+log = logging.getLogger(__name__)
+
+_PROMPTS_AT_ONCE = 1024  # bounds the driver's memory, and the work that an interruption loses
+
+
+def first_pass(config: Config, corpus: Corpus, generator: Generator, model_fingerprint: str) -> Floats:
+    """Each prompt's summed score over `advantage.first_pass` rollouts of the initial policy."""
+    count, samples = len(corpus.train), config.advantage.first_pass
+    if not samples:
+        return np.zeros(count)
+    path = _cache_file(config, corpus, model_fingerprint)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    log.info("Tracker: the first pass is kept in %s", path)
+    watch = VerdictWatch(config.reward)
+    with FileLock(path.with_suffix(".lock")):  # a run that needs the same pass waits, and then reads it
+        successes = _read(path, count)
+        for start in tqdm(range(len(successes), count, _PROMPTS_AT_ONCE), "first pass", disable=None):
+            # The run's seed is left out, so that a run gets the same counts whichever run made them.
+            orders = [
+                Order(
+                    corpus.train[index],
+                    index,
+                    tuple(derive_seed("first pass", index, sample) for sample in range(samples)),
+                    training_sampling(config),
+                )
+                for index in range(start, min(start + _PROMPTS_AT_ONCE, count))
+            ]
+            groups = [future.result() for future in generator.start(orders)]
+            watch.observe(Verdict(r.score, r.status, r.detail) for group in groups for r in group)
+            successes = np.append(successes, [sum(map(tracked_score, group)) for group in groups])
+            with replacing(path) as draft, draft.open("wb") as file:
+                np.save(file, successes)
+    return successes
+
+
+def _read(path: Path, count: int) -> Floats:
+    try:
+        successes = np.load(path)
+        if successes.ndim == 1 and len(successes) <= count:
+            return successes
+    except FileNotFoundError:
+        return np.zeros(0)
+    except (OSError, ValueError, EOFError):
+        pass
+    log.warning("%s is damaged, so the first pass is made again", path)
+    return np.zeros(0)
+
+
+def _cache_file(config: Config, corpus: Corpus, model_fingerprint: str) -> Path:
+    reward = {key: value for key, value in asdict(config.reward).items() if key != "workers"}
+    facts = [
+        model_fingerprint,
+        config.model.thinking,
+        corpus.fingerprint,
+        asdict(training_sampling(config)),
+        config.advantage.first_pass,
+        reward,
+        sorted(source_digest(spec) for spec in corpus.rewards),
+    ]
+    key = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:24]
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "pepo"
+    return Path(config.advantage.cache_dir or default).expanduser() / f"first-pass-{key}.npy"

@@ -1,0 +1,92 @@
+"""From prompts to graded rollouts. Each response is sent for grading as soon as its group is generated."""
+
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from pepo_rl.algorithm.advantage import length_penalty
+from pepo_rl.protocols import Engines
+from pepo_rl.records import Completion, Ids, Prompt, Request, Rollout, Sampling, Verdict
+from pepo_rl.rewards.pool import RewardPool
+
+
+@dataclass(frozen=True)
+class Order:
+    """A prompt to answer once per seed."""
+
+    prompt: Prompt
+    group: int
+    seeds: tuple[int, ...]
+    sampling: Sampling
+    length_buffer: int = 0
+
+
+class Generator:
+    def __init__(self, engines: Engines, rewards: RewardPool, decode: Callable[[Ids], str]) -> None:
+        self._engines, self._rewards, self._decode = engines, rewards, decode
+        self._keys = itertools.count()
+
+    def start(self, orders: Sequence[Order]) -> list[Future[tuple[Rollout, ...]]]:
+        requests = [Request(next(self._keys), o.prompt.ids, o.seeds, o.sampling) for o in orders]
+        results: list[Future[tuple[Rollout, ...]]] = [Future() for _ in orders]
+        for order, generated, result in zip(orders, self._engines.submit(requests), results, strict=True):
+            _after([generated], result, partial(self._grade, order, result))
+        return results
+
+    def _grade(self, order: Order, result: Future[Any], completions: Sequence[Completion]) -> None:
+        texts = [self._text(completion) for completion in completions]
+        verdicts = [
+            self._rewards.submit(order.prompt, text, completion.finish_reason == "length")
+            for completion, text in zip(completions, texts, strict=True)
+        ]
+        _after(
+            verdicts, result, lambda *given: result.set_result(_rollouts(order, completions, texts, given))
+        )
+
+    def _text(self, completion: Completion) -> str:
+        # The stop token is trained but not graded, even where the tokenizer does not call it special.
+        ids = completion.response_ids
+        return self._decode(ids[:-1] if completion.finish_reason == "stop" else ids)
+
+
+def _rollouts(
+    order: Order, completions: Sequence[Completion], texts: Sequence[str], verdicts: Sequence[Verdict]
+) -> tuple[Rollout, ...]:
+    return tuple(
+        Rollout(
+            **vars(completion),
+            prompt_ids=order.prompt.ids,
+            problem_id=order.prompt.problem.id,
+            source=order.prompt.source,
+            group=order.group,
+            sample=sample,
+            response=text,
+            status=verdict.status,
+            detail=verdict.detail,
+            score=verdict.score,
+            reward=verdict.score
+            + length_penalty(
+                len(completion.response_ids), order.sampling.max_new_tokens, order.length_buffer
+            ),
+        )
+        for sample, (completion, text, verdict) in enumerate(zip(completions, texts, verdicts, strict=True))
+    )
+
+
+def _after(inputs: Sequence[Future[Any]], result: Future[Any], action: Callable[..., None]) -> None:
+    """Calls `action` with the inputs' values once all are in. Any failure lands in `result`."""
+    remaining = threading.Semaphore(len(inputs) - 1)
+
+    def arrived(_: Future[Any]) -> None:
+        if not remaining.acquire(blocking=False):
+            try:
+                action(*(future.result() for future in inputs))
+            except BaseException as error:
+                result.set_exception(error)
+
+    for future in inputs:
+        future.add_done_callback(arrived)

@@ -1,0 +1,103 @@
+"""Draws each step's prompts, keeps the engines as far ahead as allowed, and hands groups on as they finish."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import partial
+
+from pepo_rl.config import Config
+from pepo_rl.records import Group, Prompt, Rollout, Sampling
+from pepo_rl.runs.clock import Clock
+from pepo_rl.seeds import derive_seed
+from pepo_rl.step.generation import Generator, Order
+
+Draw = Callable[[int, int, int], list[Prompt]]  # (step, count, refill round)
+Pending = dict[Future[tuple[Rollout, ...]], Order]
+
+
+def training_sampling(config: Config) -> Sampling:
+    rollout = config.rollout
+    return Sampling(rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k)
+
+
+def update_of(group: int, config: Config) -> int:
+    """Prompts are drawn in a seeded order, so consecutive groups make a fair update, and finish first."""
+    return group * config.learner.updates_per_step // config.rollout.prompts_per_step + 1
+
+
+class Sampler:
+    def __init__(
+        self, config: Config, draw: Draw, generator: Generator, clock: Clock, *, stream: bool
+    ) -> None:
+        self._config, self._draw, self._generator, self._clock = config, draw, generator, clock
+        self._stream = stream and not config.rollout.refill_rounds
+        self._started: dict[int, Pending] = {}
+        self.discarded: list[Group] = []  # by the last step's dynamic sampling
+
+    def groups(self, step: int) -> Iterator[list[Group]]:
+        """The step's groups: whatever has finished since the last batch, or all at once when not streaming.
+
+        The engines hold version step − 1, so starting no step beyond step + max_staleness is what bounds
+        staleness. Nothing is dropped for being late, which would favour short responses.
+        """
+        run, count = self._config.run, self._config.rollout.prompts_per_step
+        for ahead in range(step, min(step + run.max_staleness, run.steps) + 1):
+            if ahead not in self._started:
+                self._started[ahead] = self._start(ahead, range(count), self._draw(ahead, count, 0), 0)
+        pending = self._started.pop(step)
+        if self._stream:
+            yield from self._arrivals(pending)
+        else:
+            yield self._refilled(step, self._all(pending))
+
+    def _start(self, step: int, places: Sequence[int], prompts: Sequence[Prompt], refill: int) -> Pending:
+        config = self._config
+        orders = [
+            Order(
+                prompt,
+                place,
+                tuple(
+                    derive_seed(config.seed, "train", step, refill, place, prompt.index, sample)
+                    for sample in range(config.rollout.group_size)
+                ),
+                training_sampling(config),
+                config.loss.length_buffer,
+            )
+            for place, prompt in zip(places, prompts, strict=False)
+        ]
+        pending = dict(zip(self._generator.start(orders), orders, strict=True))
+        for future, order in pending.items():
+            future.add_done_callback(partial(_close, self._clock.begin(f"step {step} group {order.group}")))
+        return pending
+
+    def _arrivals(self, pending: Pending) -> Iterator[list[Group]]:
+        while pending:
+            with self._clock.span("rollout"):
+                done, _ = wait(pending, return_when=FIRST_COMPLETED)
+            groups = [self._group(pending.pop(future), future.result()) for future in done]
+            yield sorted(groups, key=lambda group: group.index)
+
+    def _all(self, pending: Pending) -> list[Group]:
+        return sorted((g for groups in self._arrivals(pending) for g in groups), key=lambda g: g.index)
+
+    def _group(self, order: Order, rollouts: tuple[Rollout, ...]) -> Group:
+        return Group(order.prompt, order.group, update_of(order.group, self._config), rollouts)
+
+    def _refilled(self, step: int, groups: list[Group]) -> list[Group]:
+        """DAPO's dynamic sampling. A group that is still flat after the last round stays, with no advantage."""
+        self.discarded = []
+        seen = {group.prompt.index for group in groups}
+        for refill in range(1, self._config.rollout.refill_rounds + 1):
+            flat = [g.index for g in groups if len({rollout.score for rollout in g.rollouts}) == 1]
+            if not flat:
+                break
+            drawn = self._draw(step, len(groups), refill)
+            prompts = sorted(drawn, key=lambda prompt: prompt.index in seen)[: len(flat)]
+            seen.update(prompt.index for prompt in prompts)
+            for group in self._all(self._start(step, flat, prompts, refill)):
+                self.discarded.append(groups[group.index])
+                groups[group.index] = group
+        return groups
+
+
+def _close(end: Callable[[], None], _: Future[tuple[Rollout, ...]]) -> None:
+    end()

@@ -1,0 +1,86 @@
+"""Runs the value tracker through a job: which prompts to draw, and what each visit changes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pepo_rl.algorithm.tracker import Tracker, adaptive_forgetting
+from pepo_rl.config import Config
+from pepo_rl.data.corpus import Corpus
+from pepo_rl.errors import UserError
+from pepo_rl.model.packing import Family
+from pepo_rl.protocols import Learners
+from pepo_rl.records import Floats, Group, Ids, Prompt, Rollout
+from pepo_rl.seeds import derive_seed
+from pepo_rl.step.scoring import learner_logprobs
+
+
+def tracked_score(rollout: Rollout) -> float:
+    if not 0 <= rollout.score <= 1:
+        raise UserError(
+            f"the tracker needs rewards from 0 to 1, but problem {rollout.problem_id} got {rollout.score:g}"
+        )
+    return rollout.score
+
+
+class SingleStream:
+    def __init__(self, config: Config, corpus: Corpus, learners: Learners, tracker: Tracker) -> None:
+        self._config, self._corpus, self._learners, self._tracker = config, corpus, learners, tracker
+        self._previous: dict[int, tuple[Ids, Floats]] = {}  # each visited prompt's last response and logprobs
+        self._drawn: dict[int, NDArray[np.int64]] = {}  # steps that the engines have started, until visited
+
+    def draw(self, step: int, count: int, refill: int) -> list[Prompt]:
+        if step not in self._drawn:
+            seed = derive_seed(self._config.seed, "draw", step)
+            self._drawn[step] = self._tracker.draw(count, seed, self._corpus.source_weights)
+        return [self._corpus.train[index] for index in self._drawn[step].tolist()]
+
+    def visit(self, groups: Sequence[Group]) -> Floats:
+        """The whole step's advantages, from the values before it. The counts then take in its scores."""
+        prompts = np.array([group.prompt.index for group in groups])
+        rollouts = [group.rollouts[0] for group in groups]
+        scores = np.array([tracked_score(rollout) for rollout in rollouts])
+        advantages = self._tracker.advantages(prompts, np.array([rollout.reward for rollout in rollouts]))
+        forgetting = self._config.advantage.forgetting
+        self._tracker.update(prompts, scores, forgetting or adaptive_forgetting(self._drift(groups)))
+        if forgetting is None:
+            for index, rollout in zip(prompts.tolist(), rollouts, strict=True):
+                self._previous[index] = (rollout.response_ids, rollout.logprobs)
+        self._drawn.pop(min(self._drawn))
+        return advantages
+
+    def _drift(self, groups: Sequence[Group]) -> Floats:
+        again = [(i, g.prompt) for i, g in enumerate(groups) if g.prompt.index in self._previous]
+        families = [Family(prompt.ids, (self._previous[prompt.index][0],)) for _, prompt in again]
+        config = self._config
+        now = learner_logprobs(
+            self._learners, families, config.rollout.temperature, config.learner.max_tokens_per_micro_batch
+        )
+        drift = np.zeros(len(groups))
+        for family, (place, prompt) in enumerate(again):
+            drift[place] = np.abs(now[family, 0] - self._previous[prompt.index][1]).mean()
+        return drift
+
+    def state(self) -> dict[str, NDArray[Any]]:
+        responses = [ids for ids, _ in self._previous.values()]
+        return {
+            "alpha": self._tracker.alpha,
+            "beta": self._tracker.beta,
+            "prompts": np.array(list(self._previous), np.int64),
+            "lengths": np.array([len(ids) for ids in responses], np.int64),
+            "responses": np.concatenate([np.empty(0, np.int32), *responses]),
+            "logprobs": np.concatenate([np.empty(0, np.float32), *(lp for _, lp in self._previous.values())]),
+        } | {f"drawn.{step}": indices for step, indices in self._drawn.items()}
+
+    @classmethod
+    def restored(
+        cls, config: Config, corpus: Corpus, learners: Learners, state: Mapping[str, NDArray[Any]]
+    ) -> Self:
+        stream = cls(config, corpus, learners, Tracker(state["alpha"].copy(), state["beta"].copy()))
+        ends = np.cumsum(state["lengths"])
+        pieces = zip(np.split(state["responses"], ends), np.split(state["logprobs"], ends), strict=True)
+        stream._previous = dict(zip(state["prompts"].tolist(), pieces, strict=False))
+        stream._drawn = {int(key.partition(".")[2]): state[key] for key in state if key.startswith("drawn.")}
+        return stream

@@ -1,0 +1,115 @@
+"""One step's optimizer updates, fed with groups in whatever order they finish."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from pepo_rl.algorithm.loss import denominator
+from pepo_rl.config import Config
+from pepo_rl.errors import RunError
+from pepo_rl.model.packing import PackedRow
+from pepo_rl.protocols import Learners
+from pepo_rl.records import CreditedGroup, Sums
+from pepo_rl.runs.clock import Clock
+from pepo_rl.step.batching import Anchors, family, in_loss, micro_batches, trained
+from pepo_rl.step.drift import check_mismatch
+from pepo_rl.step.sampler import update_of
+from pepo_rl.step.scoring import learner_logprobs
+
+Flops = Callable[[PackedRow, int], float]  # (row, tokens that reach the head)
+
+
+@dataclass(frozen=True)
+class Update:
+    loss: float
+    grad_norm: float | None  # None where nothing was applied
+    lr: float | None
+
+
+class Updates:
+    def __init__(self, config: Config, learners: Learners, clock: Clock, flops: Flops, step: int) -> None:
+        self._config, self._learners, self._clock, self._count_flops = config, learners, clock, flops
+        self._step = step
+        self._sizes = Counter(update_of(group, config) for group in range(config.rollout.prompts_per_step))
+        self._arrived: dict[int, list[CreditedGroup]] = defaultdict(list)
+        self._sent = 0  # of the current update's groups
+        self._current = Sums()
+        self._anchors: Anchors = {}
+        self.done: list[Update] = []
+        self.sums = Sums()
+        self.flops = 0.0
+
+    @property
+    def groups(self) -> list[CreditedGroup]:
+        return sorted((g for groups in self._arrived.values() for g in groups), key=lambda g: g.index)
+
+    def feed(self, groups: Sequence[CreditedGroup]) -> None:
+        """Trains on all that it can. A later update's groups wait for the weights that they must meet."""
+        for group in groups:
+            self._arrived[group.update].append(group)
+        if self._config.loss.anchor == "learner":  # then these are all of the step's groups
+            self._anchors = self._score([group for group in groups if group.update > 1])
+        while (update := len(self.done) + 1) in self._sizes:
+            members = self._arrived[update]
+            whole = len(members) == self._sizes[update]
+            if whole or self._fills_ranks(members[self._sent :]):
+                self._accumulate(members[self._sent :])
+                self._sent = len(members)
+            if not whole:
+                return
+            self.done.append(self._apply(members))
+            self._sent, self._current = 0, Sums()
+
+    @property
+    def _moved(self) -> bool:
+        return any(update.grad_norm is not None for update in self.done)
+
+    def _fills_ranks(self, groups: Sequence[CreditedGroup]) -> bool:
+        return sum(bool(trained(group, self._config.loss)) for group in groups) >= self._learners.ranks
+
+    def _score(self, groups: Sequence[CreditedGroup]) -> Anchors:
+        config = self._config
+        members = [kept for group in groups if (kept := trained(group, config.loss))]
+        with self._clock.span("score"):
+            logprobs = learner_logprobs(
+                self._learners,
+                [family(kept) for kept in members],
+                config.rollout.temperature,
+                config.learner.max_tokens_per_micro_batch,
+            )
+        return {members[f][r][0]: values for (f, r), values in logprobs.items()}
+
+    def _accumulate(self, groups: Sequence[CreditedGroup]) -> None:
+        with self._clock.span("pack"):
+            rounds = micro_batches(
+                groups,
+                self._config.loss,
+                max_tokens=self._config.learner.max_tokens_per_micro_batch,
+                ranks=self._learners.ranks,
+                anchors=self._anchors if self._moved else None,
+                version=None if self._moved else self._step - 1,
+            )
+            batches = [batch for batches in rounds for batch in batches if batch.row.members]
+            self.flops += sum(self._count_flops(batch.row, len(batch.advantages)) for batch in batches)
+        if rounds:
+            with self._clock.span("train"):
+                self._current += self._learners.accumulate(rounds)
+
+    def _apply(self, groups: Sequence[CreditedGroup]) -> Update:
+        config, sums = self._config, self._current
+        if not sums.tokens:  # Adam's momentum would move the weights even with no gradient
+            return Update(0.0, None, None)
+        if not math.isfinite(sums.loss):
+            raise RunError(
+                f"step {self._step}, update {len(self.done) + 1}: the loss is {sums.loss}, so it was not applied; "
+                "a lower learner.lr may help"
+            )
+        if sums.compared_tokens:
+            check_mismatch(sums.mismatch / sums.compared_tokens, config, self._step)
+        self.sums += sums
+        lengths = [len(r.response_ids) for group in groups for r in group.rollouts if in_loss(r, config.loss)]
+        count = denominator(lengths, config.rollout.max_new_tokens, config.loss)
+        with self._clock.span("apply"):
+            grad_norm, lr = self._learners.apply(count)
+        return Update(sums.loss / count, grad_norm, lr)

@@ -1,0 +1,1 @@
+"""Pools of engines and learners, on Ray or inline."""

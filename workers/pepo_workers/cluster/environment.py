@@ -1,0 +1,52 @@
+"""The environment of a worker's process."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+_LONGEST_TEMP_PATH = 20  # Ray adds about 70 characters, and a socket's path holds 107
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Private to this job, for sockets and rendezvous files."""
+    parent = tempfile.gettempdir()
+    folder = tempfile.mkdtemp(prefix="pepo-", dir=parent if len(parent) <= _LONGEST_TEMP_PATH else "/tmp")
+    try:
+        yield Path(folder)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def worker_environment(device: str, scratch: Path) -> dict[str, str]:
+    return {
+        "DS_ACCELERATOR": device,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_RPC_BASE_PATH": str(scratch),
+    }
+
+
+@contextmanager
+def environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def redirect_output(path: Path) -> None:
+    """At the level of file descriptors, which catches compiled code and child processes too."""
+    with path.open("ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)

@@ -1,0 +1,73 @@
+"""Workers in the driver's own process, with no Ray."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from pepo_rl.errors import RunError, UserError
+from pepo_workers.cluster.environment import environment, redirect_output, scratch_folder, worker_environment
+from pepo_workers.cluster.workers import Role, Shell
+from pepo_workers.placement import Placement
+
+_LOGGERS = {"engine": "vllm", "learner": "DeepSpeed"}
+
+
+class InlineWorker:
+    def __init__(self, role: Role, stack: ExitStack) -> None:
+        self._role, self._stack, self.shell = role, stack, Shell(role)
+
+    def call(self, method: str, *args: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        try:
+            future.set_result(self._start(*args) if method == "start" else self.shell.run(method, *args))
+        except (UserError, RunError) as error:
+            if method == "start":  # starting the next worker would only delay the message
+                raise
+            future.set_exception(error)
+        return future
+
+    def _start(self, spec: Any) -> None:
+        """Only start-up and the libraries' loggers are redirected, so that a breakpoint keeps its terminal."""
+        with _output_to(self._role.log_file):
+            self.shell.run("start", spec)
+        handler = logging.FileHandler(self._role.log_file)
+        logging.getLogger(_LOGGERS[self._role.kind]).handlers = [handler]
+        self._stack.callback(handler.close)
+        self._stack.callback(self.shell.run, "close")
+
+
+class InlineCluster:
+    in_process = True
+
+    def __init__(self, scratch: Path, stack: ExitStack) -> None:
+        self.scratch, self._stack = scratch, stack
+
+    def worker(self, role: Role) -> InlineWorker:
+        return InlineWorker(role, self._stack)
+
+
+@contextmanager
+def inline_cluster(placement: Placement) -> Iterator[InlineCluster]:
+    with ExitStack() as stack:
+        scratch = stack.enter_context(scratch_folder())
+        stack.enter_context(environment(worker_environment(placement.device, scratch)))
+        yield InlineCluster(scratch, stack)
+
+
+@contextmanager
+def _output_to(path: Path) -> Iterator[None]:
+    sys.stdout.flush()
+    originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    redirect_output(path)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        for descriptor, original in originals.items():
+            os.dup2(original, descriptor)
+            os.close(original)

@@ -1,0 +1,1 @@
+"""Rollout engines: plain classes behind one protocol."""

@@ -1,0 +1,57 @@
+"""What every rollout engine does."""
+
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+from pepo_rl.records import Completion, Floats, Ids, Request
+from pepo_workers.specs import EngineSpec, Link
+from pepo_workers.transfer import Weight
+
+Finished = tuple[int, tuple[Completion, ...]]  # a request's key, and one completion per seed
+
+
+class Engine(Protocol):
+    @property
+    def busy(self) -> bool: ...
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Queues requests, to be started in order."""
+
+    def step(self) -> list[Finished]:
+        """Advances by about one token, and returns the requests whose samples have all ended."""
+
+    def abort(self, keys: Sequence[int]) -> None: ...
+
+    def score(self, prompt_ids: Ids, response_ids: Ids) -> Floats:
+        """The response's logprobs at temperature 1. It does not wait for queued requests."""
+
+    def connect(self, link: Link, first_rank: int) -> None: ...
+
+    def receive(self, version: int) -> list[list[int]]:
+        """Loads weights from the link, and returns each device's checksums. Running requests go on with them."""
+
+    def load(self, weights: Iterable[Weight], version: int) -> None:
+        """As `receive`, from a learner in the same process."""
+
+    def sleep(self) -> None: ...
+
+    def wake(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def check_fits(request: Request, spec: EngineSpec) -> None:
+    """vLLM would shorten the response without a word."""
+    needed = len(request.prompt_ids) + request.sampling.max_new_tokens
+    if needed > spec.max_length:
+        raise ValueError(f"a request needs {needed} tokens, but the engine was started for {spec.max_length}")
+
+
+def start_engine(spec: EngineSpec) -> Engine:
+    if spec.kind == "vllm":
+        from pepo_workers.engines.vllm_engine import VllmEngine
+
+        return VllmEngine(spec)
+    from pepo_workers.engines.transformers_engine import TransformersEngine
+
+    return TransformersEngine(spec)

@@ -1,0 +1,198 @@
+"""The embedded rollout engine: continuous batching on a plain transformers model."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from pepo_rl.errors import RunError
+from pepo_rl.model.architecture import head_size
+from pepo_rl.model.token_stats import token_stats, warm_up
+from pepo_rl.records import Completion, FinishReason, Floats, Ids, Request
+from pepo_workers.engines.protocol import Finished, check_fits
+from pepo_workers.engines.sampling import sample_tokens
+from pepo_workers.engines.slot_cache import ATTENTION, Decode, Prefill
+from pepo_workers.specs import EngineSpec, Link
+from pepo_workers.transfer import DTYPES, Channel, Weight
+
+
+@dataclass(eq=False)
+class _Response:
+    request: Request
+    random: np.random.Generator
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    entropies: list[float] = field(default_factory=list)
+    version: int = 0
+    finish_reason: FinishReason | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt_ids) + len(self.tokens)
+
+    def completion(self) -> Completion:
+        assert self.finish_reason is not None
+        logprobs, entropies = np.array([self.logprobs, self.entropies], np.float32)
+        return Completion(
+            np.array(self.tokens, np.int32), logprobs, entropies, self.finish_reason, self.version
+        )
+
+
+class TransformersEngine:
+    def __init__(self, spec: EngineSpec) -> None:
+        self._spec, self._device, self._version = spec, torch.device(spec.device), 0
+        self.model = AutoModelForCausalLM.from_pretrained(
+            spec.path, dtype=DTYPES[spec.dtype], attn_implementation=ATTENTION
+        )
+        self.model.to(self._device).eval().requires_grad_(False)
+        warm_up(self._device)
+        self._cache = self._allocate()
+        self._open: dict[int, list[_Response]] = {}
+        self._waiting: deque[_Response] = deque()
+        self._running: list[_Response] = []  # by slot
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._open)
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            check_fits(request, self._spec)
+            self._open[request.key] = [
+                _Response(request, np.random.default_rng(seed)) for seed in request.seeds
+            ]
+            self._waiting += self._open[request.key]
+
+    def step(self) -> list[Finished]:
+        hidden = [self._decode()] if self._running else []
+        while self._waiting and len(self._running) < self._cache.shape[2]:
+            hidden.append(self._prefill())
+        self._extend(self.model.lm_head(torch.cat(hidden)))
+        ended = [response for response in self._running if response.finish_reason]
+        self._release(ended)
+        keys = sorted({response.request.key for response in ended})
+        whole = [key for key in keys if all(response.finish_reason for response in self._open[key])]
+        return [(key, tuple(response.completion() for response in self._open.pop(key))) for key in whole]
+
+    def abort(self, keys: Sequence[int]) -> None:
+        dropped = {response for key in keys for response in self._open.pop(key, ())}
+        self._waiting = deque(response for response in self._waiting if response not in dropped)
+        self._release([response for response in self._running if response in dropped])
+
+    def score(self, prompt_ids: Ids, response_ids: Ids) -> Floats:
+        hidden = self._read([*prompt_ids.tolist(), *response_ids[:-1].tolist()], Prefill(None, slice(0)))
+        logprobs = self.model.lm_head(hidden[len(prompt_ids) - 1 :]).float().log_softmax(1)
+        return logprobs.gather(1, self._tensor(response_ids.tolist())[:, None])[:, 0].cpu().numpy()
+
+    def connect(self, link: Link, first_rank: int) -> None:
+        self._channel = Channel(link, first_rank, self._device)
+
+    def receive(self, version: int) -> list[list[int]]:
+        self.load(self._channel.receive(), version)
+        return [self._channel.checksums()]
+
+    def load(self, weights: Iterable[Weight], version: int) -> None:
+        stale = dict(self.model.named_parameters())
+        for name, tensor in weights:
+            stale.pop(name).copy_(tensor)
+        if stale:
+            raise RunError(
+                f"the sync left {len(stale)} of the engine's weights as they were, such as {min(stale)}"
+            )
+        self._version = version
+        self._waiting.extendleft(reversed(self._running))  # they recompute their cache under the new weights
+        self._running = []
+
+    def sleep(self) -> None:
+        if self._device.type == "cuda":
+            self._cache = torch.empty(0)
+            self.model.cpu()
+            torch.cuda.empty_cache()
+
+    def wake(self) -> None:
+        if not self._cache.numel():
+            self.model.to(self._device)
+            self._cache = self._allocate()
+
+    def close(self) -> None:
+        self._cache = torch.empty(0)
+
+    def _allocate(self) -> Tensor:
+        config, spec = self.model.config, self._spec
+        layers, slot = (
+            config.num_hidden_layers,
+            (config.num_key_value_heads, spec.max_length, head_size(config)),
+        )
+        budget = spec.cpu_cache_gib * 2**30
+        if self._device.type == "cuda":  # a fifth is left for logits and activations
+            share = spec.gpu_memory * torch.cuda.mem_get_info()[1]
+            budget = 0.8 * (share - self.model.get_memory_footprint())
+        fitting = int(budget // (2 * layers * np.prod(slot) * self.model.dtype.itemsize))
+        slots = max(1, min(spec.max_sequences, fitting))
+        return torch.zeros(layers, 2, slots, *slot, dtype=self.model.dtype, device=self._device)
+
+    def _prefill(self) -> Tensor:
+        """Starts the next response, and with it the siblings that wait behind it, on one pass over the prompt."""
+        first, start = self._waiting[0], len(self._running)
+        self._running.append(self._waiting.popleft())
+        while self._waiting and len(self._running) < self._cache.shape[2]:
+            if (self._waiting[0].request, self._waiting[0].tokens) != (first.request, first.tokens):
+                break
+            self._running.append(self._waiting.popleft())
+        phase = Prefill(self._cache, slice(start, len(self._running)))
+        hidden = self._read(first.request.prompt_ids.tolist() + first.tokens, phase)
+        return hidden[-1:].expand(len(self._running) - start, -1)
+
+    def _read(self, ids: list[int], phase: Prefill) -> Tensor:
+        return self.model.model(self._tensor(ids)[None], use_cache=False, phase=phase).last_hidden_state[0]
+
+    def _decode(self) -> Tensor:
+        places = [response.length - 1 for response in self._running]
+        positions = self._tensor(places)
+        ids = self._tensor([response.tokens[-1] for response in self._running])
+        phase = Decode(self._cache, positions, max(places) + 1)
+        output = self.model.model(ids[:, None], position_ids=positions[:, None], use_cache=False, phase=phase)
+        return output.last_hidden_state[:, 0]
+
+    def _extend(self, logits: Tensor) -> None:
+        """Gives every running response one more token."""
+        by_sampling = defaultdict(list)
+        for slot, response in enumerate(self._running):
+            by_sampling[response.request.sampling].append(slot)
+        for sampling, slots in by_sampling.items():
+            rows = logits if len(slots) == len(logits) else logits[slots]
+            responses = [self._running[slot] for slot in slots]
+            uniforms = self._tensor([response.random.random() for response in responses], torch.float64)
+            tokens = sample_tokens(rows, sampling, uniforms)
+            temperatures = self._tensor([sampling.temperature or 1.0] * len(rows), torch.float32)
+            entropies, log_normalisers = token_stats(rows, temperatures, self._spec.entropy_temperature)
+            logprobs = rows.gather(1, tokens[:, None])[:, 0].float() / temperatures - log_normalisers
+            for values in zip(responses, tokens.tolist(), logprobs.tolist(), entropies.tolist(), strict=True):
+                self._append(*values)
+
+    def _append(self, response: _Response, token: int, logprob: float, entropy: float) -> None:
+        if not response.tokens:
+            response.version = self._version
+        response.tokens.append(token)
+        response.logprobs.append(logprob)
+        response.entropies.append(entropy)
+        if token in self._spec.stop_ids:
+            response.finish_reason = "stop"
+        elif len(response.tokens) == response.request.sampling.max_new_tokens:
+            response.finish_reason = "length"
+
+    def _release(self, responses: Sequence[_Response]) -> None:
+        """Moves the last response into each freed slot, so that the running ones stay one slice of the cache."""
+        for response in responses:
+            slot, last = self._running.index(response), self._running.pop()
+            if last is not response:
+                self._running[slot] = last
+                filled = slice(last.length)
+                self._cache[:, :, slot, :, filled] = self._cache[:, :, len(self._running), :, filled]
+
+    def _tensor(self, values: Sequence[float], dtype: torch.dtype = torch.long) -> Tensor:
+        return torch.tensor(values, dtype=dtype, device=self._device)

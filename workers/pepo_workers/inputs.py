@@ -1,0 +1,79 @@
+"""Loads and checks all that a job needs, so that a mistake is named before any engine starts."""
+
+import logging
+from dataclasses import dataclass
+
+from pepo_rl.config import Config
+from pepo_rl.data.corpus import Corpus, load_corpus, load_evals
+from pepo_rl.data.prompts import PromptRenderer
+from pepo_rl.errors import UserError
+from pepo_rl.model.architecture import check_architecture
+from pepo_rl.model_files import ModelFiles, locate_model
+from pepo_workers.placement import Placement, count_cores, count_gpus, place, resolve
+from pepo_workers.specs import EngineSpec
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    config: Config  # with every `auto` decided
+    placement: Placement
+    model: ModelFiles
+    corpus: Corpus
+
+    @property
+    def engine_spec(self) -> EngineSpec:
+        rollout = self.config.rollout
+        assert rollout.gpu_memory is not None
+        return EngineSpec(
+            kind=rollout.engine,
+            path=str(self.model.folder),
+            dtype=self.config.model.dtype,
+            device=self.placement.device,
+            stop_ids=self.model.stop_ids,
+            max_length=self.corpus.longest_prompt + rollout.max_new_tokens,
+            entropy_temperature=rollout.entropy_temperature,
+            max_sequences=rollout.max_sequences,
+            tensor_parallel=rollout.tensor_parallel,
+            gpu_memory=rollout.gpu_memory,
+            cpu_cache_gib=rollout.cpu_cache_gib,
+            sleeps=self.placement.shared,
+        )
+
+
+def settle(config: Config, *, trains: bool) -> tuple[Config, Placement]:
+    placement = place(config, count_gpus(), count_cores(), trains=trains)
+    return resolve(config, placement), placement
+
+
+def load_inputs(config: Config, placement: Placement) -> Inputs:
+    """Takes what `settle` returned."""
+    model = ModelFiles(locate_model(config.model.path))
+    if placement.learners or config.rollout.engine == "transformers":
+        check_architecture(model.config)
+    renderer = PromptRenderer(model.tokenizer, config.model.thinking)
+    load = load_corpus if placement.learners else load_evals
+    corpus = load(config.data, reward=config.reward.spec, renderer=renderer, seed=config.seed)
+    inputs = Inputs(config, placement, model, corpus)
+
+    context = getattr(model.config, "max_position_embeddings", None)
+    if context and inputs.engine_spec.max_length >= context:
+        raise UserError(
+            f"the longest prompt ({corpus.longest_prompt} tokens) and rollout.max_new_tokens "
+            f"({config.rollout.max_new_tokens}) do not fit in the model's {context} positions; "
+            "lower that, or data.max_prompt_tokens"
+        )
+    if (
+        placement.learners
+        and config.advantage.name == "tracker"
+        and len(corpus.train) < config.rollout.prompts_per_step
+    ):
+        raise UserError(
+            f"the tracker draws distinct prompts, but rollout.prompts_per_step ({config.rollout.prompts_per_step}) "
+            f"exceeds the {len(corpus.train)} in data.train"
+        )
+    for note in corpus.notes:
+        log.info("%s", note)
+    log.info("Engine: %s in %s; %s", config.rollout.engine, config.model.dtype, placement.describe())
+    return inputs

@@ -1,0 +1,131 @@
+"""One training job, from its settings to its final model."""
+
+import logging
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors.numpy import load_file
+
+from pepo_rl.algorithm.rules import CreditRule
+from pepo_rl.algorithm.tracker import Tracker
+from pepo_rl.config import Config
+from pepo_rl.evaluation.evaluator import Evaluator
+from pepo_rl.loop import train
+from pepo_rl.model.flops import training_flops
+from pepo_rl.protocols import Pools
+from pepo_rl.rewards.pool import RewardPool
+from pepo_rl.runs import lifecycle
+from pepo_rl.runs.checkpoints import TRACKER_FILE, Checkpoint, Checkpointer, newest_checkpoint
+from pepo_rl.runs.clock import Clock
+from pepo_rl.runs.files import replacing
+from pepo_rl.runs.folder import RunFolder
+from pepo_rl.runs.loggers import check_loggers
+from pepo_rl.runs.recorder import Recorder
+from pepo_rl.runs.writer import Writer
+from pepo_rl.step.creditor import Creditor
+from pepo_rl.step.first_pass import first_pass
+from pepo_rl.step.generation import Generator
+from pepo_rl.step.sampler import Sampler
+from pepo_rl.step.single_stream import SingleStream
+from pepo_rl.user_code import source_digest
+from pepo_workers.cluster.pools import open_pools
+from pepo_workers.inputs import Inputs, load_inputs, settle
+
+log = logging.getLogger(__name__)
+
+
+def run_job(config: Config) -> RunFolder:
+    """Starts the run in `run.dir`, or resumes it. A finished one is left as it is."""
+    assert config.run.dir is not None
+    folder = RunFolder(Path(config.run.dir).expanduser())
+    config, placement = settle(config, trains=True)
+    rule = CreditRule(config.credit)
+    check_loggers(config)
+    lifecycle.check_resumable(folder, config)
+    inputs = load_inputs(config, placement)
+    with RewardPool(config.reward, inputs.corpus.rewards) as rewards, lifecycle.claimed(folder):
+        fingerprints = _fingerprints(inputs)
+        lifecycle.check_resumable(folder, config, fingerprints)
+        if lifecycle.is_finished(folder, config.run.steps):
+            log.info("%s is finished already", folder.path)
+            return folder
+        checkpoint = newest_checkpoint(folder)
+        lifecycle.rewind(folder, checkpoint.step if checkpoint else 0)
+        log.info(
+            "%s %s", f"Resuming after step {checkpoint.step} in" if checkpoint else "Run folder:", folder.path
+        )
+        facts = {"fingerprints": fingerprints, "data": inputs.corpus.counts, "placement": asdict(placement)}
+        with lifecycle.running(folder, config, facts):
+            _train(inputs, folder, rule, rewards, checkpoint)
+    return folder
+
+
+def _train(
+    inputs: Inputs, folder: RunFolder, rule: CreditRule, rewards: RewardPool, checkpoint: Checkpoint | None
+) -> None:
+    config, corpus, done = inputs.config, inputs.corpus, checkpoint.step if checkpoint else 0
+    if config.cluster.mode == "ray":
+        torch.set_num_threads(1)  # the driver's tensors are tiny, and the cores are the workers'
+    with ExitStack() as stack:
+        pools = stack.enter_context(open_pools(config, inputs.placement, inputs.engine_spec, folder.logs))
+        if checkpoint:
+            pools.learners_turn()
+            pools.learners.restore(checkpoint.path)
+            pools.sync(version=done)
+        generator = Generator(pools.engines, rewards, inputs.model.decode)
+        single_stream = _single_stream(inputs, pools, generator, checkpoint)
+        credit = Creditor(config, rule, single_stream)
+        stream = config.run.stream and not (
+            pools.shared or credit.needs_batch or config.loss.anchor == "learner"
+        )
+        clock = stack.enter_context(closing(Clock(folder.path / "trace.json" if config.run.trace else None)))
+        writer = stack.enter_context(closing(Writer()))
+        train(
+            config,
+            first_step=done + 1,
+            pools=pools,
+            sampler=Sampler(config, (single_stream or corpus).draw, generator, clock, stream=stream),
+            credit=credit,
+            evaluator=Evaluator(
+                config, corpus.evals, generator, {score["step"] for score in folder.scores()}
+            ),
+            recorder=stack.enter_context(
+                closing(Recorder(config, folder, writer, done, pools.learners.peak_flops))
+            ),
+            checkpointer=Checkpointer(config, folder, pools, single_stream, writer),
+            clock=clock,
+            flops=partial(training_flops, inputs.model.config, lora=config.learner.lora_rank > 0),
+        )
+        with replacing(folder.model) as draft:
+            draft.mkdir()
+            pools.learners.export(draft)
+            inputs.model.tokenizer.save_pretrained(draft)
+
+
+def _single_stream(
+    inputs: Inputs, pools: Pools, generator: Generator, checkpoint: Checkpoint | None
+) -> SingleStream | None:
+    config = inputs.config
+    if config.advantage.name != "tracker":
+        return None
+    if checkpoint:
+        return SingleStream.restored(
+            config, inputs.corpus, pools.learners, load_file(checkpoint.path / TRACKER_FILE)
+        )
+    successes = first_pass(config, inputs.corpus, generator, inputs.model.fingerprint)
+    return SingleStream(
+        config, inputs.corpus, pools.learners, Tracker.from_first_pass(successes, config.advantage.first_pass)
+    )
+
+
+def _fingerprints(inputs: Inputs) -> dict[str, str]:
+    credit = inputs.config.credit
+    return {
+        "model": inputs.model.fingerprint,
+        "data": inputs.corpus.fingerprint,
+        "reward": " ".join(sorted(source_digest(spec) for spec in inputs.corpus.rewards)),
+        "credit": source_digest(credit.function or credit.name),
+    }

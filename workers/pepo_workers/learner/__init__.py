@@ -1,0 +1,1 @@
+"""The learner: a plain class round DeepSpeed."""

@@ -1,0 +1,174 @@
+"""One rank of the learner pool. Every method but `layout` is called on all ranks together."""
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from huggingface_hub import save_torch_state_dict
+from torch import Tensor
+
+from pepo_rl.algorithm.loss import importance_weights, k3, policy_loss
+from pepo_rl.errors import RunError
+from pepo_rl.model.packing import PackedRow, filler_row
+from pepo_rl.model.policy import load_policy
+from pepo_rl.records import Floats, MicroBatch, Sums
+from pepo_workers.learner.peak import matrix_peak
+from pepo_workers.learner.state import load_state, save_state
+from pepo_workers.learner.weights import gather_buckets, weight_sources
+from pepo_workers.learner.zero import Zero, join_ranks
+from pepo_workers.specs import Bucket, LearnerSpec, Link
+from pepo_workers.transfer import DTYPES, Channel, Weight, plan_buckets
+
+_SHARD_BYTES = 1 << 30
+
+
+class Learner:
+    def __init__(self, spec: LearnerSpec) -> None:
+        self._spec, self._config = spec, spec.config
+        settings, dtype = spec.config.learner, spec.config.model.dtype
+        self._device = torch.device("cuda", 0) if spec.device == "cuda" else torch.device("cpu")
+        os.environ["LOCAL_RANK"] = "0"  # each learner sees only its own device
+        join_ranks(spec.store, spec.rank, spec.ranks, self._device)
+        self.policy = load_policy(
+            spec.path,
+            dtype=DTYPES[dtype],
+            activation_checkpointing=settings.activation_checkpointing,
+            lora_rank=settings.lora_rank,
+            lora_alpha=settings.lora_alpha,
+            seed=spec.config.seed,
+        ).to(self._device)
+        self._reference = None
+        if spec.config.loss.kl:
+            self._reference = (
+                load_policy(spec.path, dtype=DTYPES[dtype]).to(self._device).requires_grad_(False)
+            )
+        self._sources = weight_sources(self.policy.model)
+        shapes = ((name, source.shape) for name, source in self._sources.items())
+        self._buckets = plan_buckets(shapes, dtype, spec.bucket_bytes)
+        self.trainable = {name: p for name, p in self.policy.model.named_parameters() if p.requires_grad}
+        self._shards = plan_buckets(
+            ((n, tuple(p.shape)) for n, p in self.trainable.items()), "fp32", _SHARD_BYTES
+        )
+        self.zero = Zero(self.policy, settings, dtype, self._device)
+        self._updates = 0
+        self._asleep = False
+
+    def layout(self) -> tuple[Bucket, ...]:
+        return self._buckets
+
+    def peak_flops(self) -> float:
+        return matrix_peak(self._device, DTYPES[self._config.model.dtype])
+
+    @torch.no_grad()
+    def score(self, rows: Sequence[PackedRow], temperature: float) -> list[Floats]:
+        return [self.zero.engine(row, temperature)[0].cpu().numpy() for row in rows]
+
+    def accumulate(self, batches: Sequence[MicroBatch]) -> Sums:
+        totals = torch.zeros(
+            3, dtype=torch.float64, device=self._device
+        )  # read once, to spare a GPU the syncs
+        for batch in batches:
+            totals += self._backward(batch)
+        loss, clipped, mismatch = totals.tolist()
+        return Sums(
+            loss=loss,
+            tokens=sum(len(batch.advantages) for batch in batches),
+            clipped_tokens=int(clipped),
+            mismatch=mismatch,
+            compared_tokens=sum(int(batch.comparable.sum()) for batch in batches),
+        )
+
+    def _backward(self, batch: MicroBatch) -> Tensor:
+        config, temperature = self._config.loss, self._config.rollout.temperature
+        logprobs, entropies = self.zero.engine(
+            batch.row, temperature, batch.selected, bool(config.entropy_bonus)
+        )
+        engine_logprobs = self._tensor(batch.engine_logprobs)
+        anchor = logprobs.detach() if batch.anchor_logprobs is None else self._tensor(batch.anchor_logprobs)
+
+        losses, clipped = policy_loss(
+            logprobs, anchor, self._tensor(batch.advantages), batch.row.lengths, config
+        )
+        if config.importance_cap is not None:
+            losses = losses * importance_weights(anchor, engine_logprobs, config.importance_cap)
+        if self._reference is not None:
+            losses = losses + config.kl * k3(
+                logprobs, self._reference(batch.row, temperature, batch.selected)[0]
+            )
+        if config.entropy_bonus:
+            losses = losses - config.entropy_bonus * entropies
+        loss = (losses * self._tensor(batch.weights)).sum()
+
+        self.zero.engine.backward(loss)
+        mismatch = ((logprobs.detach() - engine_logprobs).abs() * self._tensor(batch.comparable)).sum()
+        return torch.stack([loss.detach().double(), clipped.sum().double(), mismatch.double()])
+
+    def apply(self, denominator: int) -> tuple[float, float]:
+        settings = self._config.learner
+        lr = settings.lr * min(1.0, (self._updates + 1) / max(settings.warmup_updates, 1))
+        grad_norm = self.zero.step(denominator, lr)
+        if grad_norm is None:
+            raise RunError("the gradient is not finite, so it was not applied; a lower learner.lr may help")
+        self._updates += 1
+        return grad_norm, lr
+
+    def connect(self, link: Link) -> None:
+        self._channel = Channel(link, 0, self._device) if self._spec.rank == 0 else None
+
+    def send(self) -> list[int]:
+        """The first rank sends, and returns its checksums. The others only help it to gather."""
+        buckets = gather_buckets(self.zero, self._sources, self._buckets)
+        if self._channel is None:
+            for _ in buckets:
+                pass
+            return []
+        self._channel.send(buckets)
+        return self._channel.checksums()
+
+    def weights(self) -> Iterator[Weight]:
+        for bucket, tensors in zip(
+            self._buckets, gather_buckets(self.zero, self._sources, self._buckets), strict=True
+        ):
+            yield from ((name, tensor) for (name, _), tensor in zip(bucket, tensors, strict=True))
+
+    def sleep(self) -> None:
+        """Makes room for an engine on the same GPU. Scoring and sending still work."""
+        if self._device.type == "cuda" and not self._asleep:
+            self.zero.offload_state()
+            torch.cuda.empty_cache()
+            self._asleep = True
+
+    def wake(self) -> None:
+        if self._asleep:
+            self.zero.reload_state()
+            self._asleep = False
+
+    def save(self, folder: Path) -> None:
+        save_state(
+            folder if self._spec.rank == 0 else None, self.zero, self.trainable, self._shards, self._updates
+        )
+
+    def restore(self, folder: Path) -> None:
+        def empty_update() -> None:
+            self.zero.engine.backward(self.zero.engine(filler_row(), 1.0)[0].sum())
+            self.zero.step(denominator=1, lr=0.0)
+
+        self._updates = load_state(folder, self.zero, self.trainable, empty_update)
+
+    def export(self, folder: Path) -> None:
+        first = self._spec.rank == 0
+        weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.weights() if first}
+        if first:
+            save_torch_state_dict(weights, folder)
+            self.policy.model.config.save_pretrained(folder)
+            if (defaults := Path(self._spec.path, "generation_config.json")).is_file():
+                shutil.copyfile(defaults, folder / defaults.name)
+
+    def close(self) -> None:
+        self.zero.close()
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        return torch.tensor(values).to(self._device, non_blocking=True)

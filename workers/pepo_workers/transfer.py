@@ -1,0 +1,89 @@
+"""Weights from the first learner to every engine, in buckets, over a process group of their own."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pepo_workers.specs import Bucket, Link
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+TIMEOUT = timedelta(minutes=30)
+
+Weight = tuple[str, Tensor]
+
+
+def plan_buckets(shapes: Iterable[tuple[str, tuple[int, ...]]], dtype: str, limit: int) -> tuple[Bucket, ...]:
+    """In order. A tensor above the limit has a bucket of its own."""
+    buckets: list[Bucket] = []
+    room = 0
+    for name, shape in shapes:
+        size = math.prod(shape) * DTYPES[dtype].itemsize
+        if size > room:
+            buckets.append(())
+            room = limit
+        buckets[-1] += ((name, shape),)
+        room -= size
+    return tuple(buckets)
+
+
+class Channel:
+    def __init__(self, link: Link, rank: int, device: torch.device) -> None:
+        store = dist.FileStore(link.store, link.size)
+        store.set_timeout(TIMEOUT)
+        self._link, self._device = link, device
+        self._wire = device if link.backend == "nccl" else torch.device("cpu")
+        self._group: Any
+        if link.backend == "nccl":
+            self._group = dist.ProcessGroupNCCL(store, rank, link.size, TIMEOUT)
+        else:
+            self._group = dist.ProcessGroupGloo(store, rank, link.size, TIMEOUT)
+        self._sums: list[Tensor] = []
+
+    def send(self, buckets: Iterable[Sequence[Tensor]]) -> None:
+        """Each bucket travels while the next is gathered, so at most two are held."""
+        travelling = None
+        for tensors in buckets:
+            self._sums += map(_checksum, tensors)
+            flat = tensors[0].flatten() if len(tensors) == 1 else torch.cat([t.flatten() for t in tensors])
+            flat = flat.to(self._wire)
+            if travelling:
+                travelling.wait()
+            travelling = self._group.broadcast(flat, 0)
+        if travelling:
+            travelling.wait()
+
+    def receive(self) -> Iterator[Weight]:
+        """The next bucket arrives while the caller loads this one."""
+        buckets = self._link.buckets
+        arriving = self._expect(buckets[0])
+        for place, bucket in enumerate(buckets):
+            flat, work = arriving
+            work.wait()
+            if place + 1 < len(buckets):
+                arriving = self._expect(buckets[place + 1])
+            pieces = flat.to(self._device).split([math.prod(shape) for _, shape in bucket])
+            for (name, shape), piece in zip(bucket, pieces, strict=True):
+                self._sums.append(_checksum(piece))
+                yield name, piece.view(shape)
+
+    def checksums(self) -> list[int]:
+        """One per tensor sent or received since the last call."""
+        sums, self._sums = self._sums, []
+        return torch.stack(sums).tolist()
+
+    def _expect(self, bucket: Bucket) -> tuple[Tensor, Any]:
+        # Never a reused buffer: vLLM holds on to q and k until v arrives, which may be a bucket later.
+        size = sum(math.prod(shape) for _, shape in bucket)
+        flat = torch.empty(size, dtype=DTYPES[self._link.dtype], device=self._wire)
+        return flat, self._group.broadcast(flat, 0)
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    """The wrapping sum of its bits: exact, and the same on any device in any order."""
+    bits = torch.int32 if tensor.element_size() == 4 else torch.int16
+    return tensor.view(bits).sum(dtype=bits)
