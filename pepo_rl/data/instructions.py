@@ -10,9 +10,10 @@ MATH = "Reason step by step, and put your final answer in \\boxed{}."
 _FENCED = "Give the whole program in one ```python code block, at the end of your answer."
 _STDIN = "Write a Python program that reads its input from stdin and writes its answer to stdout."
 
+# Only forms that the math reward reads: a prompt that asks for another still needs the box.
 _ASKS_FOR_A_FORM = re.compile(
-    r"""\\boxed(?!\s*\{)|\\boxed\s*\{+\W*(\w*[ _]?(?i:answer)[\w ]*)?\W*\}"""
-    r"""|(["'`]|\b(form|format|with|after)\W+)(Final )?Answer:|<answer>|["'`]####|after ####"""
+    r"""(?i:answer|result)[^.\n]{0,60}\\boxed|\\boxed\W*(\w+\W+){0,5}(?i:answer)"""
+    r"""|(["'`]|\b(form|format|with|after)\W+)(Final )?Answer:"""
 )
 
 
@@ -38,8 +39,8 @@ def worded(
 
 def _asks_for_a_form(messages: Messages) -> bool:
     texts = (message["content"] for message in messages)
-    # The pattern is slow, and nearly every problem lacks all three.
-    return any(_ASKS_FOR_A_FORM.search(t) for t in texts if "nswer" in t or "boxed" in t or "####" in t)
+    # The pattern is slow, and nearly every problem lacks both words.
+    return any(_ASKS_FOR_A_FORM.search(t) for t in texts if "nswer" in t or "boxed" in t)
 
 
 def _code_task(text: str, columns: Mapping[str, Any]) -> tuple[str, str]:

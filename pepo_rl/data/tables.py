@@ -37,7 +37,7 @@ def read_table(path: str, remark: Remark, expected: Collection[str] = ()) -> Row
         if len(cells) < needed or any(trimmed[len(header) :]):
             raise UserError(
                 f"{place}: the header has {len(header)} cells, and this row, which starts "
-                f"{cells[0][:30]!r}, has {len(cells)}; quote any cell that holds {delimiter!r} or a line break"
+                f"{cells[0][:30]!r}, has {len(cells)}; quote a cell with {delimiter!r} or a line break"
             )
         if trimmed[0].casefold().rstrip(":") in _TOTALS and plain_name(header[0]) in known:
             raise UserError(f"{place}: {trimmed[0]!r} marks a row of totals, not a problem; remove it")

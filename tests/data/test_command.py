@@ -1,0 +1,62 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from pepo_launch.cli import main
+from tests.tiny import tiny_tokenizer
+
+
+def test_show_prints_every_row_as_read_and_inert(write, capsys):
+    write("a.csv", "Title\nq;Gold\n\x9b31mé\u2028;025\nB;\nB;None\n")
+    settings = ["data.prompt_column=q", "data.instruction=''", "data.system_prompt=Hi: you"]
+    assert main(["data", "show", "a.csv", *settings]) == 0
+    out, err = capsys.readouterr()
+    rows = [json.loads(line) for line in out.splitlines()]
+    messages = [{"role": "system", "content": "Hi: you"}, {"role": "user", "content": "\x9b31mé\u2028"}]
+    assert rows[0] == {"id": "a-1", "messages": messages, "answer": "025"}
+    assert [row["answer"] for row in rows[1:]] == [None, "None"]
+    assert "\x9b" not in out and "a.csv, row 4: the row has no answer" in err and "header on row 2" in err
+
+
+def test_check_counts_faults_and_measures_lengths(write, sums, capsys):
+    write("a.jsonl", [*sums(3), *sums(1), {"question": "x" * 99, "answer": 1}])
+    write("b.jsonl", sums(2))
+    tiny_tokenizer().save_pretrained("model")
+    settings = ["model.path=./model", "data.max_prompt_tokens=100", "data.eval=[{path:b.jsonl,name:bench}]"]
+    assert main(["data", "check", "a.jsonl", "--json", *settings]) == 0
+    report = json.loads(capsys.readouterr().out)
+    expected = {"rows": 5, "problems": 3, "duplicates": 1, "too_long": 1, "overlap": 2}
+    assert report["train"]["a"].items() >= expected.items()
+    assert (report["eval"]["bench"]["problems"], report["longest_prompt"]) == (2, 81)
+
+
+def test_rows_with_tests_are_taken_for_code(write, capsys):
+    write("a.jsonl", [{"Question": "Q", "Test": "def test_f(): ..."}])
+    assert main(["data", "check", "a.jsonl"]) == 0
+    assert "1 problems to train on" in (printed := capsys.readouterr()).out and "reward=code" in printed.err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["absent\x1b.jsonl"], r"absent\x1b.jsonl: there is no such file"),
+        (["word_problems", "data.promt_column=q"], "'data.promt_column=q' is not key=value"),
+        (["word_problems", "data.holdout=few"], "data.holdout must be"),
+        (["word_problems", "reward=maths"], "reward must be"),
+        (["word_problems", "model.path=./absent"], "there is no folder"),
+    ],
+)
+def test_a_mistake_exits_with_status_2(capsys, words, message):
+    assert main(["data", "check", *words]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_check_imports_nothing_heavy():
+    program = (
+        "import sys; from pepo_launch.cli import main; assert main(['data', 'check', 'word_problems']) == 0;"
+        "print({'torch', 'transformers', 'datasets', 'sympy', 'hydra', 'huggingface_hub'} & set(sys.modules))"
+    )
+    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert printed.stdout.endswith("set()\n")

@@ -1,0 +1,43 @@
+import pytest
+
+from pepo_rl.data.instructions import MATH, worded
+
+
+def text(problem, reward="math", instruction=None, **columns):
+    return worded([{"role": "user", "content": problem}], columns, reward, instruction, None)[-1]["content"]
+
+
+def test_each_reward_has_its_wording_and_the_setting_replaces_it():
+    assert text("Q") == f"Q\n\n{MATH}"
+    assert text("Q", instruction="Be brief.") == "Q\n\nBe brief."
+    assert text("Q", instruction="") == text("Q", "my.py:score") == "Q"
+
+
+@pytest.mark.parametrize(
+    ("problem", "has_its_own"),
+    [
+        ('Q\n\nRemember to put your answer on its own line after "Answer:".', True),
+        (r"Q Put your final answer within \boxed{}.", True),
+        (r"Q Use \boxed{} for the answer.", True),
+        (r"Find the order. \( \boxed{} \)", False),
+        ('Q Output the final answer after "####".', False),
+        ("Q Give your answer as a fraction.", False),
+    ],
+)
+def test_a_prompt_with_its_own_instruction_gets_no_second(problem, has_its_own):
+    assert (text(problem) == problem) == has_its_own
+
+
+def test_a_system_prompt_replaces_the_rows():
+    messages = [{"role": "system", "content": "old"}, {"role": "user", "content": "Q"}]
+    assert [m["content"] for m in worded(messages, {}, "math", "", "new")] == ["new", "Q"]
+    assert [m["content"] for m in worded(messages, {}, "math", "", None)] == ["old", "Q"]
+
+
+def test_code_prompts_say_what_the_tests_will_call():
+    assert "stdin" in text("Q", "code", public_test_cases="[]", starter_code="", metadata="{}")
+    called = text("Q", "code", public_test_cases="[]", starter_code="class Solution:\n  def f(self):")
+    assert "```python\nclass Solution:\n  def f(self):\n```" in called and "stdin" not in called
+    assert "`f`" in text("Q", "code", public_test_cases="[]", metadata='{"func_name": "f"}')
+    assert "Complete the Python function" in text('def f(x):\n    """Doubles."""\n', "code", entry_point="f")
+    assert "def f(x):" in text("Q", "code", "", test_info=[{"function_declaration": "def f(x):"}])
