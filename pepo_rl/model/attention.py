@@ -4,7 +4,9 @@ A segment's keys are its prompt's followed by its own, so its queries are the la
 causality is aligned to the bottom right, as it is in FlashAttention 2.
 """
 
+from collections.abc import Callable
 from functools import cache, partial
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -29,26 +31,37 @@ class Layout:
         self.keys = torch.tensor(keys, dtype=torch.int64, device=device)
         self.query_edges = torch.tensor(query_edges, dtype=torch.int32, device=device)
         self.key_edges = torch.tensor(key_edges, dtype=torch.int32, device=device)
-        self._masks: dict[tuple[int | None, torch.dtype], Tensor] = {}
+        self._masks: dict[tuple[int | None, torch.dtype], list[Tensor]] = {}
 
-    def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        """An additive mask as large as the largest segment. Any segment's is its bottom right corner."""
+    def masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor]:
+        """Each segment's additive mask: the bottom right corner of one that fits the largest."""
         if (window, dtype) not in self._masks:
             queries, keys = max(self.query_lengths), max(self.key_lengths)
             visible = self.keys.new_ones(queries, keys, dtype=torch.bool).tril_(keys - queries)
             if window is not None:
                 visible.triu_(keys - queries - window + 1)
-            mask = torch.full_like(visible, -torch.inf, dtype=dtype)
-            self._masks[window, dtype] = mask.masked_fill_(visible, 0)
+            whole = torch.full_like(visible, -torch.inf, dtype=dtype).masked_fill_(visible, 0)
+            corners = [whole[-q:, -k:] for q, k in zip(self.query_lengths, self.key_lengths, strict=True)]
+            self._masks[window, dtype] = list(map(_aligned, corners)) if whole.is_cuda else corners
         return self._masks[window, dtype]
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None) -> Tensor:
-    """[L, heads, D], and [L, key heads, D] twice → [L, heads, D]. `window` counts the query's own key."""
-    flash = query.is_cuda and query.dtype in (torch.bfloat16, torch.float16)  # it has no fp32 kernel
-    if flash and kernel_works(query.device, query.dtype, *query.shape[1:], key.shape[1]):
-        return attend_varlen(query, key, value, layout, window)
-    return attend_by_segment(query, key, value, layout, window)
+def _aligned(mask: Tensor) -> Tensor:
+    """A copy whose rows start on a GPU's vector boundaries. torch would make its own in every layer."""
+    return torch.nn.functional.pad(mask, (0, 16 - mask.shape[1] % 16))[:, : mask.shape[1]]
+
+
+# Query [L, heads, D], key and value [L, key heads, D], layout, window → [L, heads, D].
+# The window counts the query's own key.
+Attend: TypeAlias = Callable[[Tensor, Tensor, Tensor, Layout, int | None], Tensor]
+
+
+def choose_attention(hidden: Tensor, heads: int, size: int, key_heads: int) -> Attend:
+    """Call it outside activation checkpoints: the first call on a GPU runs a backward pass of its own."""
+    flash = hidden.is_cuda and hidden.dtype in (torch.bfloat16, torch.float16)  # it has no fp32 kernel
+    if flash and kernel_works(hidden.device, hidden.dtype, heads, size, key_heads):
+        return attend_varlen
+    return attend_by_segment
 
 
 def attend_varlen(query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None) -> Tensor:
@@ -73,20 +86,13 @@ def attend_by_segment(
     key, value = key.index_select(0, layout.keys), value.index_select(0, layout.keys)
     if query.is_cuda:  # its memory-efficient kernel, the one that takes a mask, wants equal head counts
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    masks, outputs = layout.mask(window, query.dtype), []
-    segments = (
-        query.split(layout.query_lengths),
-        key.split(layout.key_lengths),
-        value.split(layout.key_lengths),
-    )
-    for q, k, v in zip(*segments, strict=True):
-        mask = masks[-len(q) :, -len(k) :]
-        if query.is_cuda:  # and an aligned mask
-            mask = mask.clone()
-        q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
-        output = scaled_dot_product_attention(q, k, v, mask, enable_gqa=q.shape[1] != k.shape[1])
-        outputs.append(output.transpose(1, 2).squeeze(0))
-    return torch.cat(outputs)
+    queries = query[None].split(layout.query_lengths, 1)  # by token first, so each piece is contiguous
+    keys, values = (x[None].split(layout.key_lengths, 1) for x in (key, value))
+    outputs = []
+    for *segment, mask in zip(queries, keys, values, layout.masks(window, query.dtype), strict=True):
+        q, k, v = (x.transpose(1, 2) for x in segment)
+        outputs.append(scaled_dot_product_attention(q, k, v, mask, enable_gqa=not q.is_cuda).transpose(1, 2))
+    return torch.cat(outputs, 1).squeeze(0)
 
 
 @cache

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from pepo_rl.model.architecture import attention_windows
-from pepo_rl.model.attention import Layout, attend
+from pepo_rl.model.architecture import attention_windows, head_size
+from pepo_rl.model.attention import Attend, Layout, choose_attention
 from pepo_rl.model.packing import PackedRow
 from pepo_rl.records import Ids
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class _Context:
+    attend: Attend
     layout: Layout
     cos: Tensor  # [L, 1, D]
     sin: Tensor  # [L, 1, D / 2]
@@ -33,16 +34,21 @@ class Decoder:
         self.body = model.model
         self.windows = attention_windows(model.config)
         self.checkpointing = checkpointing
+        self.tied = model.lm_head.weight is self.body.embed_tokens.weight
         # Copied because casting a model to bf16 rounds its buffers, which ruins the angles of far positions.
         self.frequencies = self.body.rotary_emb.inv_freq.to(torch.float32, copy=True)
 
     def __call__(self, row: PackedRow, wanted: Ids, device: torch.device) -> Tensor:
         """The final hidden states at the `wanted` places of the row, [len(wanted), H]."""
-        hidden = self.body.embed_tokens(indices(row.input_ids, device))
+        hidden = self._embed(indices(row.input_ids, device))
         angles = indices(row.positions, device)[:, None, None] * self.frequencies.to(device)
         scale = self.body.rotary_emb.attention_scaling
         cos, sin = (angles.cos() * scale).to(hidden.dtype), (angles.sin() * scale).to(hidden.dtype)
-        context = _Context(Layout(row.segments, device), cos.repeat(1, 1, 2), sin)
+        config = self.body.config
+        attend = choose_attention(
+            hidden, config.num_attention_heads, head_size(config), config.num_key_value_heads
+        )
+        context = _Context(attend, Layout(row.segments, device), cos.repeat(1, 1, 2), sin)
         places = [*[None] * (len(self.windows) - 1), indices(wanted, device)]
         for layer, window, kept in zip(self.body.layers, self.windows, places, strict=True):
             if self.checkpointing and torch.is_grad_enabled():
@@ -50,6 +56,15 @@ class Decoder:
             else:
                 hidden = _block(layer, hidden, context, window, kept)
         return self.body.norm(hidden)
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        # A sparse gradient is added into the tied head's dense one, which spares a CPU a second [V, H]
+        # tensor. Repeated ids are then summed in the weight's own dtype, so bf16 is left out.
+        embedding = self.body.embed_tokens
+        embedding.sparse = self.tied and ids.is_cpu and embedding.weight.dtype == torch.float32
+        hidden = embedding(ids)
+        embedding.sparse = False
+        return hidden
 
 
 def indices(ids: Ids, device: torch.device) -> Tensor:
@@ -65,7 +80,7 @@ def _block(layer: Any, hidden: Tensor, context: _Context, window: int | None, ke
     if hasattr(attention, "q_norm"):
         query, key = attention.q_norm(query), attention.k_norm(key)
     query, key = (_Rotary.apply(x, context.cos, context.sin) for x in (query, key))
-    mixed = attend(query, key, value, context.layout, window).flatten(1)
+    mixed = context.attend(query, key, value, context.layout, window).flatten(1)
     if kept is not None:  # after the last attention, nothing depends on the other places
         hidden, mixed = hidden.index_select(0, kept), mixed.index_select(0, kept)
     hidden = hidden + attention.o_proj(mixed)

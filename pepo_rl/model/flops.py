@@ -27,5 +27,5 @@ def training_flops(config: PreTrainedConfig, row: PackedRow, head_tokens: int, l
         + hidden * config.vocab_size * head_tokens
     )
     seen = row.positions.astype(np.int64) + 1
-    pairs = sum(int(seen.clip(max=window).sum()) for window in attention_windows(config))
+    pairs = sum(int(np.minimum(seen, window or tokens).sum()) for window in attention_windows(config))
     return float((4 if lora else 6) * products + 12 * query_width * pairs)  # frozen weights need no gradient

@@ -35,7 +35,7 @@ class _BlockedHead(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, training: bool
     ) -> tuple[Tensor, Tensor]:
-        block_stats, _ = _passes_for(hidden.device)
+        block_stats, _ = _passes_for(hidden)
         room = BUDGET_BYTES - BLOCK_BYTES - 8 * hidden.numel()  # the last is for the hidden states' gradient
         ctx.kept, stats = {}, []
         chosen = hidden.new_full(targets.shape, torch.nan)  # stays so for a target outside the vocabulary
@@ -60,7 +60,7 @@ class _BlockedHead(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_logprobs: Tensor, d_entropies: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, targets, log_normalisers, entropies = ctx.saved_tensors
-        _, logit_gradient_ = _passes_for(hidden.device)
+        _, logit_gradient_ = _passes_for(hidden)
         # With z = logits / temperature: ∂logprob/∂z = onehot − p, and ∂H/∂z = −p (log p + H).
         hit, slope = d_logprobs / ctx.temperature, -d_entropies / ctx.temperature
         terms = torch.stack([log_normalisers, hit, slope * entropies - hit, slope], 1)
@@ -86,13 +86,13 @@ def plain_logit_gradient_(logits: Tensor, targets: Tensor, terms: Tensor, temper
     scratch = terms.new_empty(2, step, logits.shape[1])
     log_normalisers, hits, bases, slopes = terms.split(1, dim=1)
     places, inside = _locate(targets, logits)
-    hits = hits * inside[:, None]
+    hits, slopes = hits * inside[:, None], slopes / token_stats.BITS_PER_NAT
     for start in range(0, len(logits), step):
         rows = slice(start, start + step)
         tile = logits[rows]
         logprobs, gradient = scratch[:, : len(tile)]
         torch.add(-log_normalisers[rows], tile.float(), alpha=1 / temperature, out=logprobs)
-        torch.exp(logprobs.clamp_(min=token_stats.FLOOR), out=gradient)
+        torch.exp2(logprobs.mul_(token_stats.BITS_PER_NAT).clamp_(min=token_stats.FLOOR), out=gradient)
         gradient.mul_(logprobs.mul_(slopes[rows]).add_(bases[rows]))
         tile.copy_(gradient.scatter_add_(1, places[rows], hits[rows]))  # 1 − p is taken before rounding
 
@@ -108,8 +108,8 @@ def _locate(targets: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
     return places[:, None], places == targets
 
 
-def _passes_for(device: torch.device) -> tuple[Callable[..., tuple[Tensor, Tensor]], Callable[..., None]]:
-    if device.type == "cuda" and token_stats.kernel_works(device) and kernel_works(device):
+def _passes_for(hidden: Tensor) -> tuple[Callable[..., tuple[Tensor, Tensor]], Callable[..., None]]:
+    if hidden.is_cuda and token_stats.kernel_works(hidden.device) and kernel_works(hidden.device):
         from pepo_rl.model import kernels
 
         return kernels.token_stats, kernels.logit_gradient_

@@ -13,6 +13,7 @@ from pepo_rl.errors import UserError
 from pepo_rl.model.architecture import check_architecture, head_size
 from pepo_rl.model.decoder import Decoder, indices
 from pepo_rl.model.head import Head
+from pepo_rl.model.norm import replace_norms
 from pepo_rl.model.packing import Family, PackedRow, filler_row, pack
 
 
@@ -21,6 +22,7 @@ class Policy(nn.Module):
 
     def __init__(self, model: PreTrainedModel, activation_checkpointing: bool = False) -> None:
         super().__init__()
+        replace_norms(model)
         self.model = model
         self.decoder = Decoder(model, activation_checkpointing)  # has no dropout, in any mode
         self.head = Head(model.lm_head.weight)

@@ -1,5 +1,6 @@
 """Exact entropy and log-normaliser of each row of logits, for the sampler and for the learner's head."""
 
+import math
 from functools import cache, partial
 
 import torch
@@ -7,9 +8,10 @@ from torch import Tensor
 
 from pepo_rl.model.self_check import noise, passes
 
-# Shifted logits are raised to this. Its exponential adds nothing to a sum of at least 1, yet it keeps
-# −inf × 0 out of the entropy, and keeps out subnormal numbers, on which CPUs are slow.
-FLOOR = -60.0
+BITS_PER_NAT = 1 / math.log(2)  # torch's exp2 is faster than its exp on some CPUs
+# Log-weights, in bits, are raised to this. It adds nothing to a sum of at least 1, yet keeps −inf × 0 out of
+# the entropy, and keeps out subnormal numbers, on which CPUs are slow.
+FLOOR = -80.0
 
 
 @torch.no_grad()
@@ -32,7 +34,7 @@ def warm_up(device: torch.device | str) -> None:
 
 def tile_rows(logits: Tensor) -> int:
     """How many rows to work on at once: what stays in a CPU's cache, or 32 MiB of fp32 on a GPU."""
-    elements = 2**23 if logits.is_cuda else 2**17 * torch.get_num_threads()
+    elements = 2**23 if logits.is_cuda else 2**18 * torch.get_num_threads()
     return max(1, min(len(logits), elements // logits.shape[1]))
 
 
@@ -44,7 +46,8 @@ def plain_token_stats(
     scratch = logits.new_empty(2, step, logits.shape[1], dtype=torch.float32)
     peaks, totals, moments, sampled_totals = scratch.new_empty(4, len(logits))
     if temperatures is not None:
-        scales = 1 / torch.where(temperatures == 0, 1.0, temperatures.float())
+        temperatures = torch.where(temperatures == 0, 1.0, temperatures.float())
+        scales = BITS_PER_NAT / temperatures[:, None]
     for start in range(0, len(logits), step):
         rows = slice(start, start + step)
         tile = logits[rows]
@@ -53,16 +56,14 @@ def plain_token_stats(
             tile = shifted.copy_(tile)
         torch.sub(tile, torch.amax(tile, 1, out=peaks[rows])[:, None], out=shifted)
         if temperatures is not None:
-            torch.mul(shifted, scales[rows, None], out=weights)
-            torch.sum(weights.clamp_(min=FLOOR).exp_(), 1, out=sampled_totals[rows])
-        if entropy_temperature != 1:
-            shifted.mul_(1 / entropy_temperature)
-        torch.sum(torch.exp(shifted.clamp_(min=FLOOR), out=weights), 1, out=totals[rows])
+            torch.sum(torch.mul(shifted, scales[rows], out=weights).exp2_(), 1, out=sampled_totals[rows])
+        shifted.mul_(BITS_PER_NAT / entropy_temperature).clamp_(min=FLOOR)
+        torch.sum(torch.exp2(shifted, out=weights), 1, out=totals[rows])
         torch.sum(weights.mul_(shifted), 1, out=moments[rows])
-    entropies = totals.log() - moments / totals
+    entropies = totals.log() - moments / totals / BITS_PER_NAT
     if temperatures is None:
         return entropies, peaks / entropy_temperature + totals.log()
-    return entropies, peaks * scales + sampled_totals.log()
+    return entropies, peaks / temperatures + sampled_totals.log()
 
 
 @cache

@@ -1,4 +1,6 @@
 import copy
+from functools import cache
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -8,10 +10,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from pepo_rl.errors import UserError
+from pepo_rl.model import attention, token_stats
 from pepo_rl.model.architecture import check_architecture
 from pepo_rl.model.flops import training_flops
 from pepo_rl.model.packing import Family, filler_row, pack
 from pepo_rl.model.policy import Policy, load_policy, probe
+from tests.model.test_attention import flash_rules
 from tests.tiny import VOCABULARY, plain_scores, save_tiny, tiny_model
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
@@ -100,6 +104,18 @@ def test_bf16_is_close_to_fp32(device):
     for parameter in reference.parameters():
         parameter.data = parameter.data.bfloat16().float()
     assert_matches(Policy(copy.deepcopy(reference)).to(device, torch.bfloat16), reference, tolerance=0.1)
+
+
+@pytest.mark.filterwarnings("error:.*self-check")
+def test_the_gpu_s_attention_path_starts_up_under_checkpointing(monkeypatch):
+    reference = tiny_model(**SLIDING).bfloat16()
+    kernel = Mock(side_effect=flash_rules)
+    monkeypatch.setattr(attention, "varlen_attn", kernel)
+    monkeypatch.setattr(attention, "kernel_works", cache(attention.kernel_works.__wrapped__))
+    monkeypatch.setattr(token_stats, "kernel_works", lambda _: False)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    assert_matches(Policy(copy.deepcopy(reference), True), reference.float(), tolerance=0.1)
+    assert kernel.call_count == 2 + 2 * 2  # the self-check's two windows, then each layer twice
 
 
 def test_casting_the_policy_does_not_round_rotary_frequencies():
@@ -244,6 +260,6 @@ def test_flops_equal_the_matrix_products_that_run_plus_visible_pairs(frozen):
     products = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
     seen = [k + 1 for f in FAMILIES for k in range(len(f.prompt_ids))]
     seen += [len(f.prompt_ids) + k for f in FAMILIES for ids in f.responses for k in range(1, len(ids))]
-    attention = 3 * 2 * 2 * (4 * 64) * sum(keys + min(keys, 6) for keys in seen)
-    assert training_flops(model.config, ROW, int(selected.sum()), lora=frozen) == products + attention
+    pairs = 3 * 2 * 2 * (4 * 64) * sum(keys + min(keys, 6) for keys in seen)
+    assert training_flops(model.config, ROW, int(selected.sum()), lora=frozen) == products + pairs
     assert training_flops(model.config, filler_row(), 0) == 0

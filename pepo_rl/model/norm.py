@@ -1,0 +1,43 @@
+"""RMSNorm in fewer passes than transformers makes, keeping one activation for the backward pass, not two."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, weight: nn.Parameter, epsilon: float) -> None:
+        super().__init__()
+        self.weight = weight
+        self.epsilon = epsilon
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.is_cuda or x.dtype != torch.float32:  # torch fuses it only on a GPU
+            return nn.functional.rms_norm(x, x.shape[-1:], self.weight, self.epsilon)
+        return _Normalise.apply(x.flatten(0, -2), self.weight, self.epsilon).view_as(x)
+
+
+def replace_norms(model: nn.Module) -> None:
+    """In place, keeping every parameter and its name."""
+    for name, module in list(model.named_modules()):
+        if isinstance(epsilon := getattr(module, "variance_epsilon", None), float):
+            model.set_submodule(name, RMSNorm(module.get_parameter("weight"), epsilon))
+
+
+class _Normalise(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        scales = torch.rsqrt(torch.linalg.vector_norm(x, dim=1, keepdim=True) ** 2 / x.shape[1] + epsilon)
+        ctx.save_for_backward(x, weight, scales)
+        return (x * scales).mul_(weight)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight, scales = ctx.saved_tensors
+        products = gradient * x
+        d_weight = products.T @ scales[:, 0]
+        along_x = (products @ weight)[:, None] * scales**2 / x.shape[1]
+        d_x = torch.mul(gradient, weight, out=products).addcmul_(x, along_x, value=-1).mul_(scales)
+        return d_x, d_weight, None
