@@ -7,21 +7,23 @@ from pepo_rl.errors import RunError
 from pepo_rl.records import Verdict
 from pepo_rl.rewards.settings import RewardConfig
 
-# A share is taken over at least this many verdicts, so that one failure in a step of four stops nothing.
-_WINDOW = 64
+# A share is taken over at least this many verdicts, so that one bad problem in a tiny step stops nothing.
+_WINDOW = 256
 
 
 class VerdictWatch:
     def __init__(self, config: RewardConfig) -> None:
         self._limit = config.max_error_share
-        self._recent: deque[Verdict] = deque(maxlen=_WINDOW)
+        self._steps: deque[list[Verdict]] = deque()
 
     def observe(self, verdicts: Iterable[Verdict]) -> None:
         """Takes the verdicts of one step, or of one evaluation."""
         # Truncated responses never reached the verifier, so they say nothing about it.
-        graded = [verdict for verdict in verdicts if verdict.status != "truncated"]
-        self._recent.extend(graded)
-        window = graded if len(graded) >= _WINDOW else list(self._recent)
+        if graded := [verdict for verdict in verdicts if verdict.status != "truncated"]:
+            self._steps.append(graded)
+        while self._steps and sum(map(len, self._steps)) - len(self._steps[0]) >= _WINDOW:
+            self._steps.popleft()
+        window = [verdict for step in self._steps for verdict in step]
         failures = [verdict for verdict in window if verdict.status in ("error", "timeout")]
         errors = sum(verdict.status == "error" for verdict in failures)
         never_worked = 0 < errors == len(window) and self._limit < 1

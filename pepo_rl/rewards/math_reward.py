@@ -1,19 +1,28 @@
 """The math reward: 1 when the final answer equals the gold."""
 
-from math_verify import parse, verify
-
 from pepo_rl.records import Problem, Verdict
+from pepo_rl.rewards.equivalence import equivalent
 from pepo_rl.rewards.extraction import final_answers
+from pepo_rl.rewards.golds import LONGEST_ANSWER, math_gold, unreadable_gold
 from pepo_rl.rewards.settings import RewardConfig
 
 
 class MathReward:
     def __init__(self, config: RewardConfig) -> None:
         self._last_number = config.last_number
+        equivalent(r"\sqrt{4}x", "x+x")  # SymPy imports much on first use, which no verdict should pay for
 
     def __call__(self, text: str, problem: Problem) -> Verdict:
+        if fault := unreadable_gold(problem, "math"):
+            return Verdict(0.0, "error", f"problem {problem.id}: {fault}")
+        gold = math_gold(problem)
         offered = final_answers(text, self._last_number)
         if not offered:
             return Verdict(0.0, "no_answer")
         answer = ", ".join(offered)
-        return Verdict(float(verify(parse(f"${problem.answer}$"), parse(f"${answer}$"))), "ok", answer)
+        if len(answer) > 2 * LONGEST_ANSWER:
+            return Verdict(0.0, "ok", "the answer is too long to be right")
+        # Answers offered together are one value written in several ways, or else the members of a list.
+        right = all(equivalent(gold, one) for one in offered)
+        right = right or (len(offered) > 1 and equivalent(gold, ", ".join(dict.fromkeys(offered))))
+        return Verdict(float(right), "ok", answer)

@@ -22,7 +22,9 @@ def _load(spec: str, config: RewardConfig) -> Callable[[str, Problem], Verdict]:
 
         return MathReward(config)
     if spec == "code":
-        raise UserError("reward=code is not available yet")
+        from pepo_rl.rewards.code_reward import CodeReward
+
+        return CodeReward(config)
     from pepo_rl.rewards.custom_reward import CustomReward
 
     return CustomReward(spec)

@@ -1,0 +1,223 @@
+"""Decides whether an answer equals the gold, by their shape first and then part by part."""
+
+import re
+from collections.abc import Sequence
+
+from pepo_rl.rewards.notation import clean, plain, split, squeezed, unbracket, without_thousands
+from pepo_rl.rewards.numerals import float_noise, is_endless, read_number, rounding_of
+from pepo_rl.rewards.symbolic import endless_value, same_math
+from pepo_rl.rewards.units import split_unit
+
+_OR = r"(?:\\text\{ ?or ?\}|\bor\b)"
+_AND = r"(?:\\text\{ ?,? ?and ?\}|\band\b)"
+_COMMA = rf"[,;] ?(?:{_AND}|{_OR})?|{_AND}|{_OR}"
+_NAME = re.compile(r"(?:\\?[a-zA-Z]+(?:_\{[^{}]*\})?'*(?:\([\w, ]+\))?|\([a-z](?:,[a-z])+\)|\\angle[A-Z]+)")
+_RELATION = re.compile(r"[<>]|\\(?:le|ge|ne)(?![a-zA-Z])")
+_MATRIX = re.compile(r"[(\[]?\\begin\{([pb]?matrix|array)\}(?:\{[lcr ]+\})?(.*)\\end\{\1\}[)\]]?")
+_CHOICE = re.compile(r"\(([A-Ea-e])\)|([A-E])\)?")
+_LABELLED = re.compile(r"\(([A-E])\) (?!.*\b(?:[A-E]|or|and|not)\b)(.+)")
+_IN_A_BASE = re.compile(r"^(\d+)_\{\d+\}$")
+_SYNONYMS = {"true": "yes", "false": "no"}
+_SET = r"\{\}"
+
+
+def equivalent(gold: str, answer: str) -> bool:
+    gold, answer = without_thousands(clean(gold)), clean(answer)
+    if len(_items(gold)[1]) == 1:  # against a list, 100,200 is a list too
+        answer = without_thousands(answer)
+    return bool(answer) and _same(gold, answer)
+
+
+def _same(gold: str, answer: str) -> bool:
+    if squeezed(gold) == squeezed(answer):
+        return True
+    if (letter := _choice(gold)) and (other := _choice(answer) or _label(answer)):
+        return letter == other
+    if labelled := _LABELLED.fullmatch(plain(answer)):
+        return _same(gold, without_thousands(labelled[2]))
+    if _is_words(gold):
+        return _words(gold) == _words(answer)
+    if _rows(gold) or _rows(answer):
+        return _same_matrix(_named(gold)[1], _named(answer)[1])
+    if _is_collection(gold) or _is_collection(answer):
+        return _same_collection(gold, answer)
+    (gold_name, gold_value), (name, value) = _named(gold), _named(answer)
+    if gold_name == name == "":
+        return _same_quantity(gold_value, value)
+    if gold_name == name or (not gold_name and "=" not in gold) or (not name and "=" not in answer):
+        return _same(gold_value, value)
+    return same_math(plain(gold), plain(answer))
+
+
+def _choice(text: str) -> str:
+    match = _CHOICE.fullmatch(squeezed(text))
+    return (match[1] or match[2]).upper() if match else ""
+
+
+def _label(text: str) -> str:
+    match = _LABELLED.fullmatch(plain(text))
+    return match[1] if match else ""
+
+
+def _is_words(text: str) -> bool:
+    """Words are not products of letters: "no" is not "on"."""
+    words = plain(text)
+    if not re.fullmatch(r"[a-zA-Z][a-zA-Z' -]+", words) or re.search(r"\b(?:and|or)\b", words):
+        return False
+    typeset = bool(re.fullmatch(r"\\text\{[^{}]*\}", text))
+    spoken = bool(re.search("[a-zA-Z]{4}", words) and re.search("[aeiou]", words) and "abc" not in words)
+    return typeset or spoken or words.lower() in ("yes", "no", "odd", "true", "false")
+
+
+def _words(text: str) -> str:
+    words = plain(text).removesuffix(".").strip().casefold()
+    return _SYNONYMS.get(words, words)
+
+
+def _named(text: str) -> tuple[str, str]:
+    """The name and the value of x = 5, x ∈ [0, 1] or x = 10/2 = 5, and no name for anything else."""
+    exact, *rounded = split(text, r"\\approx")
+    if len(rounded) == 1 and read_number(squeezed(split_unit(rounded[0])[0])) is not None:
+        text = f"{exact} = {rounded[0]}" if _NAME.fullmatch(squeezed(exact)) else exact
+    first, *rest = split(text, r"=|\\in(?![a-zA-Z])")
+    if not rest:
+        return "", text
+    name, values = (squeezed(first), rest) if _NAME.fullmatch(squeezed(first)) else ("", [first, *rest])
+    # A chain counts only if it is true, or 3 = 5 would offer both.
+    if all(_same_quantity(value, values[-1]) for value in values[:-1]):
+        return name, values[-1]
+    return "", text
+
+
+def _same_quantity(gold: str, answer: str) -> bool:
+    (gold, gold_unit), (answer, unit) = split_unit(gold), split_unit(answer)
+    if gold_unit and unit and gold_unit != unit:
+        return {gold_unit, unit} == {("deg",), ("rad",)} and _same_scaled(gold, gold_unit, answer, unit)
+    if unit == ("percent",) and not gold_unit and 0 < abs(read_number(squeezed(gold)) or 0) < 1:
+        return _same_scaled(gold, gold_unit, answer, unit)  # a gold of 0.25 is a share, and not 0.25%
+    return _same_value(gold, answer) or (gold_unit != unit and _same_scaled(gold, gold_unit, answer, unit))
+
+
+def _same_scaled(gold: str, gold_unit: tuple[str, ...], answer: str, unit: tuple[str, ...]) -> bool:
+    """25% is also 0.25, and 90° is also π/2."""
+    factors = {("percent",): r"\frac{1}{100}", ("deg",): r"\frac{\pi}{180}"}
+    if gold_unit in factors and unit in ((), ("rad",)):
+        return _same_value(rf"({gold}) \cdot {factors[gold_unit]}", answer)
+    if unit in factors and gold_unit in ((), ("rad",)):
+        return _same_value(gold, rf"({answer}) \cdot {factors[unit]}")
+    return False
+
+
+def _same_value(gold: str, answer: str) -> bool:
+    gold, answer = (without_thousands(plain(side)) for side in (gold, answer))
+    gold_text, text = squeezed(gold), squeezed(answer)
+    if text in (gold_text, _IN_A_BASE.sub(r"\1", gold_text)):  # the question gave the base
+        return True
+    left, right = read_number(gold_text), read_number(text)
+    if left is not None and right is not None:
+        slack = max(
+            float_noise(gold_text),
+            rounding_of(text) if is_endless(left) else 0,
+            rounding_of(gold_text) if is_endless(right) else 0,
+        )
+        return abs(left - right) <= slack
+    for number, slack, other in ((left, rounding_of(gold_text), answer), (right, rounding_of(text), gold)):
+        if number is not None and slack and (value := endless_value(other)) is not None:
+            return abs(value - number) <= slack
+    gold, answer = (
+        side if number is None else rf"\frac{{{number.numerator}}}{{{number.denominator}}}"
+        for side, number in ((gold, left), (answer, right))
+    )
+    if same_math(gold, answer):
+        return True
+    # The parser takes a bare log to be of base 10. Beside ln, it is the natural one.
+    both = f"{gold} {answer}"
+    natural = [re.sub(r"\\log(?![_a-z])", r"\\ln", side) for side in (gold, answer)]
+    return r"\ln" in both and natural != [gold, answer] and same_math(*natural)
+
+
+def _items(text: str) -> tuple[str, list[str]]:
+    """A collection's brackets and members. One value is a collection of one, and a ± b of two."""
+    brackets, inside = "", text
+    if len(split(text, _COMMA)) == 1:
+        if re.fullmatch(r"\\text\{[^{}]*\}", text):
+            text = plain(text)
+        brackets, inside = unbracket(_named(text)[1])
+        if not brackets or (brackets != _SET and len(split(inside, _COMMA)) == 1):
+            brackets, inside = "", text
+    brackets = {"{}": _SET, r"\langle\rangle": "()"}.get(brackets, brackets)
+    members = split(inside, _COMMA)
+    if brackets in ("", _SET):
+        members = [signed for member in members for signed in _both_signs(member)]
+    return brackets, members
+
+
+def _both_signs(text: str) -> list[str]:
+    parts = re.split(r"\\pm(?![a-zA-Z])", text)
+    return [sign.join(parts) for sign in "+-"] if len(parts) == 2 else [text]
+
+
+def _is_collection(text: str) -> bool:
+    brackets, members = _items(text)
+    return bool(brackets) or len(members) > 1 or len(split(text, r"\\cup")) > 1
+
+
+def _same_collection(gold: str, answer: str) -> bool:
+    if (_is_region(gold) or _is_region(answer)) and _same_region(gold, answer):
+        return True
+    (gold_brackets, wanted), (brackets, given) = _items(gold), _items(answer)
+    if len(wanted) != len(given) or (len(wanted) == 1 and _SET not in (gold_brackets, brackets)):
+        return False
+    gold_name, name = (
+        _named(side)[0] if outer else "" for side, outer in ((gold, gold_brackets), (answer, brackets))
+    )
+    if gold_name and name and gold_name != name:
+        return False
+    kinds = {gold_brackets, brackets}
+    if kinds <= {"", _SET}:
+        # Against x = 1, y = 2, only the order says which bare value is which.
+        names = [len({_named(member)[0] for member in side}) for side in (wanted, given)]
+        return _in_order(wanted, given) if min(names) == 1 < max(names) else _in_any_order(wanted, given)
+    if kinds == {"", "()"}:
+        return not re.search(_OR, f"{gold} {answer}") and _in_order(wanted, given)
+    return len(kinds) == 1 and _in_order(wanted, given)
+
+
+def _is_region(text: str) -> bool:
+    """An inequality, a union of intervals or the real line."""
+    return bool(_RELATION.search(text)) or r"\cup" in text or r"\mathbb" in text
+
+
+def _same_region(gold: str, answer: str) -> bool:
+    gold_parts, parts = (split(_named(side)[1], rf"\\cup|{_OR}") for side in (gold, answer))
+    if len(gold_parts) == len(parts) > 1 and _in_any_order(gold_parts, parts):
+        return True
+    return same_math(plain(_named(gold)[1]), plain(_named(answer)[1]))
+
+
+def _rows(text: str) -> list[list[str]]:
+    match = _MATRIX.fullmatch(_named(text)[1]) if r"\begin" in text else None
+    return [split(row, "&") for row in split(match[2], r"\\cr") if row] if match else []
+
+
+def _same_matrix(gold: str, answer: str) -> bool:
+    """A tuple may stand for a column vector."""
+    wanted, given = (
+        _rows(side) or ([[member] for member in _items(side)[1]] if _items(side)[0] == "()" else [])
+        for side in (gold, answer)
+    )
+    return len(wanted) == len(given) and all(map(_in_order, wanted, given))
+
+
+def _in_order(wanted: Sequence[str], given: Sequence[str]) -> bool:
+    return len(wanted) == len(given) and all(map(_same, wanted, given))
+
+
+def _in_any_order(wanted: Sequence[str], given: Sequence[str]) -> bool:
+    left = list(given)
+    for member in wanted:
+        match = next((other for other in left if _same(member, other)), None)
+        if match is None:
+            return False
+        left.remove(match)
+    return not left

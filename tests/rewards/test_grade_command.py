@@ -1,0 +1,75 @@
+import json
+
+import pytest
+
+from pepo_launch.cli import main
+
+
+@pytest.fixture
+def grade(tmp_path, capfd, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(rows, *arguments, name="rows.jsonl"):
+        (tmp_path / name).write_text(rows if isinstance(rows, str) else "\n".join(map(json.dumps, rows)))
+        status = main(["grade", name, *arguments, "reward.workers=2"])
+        out, err = capfd.readouterr()
+        assert "\x1b" not in out
+        return status, [json.loads(line) for line in out.splitlines()], err
+
+    return run
+
+
+def test_one_line_a_row_in_order(grade):
+    rows = [{"answer": number, "response": rf"\boxed{{{number - number % 2}}}"} for number in range(600)]
+    rows += [
+        {"answer": "1", "response": None},
+        {"answer": None, "response": r"\boxed{1}"},
+        {"answer": "1", "response": r"\boxed{1}", "finish_reason": "length"},
+        {"answer": "1", "response": "\\boxed{\x1b[2J}", "id": "last"},
+    ]
+    status, lines, err = grade(rows)
+    assert status == 0
+    assert [line["reward"] for line in lines] == [1, 0] * 300 + [0] * 4
+    assert [line["status"] for line in lines[600:]] == ["no_answer", "error", "truncated", "ok"]
+    assert (lines[-1]["row"], lines[-1]["id"]) == (604, "last")
+    assert "601 ok" in err
+
+
+def test_settings_and_a_table(grade):
+    table = "Truth;Response\n025;It is 25.\n3;It is 4.\n"
+    _, lines, _ = grade(table, "reward.last_number=true", "data.answer_column=Truth", name="rows.csv")
+    assert [line["reward"] for line in lines] == [1, 0]
+
+
+def test_a_custom_reward_that_prints(grade, tmp_path):
+    source = "print('loading')\ndef f(text, problem): return print('hi') or len(text) * problem.weight"
+    (tmp_path / "math.py").write_text(source)
+    _, lines, err = grade([{"response": "abc", "weight": 0.5}, {"response": "a"}], "--reward", "math.py:f")
+    assert [(line["reward"], line["status"]) for line in lines] == [(1.5, "ok"), (0, "error")]
+    assert "loading" in err
+
+
+def test_code(grade):
+    tests = {"test": "def check(f): assert f() == 1", "entry_point": "one"}
+    rows = [tests | {"response": f"```python\ndef one(): return {value}\n```"} for value in (1, 2)]
+    _, lines, _ = grade(rows, "--reward", "code", "reward.sandbox=false")
+    assert [line["reward"] for line in lines] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("rows", "arguments", "cause"),
+    [
+        ([{"answer": "1", "output": "1"}], [], "row 1: there is no response column"),
+        ([{"response": "1"}], [], "row 1: there is no answer column"),
+        ([{"answer": "1", "response": ["1"]}], [], "must be text"),
+        ([], [], "no rows"),
+        ([], ["--reward", "maths"], "'maths'"),
+        ([], ["--reward", "absent.py:f"], "no file absent.py"),
+        ([], ["reward.timout=1"], "no setting 'reward.timout'"),
+        ([], ["reward.timeout=soon"], "reward.timeout cannot be 'soon'"),
+    ],
+)
+def test_a_mistake_gets_one_message(grade, rows, arguments, cause):
+    status, lines, err = grade(rows, *arguments)
+    assert (status, lines, err.count("\n")) == (2, [], 1)
+    assert cause in err

@@ -1,0 +1,221 @@
+"""The math reward's rules. The cases are model-labelled."""
+
+import random
+import re
+
+import pyarrow.parquet
+import pytest
+
+from pepo_rl.records import Problem
+from pepo_rl.rewards.golds import unreadable_gold
+from pepo_rl.rewards.math_reward import MathReward
+from pepo_rl.rewards.settings import RewardConfig
+from tests.rewards.grading import rows
+from tests.shared_data import shared_file
+
+# A gold, the answers that equal it, and those that do not.
+TABLE = r"""
+18 ¦ 18.0 ; 018 ; \$18 ; \$18.00 ; 18 \text{ eggs} ; 18 dollars ; x = 18 ; \text{18} ; \mathbf{18} ; 18. ; \frac{36}{2} ; 2(9) ; 18^\circ ; 18\% ; 18\,\mathrm{cm}^2 ; 9+9=18 ; \textbf{(C) } 18 ; \boxed{18} ; 18^{\text{th}} ; 18 \text{ square units} ; \{18\} ¦ -18 ; 1.8 ; 18.0000001 ; 18x ; 18 m ; 18\pi ; 18i ; 18\mathrm{i} ; 18! ; 9(9) ; 1 8 ; 18_9 ; 18, 19 ; 18 \text{ or } 19 ; 17 = 18 ; x + y = 18 ; x > 18 ; \pm 18 ; 18 \text{ million} ; 18 \text{ or more} ; \text{not } 18 ; 18 \text{ is wrong} ; 18 \text{ squared} ; 18 \text{ thirds} ; 18 abc ; (18, 18) ; 18 \pmod{5} ; 18 + 10^{-200} ; 18 + e^{-50} ; 18\ldots ; x = 17 = 18 ; 18:01 ; \text{at least } 18
+142.0 ¦ 142 ¦ 1420 ; 142.1
+025 ¦ 25 ¦ 21
+0 ¦ -0 ; 0.0 ; \sin\pi ; \sqrt{8}-2\sqrt{2} ¦ 10^{-40} ; e^{-1000} ; 0.0000001 ; \emptyset ; \frac{0}{0}
+1,248,500 ¦ 1248500 ; 1{,}248{,}500 ; 1,\!248,\!500 ; 1\,248\,500 ; 1 248 500 ; 1.2485 \times 10^6 ; 1.2485 \text{ million} ; \$1,248,500 ; n = 1,248,500 ¦ 1, 248, 500 ; 500, 248, 1 ; 1248.5 ; 1
+100, 200 ¦ 100,200 ; 200, 100 ¦ 100200
+\frac12 ¦ 0.5 ; .5 ; 1/2 ; \dfrac{2}{4} ; 50\% ; ½ ; 2^{-1} ; \sin 30^\circ ¦ 50 ; 0.5\% ; 12 ; 0.5000001 ; \frac{1}{0}
+\frac{1}{3} ¦ 0.333333 ; 0.\overline{3} ; \frac{1}{3} \approx 0.33 ¦ 0.33 ; 0.333334 ; 0.3
+0.3333333333333333 ¦ \frac{1}{3} ¦ 0.33
+0.30000000000000004 ¦ 0.3 ¦ 0.3000001
+1e-05 ¦ 0.00001 ; 10^{-5} ¦ 0.00002 ; e-5
+1\frac{4}{5} ¦ 1.8 ; \frac95 ; 1 4/5 ¦ \frac45 ; \frac{14}{5}
+-2\frac{1}{2} ¦ -2.5 ; −\frac52 ¦ -1.5 ; -1
+25\% ¦ 25 ; 0.25 ; \frac14 ; 25 \text{ percent} ¦ 0.25\% ; 2500 ; 2500\% ; 25 \text{ cm}
+5 \text{ cm} ¦ 5 ; 5 \text{ centimeters} ; 5cm ¦ 5 \text{ m} ; 5 \text{ cm}^2 ; 5\%
+864 \mbox{ inches}^2 ¦ 864 ; 864 \text{ square inches} ¦ 864^2 ; 864 \text{ square feet}
+90^\circ ¦ 90 ; 90° ; 90^{\circ} ; 90 \text{ degrees} ; \frac{\pi}{2} ¦ 90 \text{ radians} ; 9
+52_8 ¦ 52_{8} ; 52 ¦ 52_9 ; 42_8
+60 ¦ \binom{4}{2}\binom{5}{2} ; (6)(10) ¦ 50(10) ; 59\binom{2}{2}
+2^{2024} ¦ 4^{1012} ¦ 2^{2024}+1
+\sqrt{2} ¦ 2^{1/2} ; \frac{2}{\sqrt2} ; √2 ; sqrt(2) ; 1.414214 ¦ 1.41 ; 1.414213 ; 2 ; \sqrt{2}+10^{-30}
+1+\sqrt{2} ¦ \sqrt{3+2\sqrt{2}} ; \frac{1}{\sqrt{2}-1} ¦ 1
+1 - 12i ¦ -12i + 1 ; 1-12\mathrm{i} ; 1 + \frac{12}{i} ¦ 1 + 12i ; 1 - 12
+\ln 2 ¦ \log 2 ; \ln(2) ; \frac{\ln 4}{2} ¦ \log_{10} 2 ; \log_2 2
+\infty ¦ +\infty ; ∞ ; infinity ¦ -\infty ; \frac{1}{0}
+x^2 - 1 ¦ (x-1)(x+1) ; x² - 1 ; f(x) = x^2 - 1 ¦ y^2 - 1 ; X^2 - 1 ; x^2 - 1 = 0 ; x^2
+x ¦ \frac{2x}{2} ¦ |x| ; X ; x' ; x^T
+2m ¦ m + m ; 2 m ¦ 2 ; 2n
+xy ¦ yx ¦ x
+5!! ¦ 5 !! ¦ 120
+\cot x ¦ \frac{\cos x}{\sin x} ; \cot(x) ¦ \tan x
+x=5 ¦ 5 ; 5 = x ; x = \frac{10}{2} = 5 ¦ y = 5 ; x = 6 ; x \ne 5
+y = 2x + 3 ¦ 2x + 3 ; 2x - y + 3 = 0 ¦ y = 2x ; x = 2y + 3 ; 0 = 0
+5x - 7y + 4 = 0 ¦ -10x + 14y = 8 ¦ 0 ; 5x - 7y = 4 ; x(5x - 7y + 4) = 0
+x^2 + 1 = 0 ¦ x^2 = -1 ¦ x^2 + 2 = 0
+Yes ¦ yes ; \text{Yes} ; \textbf{YES} ; \text{Yes.} ; True ¦ No ; \text{Yes or No} ; Yes, No ; sey ; 1 ; \text{not yes}
+no ¦ \text{No} ¦ on ; \text{None} ; 0
+\text{Evelyn} ¦ Evelyn ; evelyn ¦ Evelny ; \text{Evelyn or Carla}
+\text{(B)} ¦ B ; (B) ; \text{B} ; \textbf{(B) } 12 ¦ C ; A, B ; (B) (C) ; \text{(B) or (C)} ; AB
+(3, -1) ¦ \left( 3,-1 \right) ; (\frac62, -1.0) ; (x, y) = (3, -1) ; x = 3, y = -1 ; 3, -1 ¦ (-1, 3) ; [3, -1] ; (3, -1, 0) ; 3 ; -1 ; 3 \text{ or } -1 ; \{3, -1\}
+(1,234) ¦ (1, 234) ¦ 1234
+3, 5, 7 ¦ 7, 5, 3 ; \{3, 5, 7\} ; 3, 5, \text{ and } 7 ; x = 3, x = 5, x = 7 ; n = 3, 5, 7 ¦ 3, 5 ; 3, 5, 7, 9 ; 7 ; 3, 3, 7 ; 3, 5, 7, \ldots
+x = 1, y = 2 ¦ y = 2, x = 1 ; (1, 2) ¦ x = 2, y = 1 ; 2, 1
+(1, 2), (3, 4) ¦ (3, 4), (1, 2) ¦ (2, 1), (3, 4) ; (1, 2)
+1 \pm \sqrt{19} ¦ 1 - \sqrt{19}, 1 + \sqrt{19} ; x = 1 \pm \sqrt{19} ¦ 1 + \sqrt{19} ; 1
+\{1\pm\sqrt{5},-2\} ¦ -2, 1+\sqrt5, 1-\sqrt5 ¦ -2, 1+\sqrt5
+\emptyset ¦ \varnothing ; \{\} ¦ 0 ; \{0\}
+(3,4] ¦ 3 < x \le 4 ; x \in (3, 4] ¦ (3,4) ; [3,4] ; 3 \le x \le 4 ; 3, 4
+x \in [-2,7] ¦ [-2, 7] ; -2 \leq x \leq 7 ¦ (-2, 7) ; y \in [-2, 7]
+(-\infty, 2) \cup (3, \infty) ¦ (3, +\infty) \cup (-\infty, 2) ; x < 2 \text{ or } x > 3 ¦ (-\infty, 2] \cup (3, \infty) ; (3, \infty) ; (-\infty, 2)
+(-\infty, \infty) ¦ \mathbb{R} ¦ \mathbb{Z}
+k > 1 ¦ 1 < k ; (1, \infty) ¦ k \ge 1 ; k < 1 ; 1 ; n > 1
+p + q \geq 4 ¦ 4 \le q + p ¦ p + q > 4 ; p + q \ge 5 ; p + q \le 4
+\begin{pmatrix} 1/5 \\ -2 \end{pmatrix} ¦ \begin{bmatrix} 0.2 \\ -2 \end{bmatrix} ; (\frac15, -2) ¦ \begin{pmatrix} -2 \\ 1/5 \end{pmatrix} ; \begin{pmatrix} 1/5 & -2 \end{pmatrix} ; -2
+\begin{pmatrix} 1 & 2 \\ 3 & 4 \end{pmatrix} ¦ A = \begin{pmatrix}1&2\\3&4\\\end{pmatrix} ¦ \begin{pmatrix} 1 & 3 \\ 2 & 4 \end{pmatrix} ; \begin{vmatrix} 1 & 2 \\ 3 & 4 \end{vmatrix}
+"""  # noqa: E501
+CASES = [
+    (gold, answer, score)
+    for gold, *columns in (line.split(" ¦ ") for line in TABLE.strip().splitlines())
+    for score, answers in zip((1, 0), columns, strict=True)
+    for answer in answers.split(" ; ")
+]
+
+
+def grade(gold, response, **settings):
+    return MathReward(RewardConfig(**settings))(response, Problem("p", [], gold))
+
+
+def boxed(answer):
+    return rf"So the answer is $\boxed{{{answer}}}$."
+
+
+@pytest.mark.parametrize(("gold", "answer", "score"), CASES)
+def test_equivalence(gold, answer, score):
+    verdict = grade(gold, boxed(answer))
+    assert (verdict.score, verdict.status) == (score, "ok")
+
+
+@pytest.mark.parametrize(
+    ("response", "score"),
+    [
+        (r"First \boxed{3}. That was a slip, and it is \boxed{5}.", 1),
+        (r"First \boxed{5}. That was a slip, and it is \boxed{3}.", 0),
+        (r"\boxed{3}, or rather \boxed{5}", 1),
+        ("\\[ \\boxed{3} \\]\n\\[ \\boxed{5} \\]", 1),
+        (r"$\boxed{5}$ or $\boxed{5.0}$", 1),
+        (r"$\boxed{3}$ or $\boxed{5}$", 0),
+        (r"$\boxed{5}$ or $\boxed{3}$", 0),
+        (r"\boxed{3}, \boxed{4}, \boxed{5}", 0),
+        (r"\boxed{3} \boxed{5}", 0),
+        (r"\boxed{3} and \boxed{5}", 0),
+        (r"x = \boxed{3} \text{ or } x = \boxed{5}", 0),
+        (r"It is \boxed{3}. Or maybe \boxed{5}", 0),
+        (r"It is $\boxed{5}$ or 6.", 0),
+        (r"\boxed{5}, and then \boxed{6", 0),
+        (r"\boxed{5}, and then \boxed{}", 0),
+        (r"$\boxed 5$", 1),
+        (r"\boxed{5}" + " That is all there is to say." * 20, 1),
+        ("\\boxed{3}\nAnswer: 5", 0),
+        ("2 + 3 = 5\nA: 5", 1),
+        ("A: 5\nB: 6", 0),
+        ("Answer: 3\nNo.\nAnswer: $5$.", 1),
+        ("**Final Answer:** 5 apples", 1),
+        ("**Answer:**\n\n5", 1),
+        ("Answer: 5 or 6", 0),
+        ("It is 5", 0),
+    ],
+)
+def test_only_the_final_answer_counts(response, score):
+    assert grade("5", response).score == score
+
+
+def test_boxes_offered_together_can_be_the_list_that_was_asked_for():
+    assert grade("1, -2", r"$x = \boxed{-2}$ and $x = \boxed{1}$").score == 1
+    assert grade("1, -2", r"$x = \boxed{-2}$").score == 0
+
+
+@pytest.mark.parametrize(
+    ("gold", "response", "score"),
+    [
+        ("12", "5 + 7 = 12 apples.", 1),
+        ("12", "12 apples, less 5", 0),
+        ("12", "It is -12.", 0),
+        ("12", "It is 20-12", 1),
+        ("12", "It is 0.12", 0),
+        ("12", "It is 1/12", 0),
+        ("12", r"It is \frac{1}{12}", 0),
+        ("1200.0", "She has $1,200.", 1),
+        ("12", r"\boxed{11}, from 12", 0),
+        ("12", "Answer: she has 12 left", 1),
+    ],
+)
+def test_last_number(gold, response, score):
+    assert grade(gold, response, last_number=True).score == score
+
+
+def test_no_answer_is_told_from_a_wrong_one():
+    assert grade("5", "I give up.").status == "no_answer"
+    assert grade("5", boxed(6)).status == "ok"
+
+
+@pytest.mark.parametrize(
+    ("gold", "cause"),
+    [
+        (None, "no answer"),
+        (" ", "no answer"),
+        ("\frac{1}{2}", "backslash"),
+        (r"\frac{1}{2", "braces"),
+        ("#DIV/0!", "missing value"),
+        ("1+" * 600, "longer"),
+        ("we add the two sides and then divide " * 3, "prose"),
+    ],
+)
+def test_an_unreadable_gold_is_an_error_and_not_a_wrong_answer(gold, cause):
+    assert cause in unreadable_gold(Problem("p", [], gold), "math")
+    assert unreadable_gold(Problem("p", [], gold), "mine.py:reward") is None
+    assert grade(gold, boxed(1)).status == "error"
+
+
+def test_a_worked_solution_is_a_gold_by_its_box():
+    assert grade("we add the two sides and then divide " * 3 + r"to get $\boxed{4}$.", boxed(4)).score == 1
+
+
+def test_agreement_with_stored_verdicts():
+    graded = rows("math_graded.jsonl")
+    wrong = [row for row in graded if grade(row["answer"], row["response"]).score != row["correct"]]
+    # These nine are labelled wrong, though they box the gold itself.
+    mislabelled = {r"\text{4:30 p.m.}": r"\boxed{4:30 \text{ p.m.}}", "10{,}000": r"\boxed{10000}"}
+    assert len(wrong) == 9
+    assert all(not row["correct"] and mislabelled[row["answer"]] in row["response"] for row in wrong)
+
+
+def public_golds():
+    columns = {"math500": "answer", "deepmath_1k": "final_answer", "aime24": "answer", "aime25": "answer"}
+    columns["amc_aimo_validation"] = "answer"
+    golds = [str(row[column]) for name, column in columns.items() for row in rows(f"{name}.jsonl")]
+    golds += [row["answer"].rpartition("####")[2].strip() for row in rows("gsm8k_train_1k.jsonl")]
+    dapo = pyarrow.parquet.read_table(shared_file("dapo_math_1k.parquet"))["reward_model"].to_pylist()
+    return sorted({*golds, *(row["ground_truth"] for row in dapo)})
+
+
+def test_every_gold_accepts_itself_and_rejects_its_leading_fragment():
+    # What follows these fragments is a unit, a base or zeros, which an answer may leave out.
+    optional = re.compile(r"\.0+|\^\\circ|_\{?\d\}?| ?\\(text|mbox)\{.*")
+    for gold in public_golds():
+        assert grade(gold, boxed(gold)).score == 1, gold
+        fragment = re.match(r"-?\d+|\\frac\{\d+\}\{\d+\}|[a-zA-Z]", gold)
+        if fragment and fragment[0] != gold and not optional.fullmatch(gold[fragment.end() :]):
+            assert grade(gold, boxed(fragment[0])).score == 0, gold
+
+
+def soup(count):
+    pieces = r"1 0 2 .5 x i e = , ( ) [ ] \{ \} {} {3} + - / _ < \le \pm \cup \in \frac \sqrt \infty \% | ' :"
+    pieces += r" or \text{cm} \text{or} ^\circ \approx \log \sin \mathbb{R} & \\ π ½ ٣ (A)"
+    pieces = [*pieces.split(), r"\begin{pmatrix}", r"\end{pmatrix}"]
+    draw = random.Random(0)
+    return [draw.choice(["", " "]).join(draw.choices(pieces, k=draw.randint(1, 6))) for _ in range(count)]
+
+
+def test_nonsense_is_a_wrong_answer_and_never_an_error():
+    golds = ["77", r"7\sqrt{7}", "(7, 77]", "y = 7x", "7, 77", "x > 77", r"7.777777^\circ"]
+    for place, answer in enumerate(soup(700)):
+        verdict = grade(golds[place % len(golds)], boxed(answer))
+        assert verdict.score == 0 and verdict.status in ("ok", "no_answer"), answer
