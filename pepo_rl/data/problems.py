@@ -14,6 +14,7 @@ from pepo_rl.data.text_files import Rows
 from pepo_rl.data.word_problems import word_problems
 from pepo_rl.errors import UserError
 from pepo_rl.records import Problem
+from pepo_rl.terminal import printable
 
 _CODE_COLUMNS = (*columns.TEST_COLUMNS, "metadata", "starter_code", "test_info", "entry_point", "prompt")
 # Decimal commas, rounded long numbers, the dates that 1/2 turns into, and accountants' negatives.
@@ -97,7 +98,8 @@ class SourceReader:
             prompt.value, others, self.reward, self.source.instruction, self._system_prompt
         )
         ids = columns.find_cells(row, columns.ID_COLUMNS)
-        name = (ids and columns.as_typed(ids[0].value)) or f"{self.name}-{count}"
+        given = columns.as_typed(ids[0].value) if ids else None
+        name = printable(given) if given else f"{self.name}-{count}"  # ids go into messages and files
         return Problem(name, messages, answer.value if answer else None, others), prompt.value
 
     def _answer(self, row: dict[str, Any], first: bool) -> Cell | None:
