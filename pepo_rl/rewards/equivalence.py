@@ -11,7 +11,10 @@ from pepo_rl.rewards.units import split_unit
 _OR = r"(?:\\text\{ ?or ?\}|\bor\b)"
 _AND = r"(?:\\text\{ ?,? ?and ?\}|\band\b)"
 _COMMA = rf"[,;] ?(?:{_AND}|{_OR})?|{_AND}|{_OR}"
-_NAME = re.compile(r"(?:\\?[a-zA-Z]+(?:_\{[^{}]*\})?'*(?:\([\w, ]+\))?|\([a-z](?:,[a-z])+\)|\\angle[A-Z]+)")
+_NAME = re.compile(  # x, f(x), P(X > 1), (x, y), an angle, a length or a limit; but not sin x
+    r"(?!\\(?:sin|cos|tan|cot|sec|csc|ln|log))\\?[a-zA-Z]+(?:_\{[^{}]*\})?'*(?:\([^()]+\))?"
+    r"|\([a-z](?:,[a-z])+\)|m\\angle[A-Z]+|\|[A-Z]+\||\\(?:lim|int|sum).+"
+)
 _RELATION = re.compile(r"[<>]|\\(?:le|ge|ne)(?![a-zA-Z])")
 _MATRIX = re.compile(r"[(\[]?\\begin\{([pb]?matrix|array)\}(?:\{[lcr ]+\})?(.*)\\end\{\1\}[)\]]?")
 _CHOICE = re.compile(r"\(([A-Ea-e])\)|([A-E])\)?")
@@ -93,7 +96,7 @@ def _same_quantity(gold: str, answer: str) -> bool:
     (gold, gold_unit), (answer, unit) = split_unit(gold), split_unit(answer)
     if gold_unit and unit and gold_unit != unit:
         return {gold_unit, unit} == {("deg",), ("rad",)} and _same_scaled(gold, gold_unit, answer, unit)
-    if unit == ("percent",) and not gold_unit and 0 < abs(read_number(squeezed(gold)) or 0) < 1:
+    if unit == ("percent",) and not gold_unit and (share := read_number(squeezed(gold))) and abs(share) < 1:
         return _same_scaled(gold, gold_unit, answer, unit)  # a gold of 0.25 is a share, and not 0.25%
     return _same_value(gold, answer) or (gold_unit != unit and _same_scaled(gold, gold_unit, answer, unit))
 
@@ -113,6 +116,8 @@ def _same_value(gold: str, answer: str) -> bool:
     gold_text, text = squeezed(gold), squeezed(answer)
     if text in (gold_text, _IN_A_BASE.sub(r"\1", gold_text)):  # the question gave the base
         return True
+    if re.search(r"\de[-+][1-9]", f"{gold_text} {text}") and same_math(gold, answer):
+        return True  # 2e-1 may be twice e, less one
     left, right = read_number(gold_text), read_number(text)
     if left is not None and right is not None:
         slack = max(
@@ -176,8 +181,8 @@ def _same_collection(gold: str, answer: str) -> bool:
     kinds = {gold_brackets, brackets}
     if kinds <= {"", _SET}:
         # Against x = 1, y = 2, only the order says which bare value is which.
-        names = [len({_named(member)[0] for member in side}) for side in (wanted, given)]
-        return _in_order(wanted, given) if min(names) == 1 < max(names) else _in_any_order(wanted, given)
+        names = [len({_named(member)[0] for member in side} - {""}) for side in (wanted, given)]
+        return _in_order(wanted, given) if not min(names) and max(names) > 1 else _in_any_order(wanted, given)
     if kinds == {"", "()"}:
         return not re.search(_OR, f"{gold} {answer}") and _in_order(wanted, given)
     return len(kinds) == 1 and _in_order(wanted, given)

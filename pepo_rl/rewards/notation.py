@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Callable
 
 from pepo_rl.rewards.extraction import boxes
 
@@ -15,38 +16,36 @@ _SYMBOLS = str.maketrans(
     }
 )
 _END = r"(?![a-zA-Z])"  # of a command's name
-_REWRITES = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in [
-        (r"\\\\", r"\\cr "),  # so that no later rule reads half of a row break as a command
-        (r"(?<=\d)(?:,\\! *|\{,\}|\\[,; ])(?=\d{3}(?!\d))", ""),  # typeset thousands
-        (rf"\\(?:left|right|[bB]igg?[lr]?|displaystyle|textstyle|rm|bf){_END}|\\[!()\[\]]|\\?\$", ""),
-        (rf"\\[,;: ]|\\q?quad{_END}|~|\s+", " "),
-        (r"\\[dtc](frac|binom)", r"\\\1"),
-        (rf"\\(le|ge|ne)q(?:slant)?{_END}", r"\\\1"),
-        (r"<=", r"\\le "),
-        (r">=", r"\\ge "),
-        (rf"\\lt{_END}", "<"),
-        (rf"\\gt{_END}", ">"),
-        (r"\\varnothing|\\\{ *\\\}", r"\\emptyset "),
-        (r"\\(?:text(?:bf|it|rm|sf|tt|normal)|math(?:rm|it|sf)|mbox) *\{", r"\\text{"),
-        (r"\\(?:mathbf|boldsymbol|bm|underline) *\{([^{}]*)\}", r"\1"),
-        (r"\\text *\{ *\}", " "),
-        (r"\\text\{([eid])\}", r" \1"),  # upright constants, not words
-        (r"\^ *\{ *\\circ *\}|\^ *\\circ|\\(?:text)?degree", r"^\\circ "),
-        (r"(?<=\d) *\^ *\{? *(?:\\text\{)?(?:st|nd|rd|th)\}+|(?<=\d)(?:st|nd|th)$", ""),
-        (r"(?<![\\a-zA-Z])(sqrt|pi|sin|cos|tan|ln|log)\b", r"\\\1"),
-        (r"(?<![\\a-zA-Z])(?i:infinity|inf)\b", r"\\infty "),
-        (r"\\sqrt *\(([^()]*)\)|\\sqrt +(\d+)|\\sqrt(\w)", r"\\sqrt{\1\2\3}"),
-        (r"\\frac *(\w)", r"\\frac{\1}"),
-        (r"(\\frac *\{[^{}]*\}) *(\w)", r"\1{\2}"),
-        (r"_ *(\d+|[a-zA-Z])", r"_{\1}"),
-        (r"\{([1-9]\d{0,2}(?:,\d{3})+)\}", lambda number: number[0].replace(",", "")),
-        (r"(?<![\d.])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),
-        (r"(?<![\d.])\.(?=\d)", "0."),
-        (r"\\?%", "%"),
-        (r" +", " "),
-    ]
+_REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
+    (r"\\\\", r"\\cr "),  # so that no later rule reads half of a row break as a command
+    (r"(?<=\d)(?:,\\! *|\{,\}|\\[,; ])(?=\d{3}(?!\d))", ""),  # typeset thousands
+    (rf"\\(?:left|right|[bB]igg?[lr]?|displaystyle|textstyle|rm|bf){_END}|\\[!()\[\]]|\\?\$", ""),
+    (rf"\\[,;: ]|\\q?quad{_END}|~|\s+", " "),
+    (r"\\[dtc](frac|binom)", r"\\\1"),
+    (rf"\\(le|ge|ne)q(?:slant)?{_END}", r"\\\1"),
+    (r"<=", r"\\le "),
+    (r">=", r"\\ge "),
+    (rf"\\lt{_END}", "<"),
+    (rf"\\gt{_END}", ">"),
+    (r"\\varnothing|\\\{ *\\\}", r"\\emptyset "),
+    (r"\\(?:text(?:bf|it|rm|sf|tt|normal)|math(?:rm|it|sf)|mbox) *\{", r"\\text{"),
+    (r"\\(?:mathbf|boldsymbol|bm|underline) *\{([^{}]*)\}", r"\1"),
+    (r"\\text *\{ *\}", " "),
+    (r"\\text\{([eid])\}", r" \1"),  # upright constants, not words
+    (r"\^ *\{ *\\circ *\}|\^ *\\circ|\\(?:text)?degree", r"^\\circ "),
+    (r"(?<=\d) *\^ *\{? *(?:\\text\{)?(?:st|nd|rd|th)\}+|(?<=\d)(?:st|nd|th)$", ""),
+    (r"(?<![\\a-zA-Z])(sqrt|pi|sin|cos|tan|ln|log)\b", r"\\\1"),
+    (r"(?<![\\a-zA-Z])(?i:infinity|inf)\b", r"\\infty "),
+    (r"\\sqrt *\(([^()]*)\)|\\sqrt +(\d+)|\\sqrt(\w)", r"\\sqrt{\1\2\3}"),
+    (r"\\frac *(\w)", r"\\frac{\1}"),
+    (r"(\\frac *\{[^{}]*\}) *(\w)", r"\1{\2}"),
+    (r"_ *(\d+|[a-zA-Z])", r"_{\1}"),
+    (r"\{([1-9]\d{0,2}(?:,\d{3})+)\}", lambda number: number[0].replace(",", "")),
+    (r"(?<![\d.])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),
+    (r"(?<![\d.])\.(?=\d)", "0."),
+    (r"(?i)(:\d\d ?(?:\\text\{ ?)?[ap])\.?m\.?", lambda time: f"{time[1].lower()}m"),
+    (r"\\?%", "%"),
+    (r" +", " "),
 ]
 _SUPERSCRIPT = re.compile("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+")
 _VULGAR = re.compile("[¼-¾⅐-⅞]")
@@ -64,7 +63,7 @@ def clean(text: str) -> str:
         text = _VULGAR.sub(r" \g<0>", _SUPERSCRIPT.sub(r"^{\g<0>}", text))
         text = unicodedata.normalize("NFKC", text.replace("ℝ", r"\mathbb{R}")).translate(_SYMBOLS)
     for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text)
+        text = re.sub(pattern, replacement, text)
     text = text.strip()
     return text if text.endswith("..") else text.removesuffix(".").strip()
 

@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from types import ModuleType
 from typing import Any
 
-_PLAIN = (int, float, str, bytes, list, tuple, dict, set, frozenset)
+_PLAIN: tuple[Any, ...] = (int, float, str, bytes, list, tuple, dict, set, frozenset)
 _WRITTEN_OUT = (complex, Decimal, Fraction)
 _DATES = (datetime.datetime, datetime.date, datetime.time)
 _kept: dict[int, Any] = {}  # in the program's process: the objects that tests hold handles to

@@ -7,6 +7,7 @@ rounds, so numbers are compared here.
 import functools
 import logging
 import re
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
@@ -17,16 +18,13 @@ from math_verify.grader import should_treat_as_complex
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own timeout is off
 
-_REWRITES = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in [
-        (r"(\d+)\.(\d+)", lambda number: rf"(\frac{{{number[1]}{number[2]}}}{{1{'0' * len(number[2])}}})"),
-        (r"(\d+) ?\^\\circ", r"(\\frac{\1\\pi}{180})"),  # it reads sin 30° as sin 30
-        (r"(?<![_^\d])(\d+) ?\\frac\{(\d+)\}\{(\d+)\}", r"(\1+\\frac{\2}{\3})"),
-        (r"\^ ?\{? ?(?:T|\\top)\b ?\}?", r"^{\\tau}"),  # it drops a transpose
-        (r"\\gamma(?![a-zA-Z(])", r"g_{amma}"),  # it knows γ only as a function
-        (r"(?<![a-zA-Z\\])I(?![a-zA-Z])", r"J_{identity}"),  # it reads I as i
-    ]
+_REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
+    (r"(\d+)\.(\d+)", lambda number: rf"(\frac{{{number[1]}{number[2]}}}{{1{'0' * len(number[2])}}})"),
+    (r"(\d+) ?\^\\circ", r"(\\frac{\1\\pi}{180})"),  # it reads sin 30° as sin 30
+    (r"(?<![_^\d])(\d+) ?\\frac\{(\d+)\}\{(\d+)\}", r"(\1+\\frac{\2}{\3})"),
+    (r"\^ ?\{? ?(?:T|\\top)\b ?\}?", r"^{\\tau}"),  # it drops a transpose
+    (r"\\gamma(?![a-zA-Z(])", r"g_{amma}"),  # it knows γ only as a function
+    (r"(?<![a-zA-Z\\])I(?![a-zA-Z])", r"J_{identity}"),  # it reads I as i
 ]
 # It would drop a base, a prime or an approximation, and read !! as two factorials and \pmod as ± o·d.
 _MISREAD = re.compile(r"(?<![a-zA-Z\d])\d+ ?_|['\"]|\\approx|!!|\\pmod|\d \d|\\text|\d:\d\d(?!\d)")
@@ -74,7 +72,7 @@ def _parse(text: str, is_real: bool) -> Any:
     if _MISREAD.search(text):
         return None
     for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text)
+        text = re.sub(pattern, replacement, text)
     try:
         return _Parser(None, is_real or None, False, config=_CONVERSION).parse(text)
     except MemoryError:
