@@ -22,6 +22,7 @@ from pepo_rl.settings_diff import flatten
 
 CONFIGS = "pepo_launch.configs"
 GROUPS = ("recipe", "method", "advantage", "credit", "reward")
+METHOD_KEYS = ("advantage.name", "credit.name", "credit.all_rollouts", "credit.score", "rollout.group_size")
 KEYS = tuple(flatten(asdict(Config())))
 _PROSE_KEYS = ("data.instruction", "data.system_prompt")  # a comma in these is a comma, not a sweep
 
@@ -34,7 +35,7 @@ def options(group: str) -> list[str]:
 
 
 def normalise(word: str, *, sweep: bool = False) -> str:
-    """One word of the command line as a Hydra override. Values that Hydra would reject or split are quoted."""
+    """A command line's word as a Hydra override. Values that Hydra would reject or split are quoted."""
     key, equals, value = word.partition("=")
     key = key.lstrip("+")
     if not equals:
@@ -42,6 +43,8 @@ def normalise(word: str, *, sweep: bool = False) -> str:
     if key.startswith("credit.args."):
         key = f"++{key}"  # the user's own keys, which the schema cannot list
     elif key not in (*KEYS, *GROUPS, "credit.args"):
+        if key == "sweep":
+            raise UserError(f"{word} names a sweep, which `pepo train -m` runs")
         close = difflib.get_close_matches(key, [*KEYS, *GROUPS], 1)
         raise UserError(f"there is no key {key}" + (f"; did you mean {close[0]}?" if close else ""))
     elif key == "credit.args":
@@ -54,7 +57,44 @@ def normalise(word: str, *, sweep: bool = False) -> str:
     return f"{key}={','.join(map(_quoted, value.split(',') if sweep else [value]))}"
 
 
+def given(words: Sequence[str]) -> dict[str, str]:
+    """The keys that the words set, each with its last value as it was typed."""
+    return {key.lstrip("+"): value for key, _, value in (word.partition("=") for word in words)}
+
+
 def load_config(words: Sequence[str]) -> Config:
+    config = _composed(words)
+    check_config(config)
+    return config
+
+
+def overridden(base: Config, words: Sequence[str]) -> Config:
+    """`base`, such as a run's own settings, with only what the words set changed."""
+    keys = set(given(words))
+    assert "recipe" not in keys, "a recipe is a base of its own"
+    keys |= set(METHOD_KEYS) if "method" in keys else set()
+    keys = {f"{key}.name" if key in GROUPS and key != "method" else key for key in keys}
+    old, new = asdict(base), asdict(_composed(words))
+    for group in (
+        "credit",
+        "reward",
+    ):  # a function belongs to the custom option, and arguments to their function
+        if f"{group}.name" in keys and new[group]["name"] != "custom":
+            keys.add(f"{group}.function")
+    if "credit.function" in keys and new["credit"]["function"] != old["credit"]["function"]:
+        keys.add("credit.args")
+    for key in keys:
+        *groups, last = key.split(".")
+        source, target = new, old
+        for group in groups:
+            source, target = source[group], target.setdefault(group, {})
+        target[last] = source[last]
+    config = saved_config(old)
+    check_config(config)
+    return config
+
+
+def _composed(words: Sequence[str]) -> Config:
     overrides = [normalise(word) for word in words]
     for override in overrides:
         key, _, value = override.partition("=")
@@ -69,7 +109,6 @@ def load_config(words: Sequence[str]) -> Config:
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(_message(error)) from error
     assert isinstance(config, Config)
-    check_config(config)
     return config
 
 

@@ -1,13 +1,15 @@
 """pepo train [-m] key=value ...
 
 Trains a model. Run it again with the same run.dir, and it resumes. With -m it runs a sweep, such as
-`pepo train -m method=grpo,pepo seed=0,1,2`. docs/configuration.md lists the keys.
+`pepo train -m method=grpo,pepo seed=0,1,2` or `pepo train -m sweep=main_qwen3_4b`.
+docs/configuration.md lists the keys.
 """
 
 from dataclasses import asdict
 
 from pepo_launch.compose import load_config
 from pepo_launch.console import show_messages
+from pepo_launch.sweep import run_sweep
 from pepo_rl.data.sources import check_sources
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.settings_diff import decisive, digest
@@ -19,6 +21,8 @@ def main(argv: list[str]) -> int:
         print(__doc__)
         return 0
     show_messages()
+    if flags := {"-m", "--multirun"} & set(argv):
+        return run_sweep([word for word in argv if word not in flags])
     config = load_config(argv)
     check_sources(config.data)
     config.run.dir = (

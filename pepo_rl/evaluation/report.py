@@ -1,0 +1,102 @@
+"""One row per group of seeds: its scores, and their difference from its baseline's."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pepo_rl.errors import UserError
+from pepo_rl.evaluation.grouping import Methods, SeedGroup, group_runs
+from pepo_rl.evaluation.intervals import Difference, Spread, difference, spread
+from pepo_rl.evaluation.published import MEAN, UNTRAINED
+from pepo_rl.evaluation.results import LeftOut, Result
+
+Choice = tuple[str, str]  # a key, and its value as typed
+
+
+@dataclass(frozen=True)
+class Row:
+    settings: dict[str, Any]  # those that differ between rows
+    seeds: list[int]
+    runs: list[str]
+    scores: dict[str, Spread]
+    baseline: str | None  # the key=value by which the row it is compared with differs
+    differences: dict[str, Difference]
+
+
+@dataclass(frozen=True)
+class Report:
+    keys: list[str]
+    sets: list[str]  # their mean is last
+    rows: list[Row]
+    left_out: list[LeftOut]
+
+
+def build_report(
+    results: Sequence[Result], left_out: Sequence[LeftOut], methods: Methods, baseline: Choice | None = None
+) -> Report:
+    """With no `baseline`, a row is compared with GRPO's or, for a single-stream method, with SPO's."""
+    keys, groups, repeats = group_runs(results, methods)
+    if baseline and not any(_has(group, baseline) for group in groups):
+        raise UserError(f"--baseline: no finished run has {'='.join(baseline)}")
+    rows = []
+    for group in groups:
+        single_stream = group.settings.get("advantage.name") == "tracker"
+        choice = baseline or ("method", "spo" if single_stream else "grpo")
+        other = _baseline(group, groups, keys, choice)
+        names = group.results[0].scores
+        rows.append(
+            Row(
+                settings={key: group.settings[key] for key in keys if key in group.settings},
+                seeds=[result.settings["seed"] for result in group.results],
+                runs=[result.path for result in group.results],
+                scores={name: spread(_values(group, name)) for name in names},
+                baseline="=".join(choice) if other else None,
+                differences={n: difference(_values(group, n), _values(other, n)) for n in names}
+                if other
+                else {},
+            )
+        )
+    sets = dict.fromkeys(name for row in rows for name in row.scores if name != MEAN)
+    return Report(keys, [*sets, MEAN], rows, [*left_out, *repeats])
+
+
+def _baseline(
+    group: SeedGroup, groups: Sequence[SeedGroup], keys: Sequence[str], choice: Choice
+) -> SeedGroup | None:
+    """The group with this choice that is otherwise the same; between methods, but for the rule's keys."""
+    key, value = choice
+    free = {key}
+    if key == "method":
+        free |= {other for other in keys if other.startswith("credit.")}
+        free |= {"run.steps", "command"} if value == UNTRAINED else set()
+    candidates = [
+        other
+        for other in groups
+        if _has(other, choice)
+        and not (key == "method" and other.chosen.get("credit.name"))  # the method with its own rule
+        and other.results[0].scores.keys() == group.results[0].scores.keys()
+        and _agree(group, other, set(keys) - free)
+    ]
+    if len(candidates) > 1:
+        candidates = [other for other in candidates if _agree(group, other, set(keys) - {key})]
+    return candidates[0] if len(candidates) == 1 and candidates[0] is not group else None
+
+
+def _agree(one: SeedGroup, other: SeedGroup, keys: set[str]) -> bool:
+    shared = keys & one.chosen.keys() & other.chosen.keys()
+    return all(one.chosen[k] == other.chosen[k] or one.settings[k] == other.settings[k] for k in shared)
+
+
+def _has(group: SeedGroup, choice: Choice) -> bool:
+    key, typed = choice
+    if key not in group.settings:
+        return False
+    try:
+        return group.settings[key] in (typed, json.loads(typed))
+    except ValueError:
+        return group.settings[key] == typed
+
+
+def _values(group: SeedGroup, name: str) -> list[float]:
+    return [result.scores[name] for result in group.results]

@@ -1,0 +1,127 @@
+"""A report as Markdown, CSV, LaTeX or JSON. In each, text from users stays text."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable
+from dataclasses import asdict, astuple
+from typing import Any
+
+from pepo_rl.evaluation.published import MEAN
+from pepo_rl.evaluation.report import Report, Row
+from pepo_rl.terminal import printable
+
+_LEGEND = (
+    "Final scores in percent: mean ± sample standard deviation over seeds. Intervals are Welch's, at 95%."
+)
+# An underscore inside a word is no markup, and a colon or a dot is only in what would become a link.
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|~&$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
+_LATEX = str.maketrans(
+    {char: f"\\{char}" for char in "&%$#_{}"}
+    | {char: f"{{{char}}}" for char in "[]*"}  # `\\` would read these at the start of the next row
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$"}
+)
+
+
+def as_markdown(report: Report) -> str:
+    def escaped(text: str) -> str:
+        return _MARKDOWN.sub(r"\\\g<0>", _line(text))
+
+    lines = []
+    if report.rows:
+        rows = _cells(report, escaped)
+        widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
+        rows.insert(1, ["-" * width for width in widths])
+        lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
+        lines += ["", _LEGEND, ""]
+    if report.left_out:
+        lines += ["Left out:", "", *(f"- run {escaped(f'{r.path}: {r.reason}')}" for r in report.left_out)]
+    return "\n".join(lines).rstrip()
+
+
+def as_latex(report: Report) -> str:
+    def escaped(text: str) -> str:
+        return _line(text).translate(_LATEX)
+
+    header, *rows = _cells(report, escaped, plus_minus=r"$\pm$")
+    columns = "l" * len(report.keys) + "r" * (len(header) - len(report.keys))
+    head, *body = (" & ".join(row) + r" \\" for row in (header, *rows))
+    lines = [
+        rf"\begin{{tabular}}{{{columns}}}",
+        r"\hline",
+        head,
+        r"\hline",
+        *body,
+        r"\hline",
+        r"\end{tabular}",
+    ]
+    notes = [_LEGEND, *(f"Left out: {run.path}: {run.reason}" for run in report.left_out)]
+    return "\n".join(lines + [f"% {_line(note)}" for note in notes])
+
+
+def as_csv(report: Report) -> str:
+    figures = ("mean", "sd", "difference", "difference_low", "difference_high")
+    header = [*report.keys, "runs", "baseline", *(f"{name}_{f}" for name in report.sets for f in figures)]
+    rows: list[list[Any]] = [[*header, "status"]]
+    for row in report.rows:
+        cells = [*(row.settings.get(key, "") for key in report.keys), len(row.runs), row.baseline or ""]
+        for name in report.sets:
+            values = [
+                v for part in (row.scores, row.differences) if name in part for v in astuple(part[name])
+            ]
+            cells += ["" if v is None else round(v, 6) for v in values] + [""] * (len(figures) - len(values))
+        rows.append([*cells, "finished"])
+    rows += [[*[""] * len(header), f"left out: {run.path}: {run.reason}"] for run in report.left_out]
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([map(_spreadsheet_cell, row) for row in rows])
+    return text.getvalue().rstrip("\n")
+
+
+def as_json(report: Report) -> str:
+    return json.dumps(asdict(report), indent=2, default=str)
+
+
+FORMATS = {"md": as_markdown, "csv": as_csv, "latex": as_latex, "json": as_json}
+
+
+def _cells(report: Report, escaped: Callable[[str], str], plus_minus: str = "±") -> list[list[str]]:
+    sets = report.sets if len(report.sets) > 2 else report.sets[:1]  # the mean of one set says nothing more
+    compared = any(row.baseline for row in report.rows)
+    rows = [[*map(escaped, [*report.keys, "runs", *sets, *["difference"] * compared])]]
+    for row in report.rows:
+        settings = [escaped(_text(row.settings.get(key, ""))) for key in report.keys]
+        scores = [_score(row, name, plus_minus) for name in sets]
+        rows.append([*settings, str(len(row.runs)), *scores, *[_difference(row, escaped)] * compared])
+    return rows
+
+
+def _score(row: Row, name: str, plus_minus: str) -> str:
+    if (score := row.scores.get(name)) is None:
+        return ""
+    return f"{score.mean:.2f}" + ("" if score.sd is None else f" {plus_minus} {score.sd:.2f}")
+
+
+def _difference(row: Row, escaped: Callable[[str], str]) -> str:
+    if row.baseline is None:
+        return ""
+    gap = row.differences[MEAN]
+    interval = "" if gap.low is None else f" ({gap.low:+.2f}, {gap.high:+.2f})"
+    return f"{gap.mean:+.2f}{interval} vs {escaped(row.baseline.removeprefix('method='))}"
+
+
+def _spreadsheet_cell(value: Any) -> Any:
+    if type(value) in (int, float):
+        return value
+    text = _line(_text(value))
+    # A spreadsheet runs a cell that starts so, and in some locales starts a cell at each semicolon.
+    return re.sub(r"(^|;)(?=[\s\"]*[=+@-])", r"\1'", text)
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _line(text: str) -> str:
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")

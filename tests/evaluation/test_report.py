@@ -1,0 +1,176 @@
+import csv
+import io
+import json
+import re
+from dataclasses import asdict
+from functools import cache
+from html import unescape
+from pathlib import Path
+
+import pytest
+import yaml
+from markdown_it import MarkdownIt
+from scipy import stats
+
+from pepo_launch.cli import main
+from pepo_launch.compose import load_config
+from pepo_rl.evaluation.published import BENCHMARKS, UNTRAINED, papers_scores
+
+PAPER = json.loads(Path(__file__).with_name("paper_results.json").read_text())["rows"]
+
+
+@cache
+def composed(words):
+    return load_config(words.split())
+
+
+@pytest.fixture
+def save(tmp_path):
+    """Writes the files of a run that ended with these scores, in percent."""
+
+    def run(words, seed, scores, status="finished", data="d", name=None, **data_settings):
+        folder = tmp_path / (name or f"run-{len(list(tmp_path.iterdir())):02}")
+        (folder / "eval").mkdir(parents=True)
+        settings = asdict(composed(words)) | {"seed": seed}
+        settings["data"] |= data_settings
+        settings["run"]["dir"] = str(folder)
+        fingerprints = {
+            "data": data,
+            "model": settings["model"]["path"],
+            "credit": settings["credit"]["name"],
+        }
+        (folder / "run.json").write_text(
+            json.dumps({"format": 1, "status": status, "fingerprints": fingerprints})
+        )
+        (folder / "config.yaml").write_text(yaml.safe_dump(settings))
+        lines = [
+            {"step": step, "name": name, "accuracy": share * value / 100}
+            for step, share in ((0, 0.5), (settings["run"]["steps"], 1))
+            for name, value in (scores if isinstance(scores, dict) else {"set": scores}).items()
+        ]
+        (folder / "eval" / "scores.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+        return folder
+
+    return run
+
+
+@pytest.fixture
+def report(tmp_path, capsys):
+    def command(*words, form="json"):
+        assert main(["report", str(tmp_path), "--format", form, *words]) == 0
+        text = capsys.readouterr().out
+        return json.loads(text) if form == "json" else text
+
+    return command
+
+
+def test_the_papers_runs_give_its_printed_cells(save, report):
+    for row in PAPER:
+        for seed, scores in enumerate(row["runs"]):
+            save(f"model.path={row['model']} method={row['method']}", seed, scores)
+    made = report()
+    assert made["keys"] == ["model.path", "method"]
+    rows = {tuple(row["settings"].values()): row for row in made["rows"]}
+    for row in PAPER:
+        scores = {name.lower(): cell for name, cell in rows[row["model"], row["method"]]["scores"].items()}
+        assert scores == {name: pytest.approx(cell, abs=0.02) for name, cell in row["printed"].items()}
+        quoted = {name.lower(): v for name, v in papers_scores("paper", row["model"], row["method"]).items()}
+        assert quoted == {name: cell["mean"] for name, cell in row["printed"].items()}
+
+    assert {key: row["baseline"] for key, row in rows.items() if row["baseline"]} == {
+        ("Qwen3-1.7B", "pepo"): "method=grpo",
+        ("Qwen3-1.7B", "top_proximal"): "method=grpo",
+        ("Qwen3-4B", "pespo"): "method=spo",
+    }
+    grpo, pepo = ([sum(run.values()) / 4 for run in PAPER[i]["runs"]] for i in (0, 2))
+    low, high = stats.ttest_ind(pepo, grpo, equal_var=False).confidence_interval()
+    expected = {"mean": (low + high) / 2, "low": low, "high": high}
+    assert rows["Qwen3-1.7B", "pepo"]["differences"]["Mean"] == pytest.approx(expected)
+    assert (
+        "21.74 ± 1.06 | 22.43 ± 0.67" in (text := report(form="md")) and f"({low:+.2f}, {high:+.2f})" in text
+    )
+    assert r"21.74 $\pm$ 1.06 & " in report(form="latex")
+    table = list(csv.DictReader(io.StringIO(report(form="csv"))))
+    assert float(table[1]["Mean_difference_low"]) == pytest.approx(low, abs=1e-5)
+
+
+@pytest.mark.parametrize("model", ["Qwen3-1.7B", "Qwen3-4B", "Llama-3.2-3B-Instruct"])
+def test_the_quoted_untrained_scores_give_their_quoted_mean(model):
+    scores = papers_scores("paper", model, UNTRAINED)
+    assert sum(scores[name] for name in BENCHMARKS) / 4 == pytest.approx(scores["Mean"], abs=0.02)
+
+
+def test_unfinished_damaged_and_repeated_runs_are_marked_and_not_mixed_in(save, report):
+    save("", 0, 10)
+    save("", 1, 20)
+    save("", 1, 90, name="twin")
+    save("", 2, 90, status="running", name="live")
+    (save("", 3, 90, name="torn") / "config.yaml").write_text("[")
+    made = report()
+    assert [row["scores"]["set"]["mean"] for row in made["rows"]] == [15]
+    assert {Path(run["path"]).name for run in made["left_out"]} == {"twin", "live", "torn"}
+    assert all("not finished: running" in report(form=form) for form in ("md", "csv", "latex"))
+
+
+@pytest.mark.parametrize(
+    "words, data, key",
+    [
+        ("learner.lr=1e-3", "d", "learner.lr"),
+        ("advantage=rloo", "d", "advantage.name"),
+        ("run.steps=7", "d", "run.steps"),
+        ("eval.temperature=0.5", "d", "eval.temperature"),
+        ("", "edited", "data.fingerprint"),
+    ],
+)
+def test_a_second_difference_is_shown_and_prevents_the_comparison(save, report, words, data, key):
+    save("method=grpo", 0, 10)
+    save(words, 0, 20, data=data)
+    made = report()
+    assert made["keys"] == ["method", key]
+    assert not any(row["baseline"] for row in made["rows"])
+
+
+def test_a_setting_that_changes_no_result_splits_only_runs_of_one_seed(save, report):
+    save("learner.zero_stage=1", 0, 10)
+    save("learner.zero_stage=2", 1, 20)
+    assert report()["keys"] == ["method"]
+    save("learner.zero_stage=2", 0, 30)
+    assert [row["scores"]["set"]["mean"] for row in report()["rows"]] == [10, 25]
+
+
+def test_baselines(save, report, tmp_path, capsys):
+    custom = "credit=custom credit.function=a.py:f credit.args.x=1"
+    for words, score in [("method=grpo", 10), ("credit.window=51", 12), ("", 15), (custom, 19)]:
+        save(words, 0, score)
+
+    def gaps(*words):
+        return sorted(row["differences"]["set"]["mean"] for row in report(*words)["rows"] if row["baseline"])
+
+    assert gaps() == pytest.approx([2, 5, 9])
+    assert gaps("--baseline", "credit.window=101") == pytest.approx([-3])
+    assert main(["report", str(tmp_path), "--baseline", "spo"]) == 2
+    assert main(["report", str(tmp_path / "absent")]) == 2
+    assert re.search("no finished run has method=spo.*absent is not a folder", capsys.readouterr().err, re.S)
+
+
+def test_text_from_users_stays_text(save, report):
+    texts = [
+        "=1+1;@A1",
+        r"a|b *c* _d_ `e` <img src=x> [f](g) &amp; \input{h} 5% $i$ #~^",
+        "two\nlines \x1b[31m",
+    ]
+    for text in texts:
+        save("", 0, 10, instruction=text)
+    save("", 0, 10, status="failed", name="<b>\nx")
+    shown = {*texts[:2], r"two\nlines \x1b[31m"}
+    outputs = {form: report(form=form) for form in ("md", "csv", "latex")}
+    assert not any("\x1b" in text for text in outputs.values())
+
+    page = MarkdownIt().enable(["table", "strikethrough"]).render(outputs["md"])
+    assert {unescape(cell) for cell in re.findall("<td>([^<]*)</td>", page)} >= shown and "<b>" not in page
+    assert "'=1+1;'@A1" in [row["data.instruction"] for row in csv.DictReader(io.StringIO(outputs["csv"]))]
+    body, comments = outputs["latex"].split("\\end{tabular}\n")
+    assert r"\textbackslash{}input\{h\} 5\% \$i\$ \#\textasciitilde{}\textasciicircum{}" in body
+    assert {len(re.findall(r"(?<!\\)&", line)) for line in body.splitlines() if line.endswith(r"\\")} == {3}
+    assert all(line.startswith("%") for line in comments.splitlines())
+    assert {row["settings"]["data.instruction"] for row in report()["rows"]} == set(texts)

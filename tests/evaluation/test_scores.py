@@ -1,0 +1,31 @@
+from itertools import combinations
+from statistics import fmean
+from types import SimpleNamespace
+
+import pytest
+
+from pepo_rl.evaluation.scores import pass_at_k, summarise
+
+
+def score(*problems):
+    groups = [
+        [SimpleNamespace(score=s, finish_reason="stop", status="ok") for s in group] for group in problems
+    ]
+    return summarise("set", groups, [{}] * len(groups))
+
+
+def test_one_success_in_eight_is_a_certain_pass_at_8():
+    assert score([0, 0, 0, 1, 0, 0, 0, 0]).pass_at == {"1": 0.125, "2": 0.25, "4": 0.5, "8": 1.0}
+
+
+@pytest.mark.parametrize("correct", range(7))
+def test_pass_at_k_is_the_share_of_subsets_with_a_success(correct):
+    for k in range(1, 7):
+        subsets = combinations([1] * correct + [0] * (6 - correct), k)
+        assert pass_at_k(6, correct, k) == pytest.approx(fmean(map(any, subsets)))
+
+
+def test_error_bars_count_problems_not_samples():
+    once, often = (score(*([s] * samples for s in (1, 0, 0, 0))) for samples in (1, 16))
+    assert once.standard_error == often.standard_error == 0.25
+    assert score([1, 0]).standard_error is None

@@ -1,0 +1,156 @@
+"""Memory and disk in bytes, estimated from the settings and the model's config alone.
+
+Every prompt and response is taken at its longest. `benchmarks/memory.py` compares these with real peaks.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pepo_rl.config import Config
+from pepo_rl.model.architecture import head_size
+from pepo_rl.model.head import BUDGET_BYTES
+
+GIB = 2**30
+PROCESS_OVERHEAD = GIB  # an allowance: on a GPU the CUDA context and workspaces, on a CPU the libraries
+_REDUCE_BUCKET = 50_000_000  # elements, as in learner/zero.py
+_SAVED_PER_TOKEN = 16  # an id, three floats and some text, compressed
+
+
+@dataclass(frozen=True)
+class LearnerMemory:
+    """Of one rank."""
+
+    weights: int
+    optimizer: int  # master weights and both moments
+    gradients: int
+    activations: int  # with all else that lasts only for one micro-batch
+    update: int  # what lasts only for an optimizer update, when the activations are gone
+    offloaded: int  # in main memory
+    asleep: int  # what stays on a shared GPU during the engine's turn
+
+    @property
+    def peak(self) -> int:
+        return self.weights + self.optimizer + self.gradients + max(self.activations, self.update)
+
+
+@dataclass(frozen=True)
+class EngineMemory:
+    """Of one device."""
+
+    weights: int
+    cache: int
+    scratch: int  # logits, and a prompt's activations
+    sequences: int  # of the greatest length, that the cache has room for
+
+    @property
+    def peak(self) -> int:
+        return self.weights + self.cache + self.scratch
+
+
+@dataclass(frozen=True)
+class Disk:
+    checkpoints: int
+    model: int
+    rollouts: int
+
+    @property
+    def total(self) -> int:
+        return self.checkpoints + self.model + self.rollouts
+
+
+class Footprint:
+    def __init__(self, config: Config, model: Any) -> None:
+        """`config` has every `auto` decided, and `model` is a transformers config."""
+        self._config, self._model = config, model
+        self._width = 2 if config.model.dtype == "bf16" else 4
+        hidden, inner, layers = model.hidden_size, model.intermediate_size, model.num_hidden_layers
+        self._query, self._key = (
+            n * head_size(model) for n in (model.num_attention_heads, model.num_key_value_heads)
+        )
+        sides = (
+            2 * [self._query] + 2 * [self._key] + 3 * [inner]
+        )  # of a layer's matrices; the other is `hidden`
+        self._embedding = model.vocab_size * hidden
+        embeddings = self._embedding * (1 if model.tie_word_embeddings else 2)
+        self.parameters: int = embeddings + layers * hidden * (sum(sides) + 2) + hidden
+        self._adapters = layers * config.learner.lora_rank * (sum(sides) + len(sides) * hidden)
+        self.trainable: int = self._adapters or self.parameters
+        self.longest = config.data.max_prompt_tokens + config.rollout.max_new_tokens
+
+    @property
+    def row_tokens(self) -> int:
+        """Of the largest micro-batch."""
+        rollout, learner = self._config.rollout, self._config.learner
+        groups = -(-rollout.prompts_per_step // learner.updates_per_step)
+        update = groups * (self._config.data.max_prompt_tokens + rollout.group_size * rollout.max_new_tokens)
+        return max(self.longest, min(learner.max_tokens_per_micro_batch, update))
+
+    def learner(self) -> LearnerMemory:
+        settings, width = self._config.learner, self._width
+        stage, ranks = settings.zero_stage, settings.workers or 1
+        share = 4 * self.trainable // ranks  # one fp32 copy of this rank's partition
+        weights = width * (self.parameters + self._adapters) // (ranks if stage == 3 else 1)
+        weights += width * self.parameters if self._config.loss.kl else 0
+        # Stage 1 keeps whole gradients, and in bf16 their fp32 sums beside them.
+        gradients = self.trainable * (4 if width == 4 else 6) if stage == 1 else share
+        optimizer, update, offloaded = 3 * share, share, 0
+        if settings.offload_optimizer:
+            optimizer, update, offloaded = 0, 0, 4 * share
+            gradients = gradients if stage == 1 else 0
+        moves_state = stage > 1 and not settings.lora_rank
+        asleep = weights + (0 if moves_state else optimizer) + (0 if stage == 2 else gradients)
+        return LearnerMemory(weights, optimizer, gradients, self._activations(), update, offloaded, asleep)
+
+    def _activations(self) -> int:
+        model, settings, tokens, width = self._model, self._config.learner, self.row_tokens, self._width
+        normed_heads = self._query + self._key if model.model_type == "qwen3" else 0
+        layer = (
+            4 * model.hidden_size
+            + 4 * model.intermediate_size
+            + 2 * self._query
+            + 2 * self._key
+            + normed_heads
+        )
+        if settings.activation_checkpointing:
+            kept = model.num_hidden_layers * model.hidden_size + layer
+        else:
+            kept = model.num_hidden_layers * layer
+        logits = min(BUDGET_BYTES, width * tokens * model.vocab_size)
+        head_gradient = 0 if self._adapters else width * self._embedding
+        layer_gradient = width * tokens * 2 * model.intermediate_size
+        bucket = 4 * min(_REDUCE_BUCKET, self.trainable)
+        return width * tokens * kept + max(logits + head_gradient, layer_gradient) + bucket
+
+    def engine(self, gpu: int | None) -> EngineMemory:
+        """`gpu` is the device's whole memory, or None on a CPU."""
+        rollout, model, width = self._config.rollout, self._model, self._width
+        weights = width * self.parameters // rollout.tensor_parallel
+        sequence = width * 2 * model.num_hidden_layers * self._key * self.longest // rollout.tensor_parallel
+        prompt = (
+            width * self._config.data.max_prompt_tokens * 4 * (model.hidden_size + model.intermediate_size)
+        )
+        per_row = 3 * 4 * model.vocab_size  # the logits, and the sampler's copies
+        if gpu is None:
+            room = rollout.cpu_cache_gib * GIB
+        else:
+            assert rollout.gpu_memory is not None
+            free = rollout.gpu_memory * gpu - weights
+            room = free - prompt - per_row * rollout.max_sequences if rollout.engine == "vllm" else 0.8 * free
+        sequences = max(0, int(room // sequence))
+        if (
+            rollout.engine == "vllm"
+        ):  # it takes all of its share, and shorter responses fit in greater numbers
+            return EngineMemory(
+                weights, max(int(room), sequence), prompt + per_row * rollout.max_sequences, sequences
+            )
+        slots = max(1, min(rollout.max_sequences, sequences))
+        return EngineMemory(weights, slots * sequence, prompt + per_row * slots, sequences)
+
+    def disk(self) -> Disk:
+        rollout, run, checkpoint = self._config.rollout, self._config.run, self._config.checkpoint
+        saves = (run.steps // checkpoint.every if checkpoint.every else 0) + checkpoint.final
+        # The oldest goes only once the new one is whole.
+        at_once = min(checkpoint.keep + 1, run.steps, run.steps if checkpoint.minutes else saves)
+        saved_steps = run.steps // run.save_rollouts_every if run.save_rollouts_every else 0
+        tokens = saved_steps * rollout.prompts_per_step * rollout.group_size * rollout.max_new_tokens
+        return Disk(at_once * 12 * self.trainable, self._width * self.parameters, _SAVED_PER_TOKEN * tokens)
