@@ -48,9 +48,9 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         lambda value: 0 < value <= 1,
         "advantage.forgetting credit.fraction rollout.top_p rollout.gpu_memory eval.top_p",
     ),
-    # vLLM silently raises a lower temperature to 0.01, which the learner would not follow.
-    ("at least 0.01", lambda value: value >= 0.01, "rollout.temperature"),
-    ("0, or at least 0.01", lambda value: value == 0 or value >= 0.01, "eval.temperature"),
+    # vLLM refuses a higher temperature, and silently raises a lower one, which the learner would not follow.
+    ("from 0.01 to 2", lambda value: 0.01 <= value <= 2, "rollout.temperature"),
+    ("0, or from 0.01 to 2", lambda value: value == 0 or 0.01 <= value <= 2, "eval.temperature"),
     ("above 1", lambda value: value > 1, "loss.dual_clip"),
     ("a finite number", math.isfinite, "credit.success_threshold loss.entropy_bonus"),
     ("a positive odd number", lambda value: value > 0 and value % 2 == 1, "credit.window"),

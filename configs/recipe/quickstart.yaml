@@ -3,24 +3,25 @@
 recipe: quickstart
 data:
   holdout: 128
+  instruction: ""  # reasoning and a box would not fit in 48 tokens
 reward:
   last_number: true
 rollout:
   prompts_per_step: 8
   max_new_tokens: 48
-  temperature: 1.0
+  temperature: 0.7
   top_p: 1.0
   max_sequences: 128
 learner:
   zero_stage: 1
-  lr: 2.0e-5
+  lr: 3.0e-5
   warmup_updates: 0
   updates_per_step: 1
   max_tokens_per_micro_batch: 2048
 eval:
-  every: 10
+  every: 6
   temperature: 0
 run:
-  steps: 20
+  steps: 12
 checkpoint:
   final: false

@@ -1,5 +1,7 @@
 """From rewards to one advantage A per rollout."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from pepo_rl.records import Floats
@@ -21,7 +23,11 @@ def leave_one_out(rewards: Floats) -> Floats:
     return centred(rewards) * len(rewards) / max(len(rewards) - 1, 1)
 
 
-GROUP_ADVANTAGES = {"group": standardised, "dr_grpo": centred, "rloo": leave_one_out}
+GROUP_ADVANTAGES: dict[str, Callable[[Floats], Floats]] = {
+    "group": standardised,
+    "dr_grpo": centred,
+    "rloo": leave_one_out,
+}
 
 
 def length_penalty(length: int, max_length: int, buffer: int) -> float:

@@ -55,6 +55,8 @@ def claimed(folder: RunFolder) -> Iterator[None]:
 
 def check_resumable(folder: RunFolder, config: Config, fingerprints: Mapping[str, str] | None = None) -> None:
     """Refuses to go on with a run whose result the new settings, or changed inputs, would alter."""
+    if folder.run_file.exists() and "evaluation_of" in folder.facts():
+        raise UserError(f"run.dir: {folder.path} holds an evaluation; name a new or empty folder")
     done = len(folder.metrics())
     if not done:
         return

@@ -43,4 +43,4 @@ class Creditor:
         if self._single_stream:
             return list(self._single_stream.visit(groups)[:, None])
         advantage = GROUP_ADVANTAGES[self._config.advantage.name]
-        return [advantage(np.array([rollout.reward for rollout in group.rollouts])) for group in groups]  # type: ignore[operator]
+        return [advantage(np.array([rollout.reward for rollout in group.rollouts])) for group in groups]

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pepo_rl.errors import RunError
 from pepo_workers.specs import Bucket, Link
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -39,7 +40,9 @@ class Channel:
         self._wire = device if link.backend == "nccl" else torch.device("cpu")
         self._group: Any
         if link.backend == "nccl":
-            self._group = dist.ProcessGroupNCCL(store, rank, link.size, TIMEOUT)
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = TIMEOUT
+            self._group = dist.ProcessGroupNCCL(store, rank, link.size, options)
         else:
             self._group = dist.ProcessGroupGloo(store, rank, link.size, TIMEOUT)
         self._sums: list[Tensor] = []
@@ -81,6 +84,16 @@ class Channel:
         size = sum(math.prod(shape) for _, shape in bucket)
         flat = torch.empty(size, dtype=DTYPES[self._link.dtype], device=self._wire)
         return flat, self._group.broadcast(flat, 0)
+
+
+def verify(link: Link, sent: Sequence[int], received: Sequence[Sequence[Sequence[int]]]) -> None:
+    """`received` holds checksums by engine, then by device."""
+    names = [name for bucket in link.buckets for name, _ in bucket]
+    for engine, devices in enumerate(received):
+        for checksums in devices:
+            for name, ours, theirs in zip(names, sent, checksums, strict=True):
+                if ours != theirs:
+                    raise RunError(f"the weight sync gave engine {engine} a corrupt {name}")
 
 
 def _checksum(tensor: Tensor) -> Tensor:

@@ -7,6 +7,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+# By default malloc hands each large tensor's pages back to the kernel, and faults them in again for the next.
+_MALLOC = ("hugetlb=1", "mmap_max=0", "arena_max=1", f"trim_threshold={1 << 34}")
+CPU_WORKER = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in _MALLOC)}
+
 _LONGEST_TEMP_PATH = 20  # Ray adds about 70 characters, and a socket's path holds 107
 
 

@@ -23,11 +23,13 @@ class InlineWorker:
 
     def call(self, method: str, *args: Any) -> Future[Any]:
         future: Future[Any] = Future()
+        if method == "start":  # a failure is raised here, as starting the next worker would only delay it
+            self._start(*args)
+            future.set_result(None)
+            return future
         try:
-            future.set_result(self._start(*args) if method == "start" else self.shell.run(method, *args))
+            future.set_result(self.shell.run(method, *args))
         except (UserError, RunError) as error:
-            if method == "start":  # starting the next worker would only delay the message
-                raise
             future.set_exception(error)
         return future
 

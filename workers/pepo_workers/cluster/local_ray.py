@@ -12,7 +12,13 @@ from typing import Any
 import psutil
 
 from pepo_rl.errors import RunError, UserError
-from pepo_workers.cluster.environment import environment, redirect_output, scratch_folder, worker_environment
+from pepo_workers.cluster.environment import (
+    CPU_WORKER,
+    environment,
+    redirect_output,
+    scratch_folder,
+    worker_environment,
+)
 from pepo_workers.cluster.workers import Role, Shell
 from pepo_workers.placement import Placement, count_gpus
 
@@ -88,6 +94,8 @@ class RayCluster:
             "HF_HUB_OFFLINE": "1",  # the driver has fetched all that is needed
             "OMP_NUM_THREADS": str(placement.engine_threads if is_engine else placement.learner_threads),
         }
+        if placement.device == "cpu":
+            variables |= CPU_WORKER
         options: dict[str, Any] = {"num_cpus": 0, "runtime_env": {"env_vars": variables}}
         if is_engine:
             options["max_concurrency"] = 2  # one call is always a waiting poll

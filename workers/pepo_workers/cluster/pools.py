@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 
 from pepo_rl.config import Config
-from pepo_rl.errors import RunError
 from pepo_workers.cluster.engine_pool import EnginePool
 from pepo_workers.cluster.inline import inline_cluster
 from pepo_workers.cluster.learner_pool import LearnerPool
@@ -13,6 +12,7 @@ from pepo_workers.cluster.local_ray import local_ray
 from pepo_workers.cluster.workers import Cluster, Role, results
 from pepo_workers.placement import Placement
 from pepo_workers.specs import EngineSpec, LearnerSpec, Link
+from pepo_workers.transfer import verify
 
 
 class WorkerPools:
@@ -59,12 +59,7 @@ class WorkerPools:
             return
         replies = results(self.engines.call("receive", version) + self.learners.call("send"))
         engines = len(self.engines.workers)
-        names = [name for bucket in self._link.buckets for name, _ in bucket]
-        for engine, devices in enumerate(replies[:engines]):
-            for received in devices:
-                pairs = zip(names, replies[engines], received, strict=True)
-                if wrong := [name for name, ours, theirs in pairs if ours != theirs]:
-                    raise RunError(f"the sync of version {version} gave engine {engine} a corrupt {wrong[0]}")
+        verify(self._link, sent=replies[engines], received=replies[:engines])
 
 
 def open_cluster(config: Config, placement: Placement) -> AbstractContextManager[Cluster]:

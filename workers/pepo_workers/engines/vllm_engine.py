@@ -59,7 +59,7 @@ class VllmEngine:
                 self.llm.add_request(f"{request.key}/{sample}", prompt, params, priority=1)
 
     def step(self) -> list[Finished]:
-        outputs, self._held = self._held or self.llm.step(), []
+        outputs, self._held = self._held or self._advance(), []
         finished = []
         for output in outputs:
             key, sample = map(int, output.request_id.split("/"))
@@ -78,7 +78,7 @@ class VllmEngine:
         prompt = {"prompt_token_ids": [*prompt_ids.tolist(), *response_ids.tolist()]}
         self.llm.add_request(_PROBE, prompt, self._params(max_tokens=1, temperature=0, prompt_logprobs=0))
         while True:
-            outputs = {output.request_id: output for output in self.llm.step()}
+            outputs = {output.request_id: output for output in self._advance()}
             probe = outputs.pop(_PROBE, None)
             self._held += outputs.values()
             if probe:
@@ -101,6 +101,11 @@ class VllmEngine:
 
     def close(self) -> None:
         self.llm.engine_core.shutdown()
+
+    def _advance(self) -> list[Any]:
+        if not self.llm.has_unfinished_requests():  # stepping on would wait for ever
+            raise RunError("vLLM lost a request")
+        return self.llm.step()
 
     def _reload(self, method: str, *args: Any) -> Any:
         result = self.llm.collective_rpc(method, args=args)
@@ -149,6 +154,9 @@ def _arguments(spec: EngineSpec) -> dict[str, Any]:
         return arguments | {"gpu_memory_utilization": spec.gpu_memory, "enable_sleep_mode": spec.sleeps}
     return arguments | {
         "enforce_eager": True,
+        # After a partial prefill vLLM rewinds a seeded request's generator, which a CPU's cannot do.
+        "enable_chunked_prefill": False,
+        "max_num_batched_tokens": max(spec.max_length + 1, spec.max_sequences, 2048),
         "kv_cache_memory_bytes": int(spec.cpu_cache_gib * 2**30),
         "block_size": 32,  # a group shares only whole blocks of its prompt, and the default holds 128 tokens
     }

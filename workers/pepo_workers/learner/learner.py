@@ -31,6 +31,7 @@ class Learner:
         settings, dtype = spec.config.learner, spec.config.model.dtype
         self._device = torch.device("cuda", 0) if spec.device == "cuda" else torch.device("cpu")
         os.environ["LOCAL_RANK"] = "0"  # each learner sees only its own device
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False  # the head sums over tokens
         join_ranks(spec.store, spec.rank, spec.ranks, self._device)
         self.policy = load_policy(
             spec.path,

@@ -50,8 +50,8 @@ class Zero:
             config=_settings(config, dtype, device),
             dist_init_required=False,
         )
-        # Stage 1 in bf16 cannot move its state, and LoRA's is too small to be worth moving.
-        self._moves_state = config.zero_stage > 1 and not (config.offload_optimizer or config.lora_rank)
+        # Only stage 2 can move the state of torch's AdamW in bf16, and LoRA's is not worth moving.
+        self._moves_state = config.zero_stage == 2 and not (config.offload_optimizer or config.lora_rank)
 
     def step(self, denominator: float, lr: float) -> float | None:
         """Returns the gradient's norm before clipping; None where it was not finite, and nothing changed."""

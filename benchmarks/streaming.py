@@ -1,0 +1,78 @@
+"""Streaming against waiting, with each pool on cores or a GPU of its own, and long-tailed lengths."""
+
+import time
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+
+from pepo_launch.compose import load_config
+from pepo_rl.algorithm.rules import CreditRule
+from pepo_rl.rewards.pool import RewardPool
+from pepo_rl.runs.clock import Clock
+from pepo_rl.step.creditor import Creditor
+from pepo_rl.step.generation import Generator
+from pepo_rl.step.sampler import Sampler
+from pepo_rl.step.updates import Updates
+from pepo_workers.cluster.pools import open_pools
+from pepo_workers.inputs import load_inputs, settle
+from tests.tiny import save_tiny
+
+STEPS = 2
+
+
+def parity(response: str, problem: Any) -> float:
+    return float(sum(response.encode()) % 2)
+
+
+def streaming_gain(scratch: Path) -> dict[str, Any]:
+    """A random model stops with the same chance at every token, so its lengths are geometric."""
+    shape = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "initializer_range": 0.02}
+    words = [
+        f"model.path={save_tiny(scratch / 'random', **shape, tied=False)}",
+        "data.eval=null",
+        "data.system_prompt=null",
+        "reward=custom",
+        f"reward.function={__file__}:parity",
+        "cluster.share_devices=false",
+        "rollout.engine=transformers",
+        "rollout.prompts_per_step=16",
+        "rollout.group_size=4",
+        "rollout.max_new_tokens=640",
+        "rollout.temperature=1",
+        "learner.lr=0",
+    ]
+    inputs = load_inputs(*settle(load_config(words), trains=True))
+    seconds, lengths = defaultdict(list), []
+    torch.set_num_threads(1)
+    with (
+        RewardPool(inputs.config.reward) as rewards,
+        open_pools(inputs.config, inputs.placement, inputs.engine_spec, scratch / "logs") as pools,
+    ):
+        generator = Generator(pools.engines, rewards, inputs.model.decode)
+        # Each step is repeated under every setting, on the same rollouts. The very first warms up.
+        cases = [(s, u, stream) for s in range(1, STEPS + 1) for u in (1, 8) for stream in (False, True)]
+        for step, updates_per_step, stream in [cases[1], *cases]:
+            config = replace(
+                inputs.config, learner=replace(inputs.config.learner, updates_per_step=updates_per_step)
+            )
+            credit, began = Creditor(config, CreditRule(config.credit), None), time.perf_counter()
+            updates = Updates(config, pools.learners, Clock(), lambda row, tokens: 0.0, step)
+            for groups in Sampler(config, inputs.corpus.draw, generator, Clock(), stream=stream).groups(step):
+                updates.feed(credit(groups))
+            pools.sync(step)
+            seconds[updates_per_step, stream].append(time.perf_counter() - began)
+            lengths += [len(rollout.response_ids) for group in updates.groups for rollout in group.rollouts]
+    result: dict[str, Any] = {"length_median": float(np.median(lengths)), "length_max": max(lengths)}
+    for count in (1, 8):
+        waiting, streaming = (fmean(seconds[count, stream][-STEPS:]) for stream in (False, True))
+        result[f"{count}_updates"] = {
+            "waiting": waiting,
+            "streaming": streaming,
+            "saved": 1 - streaming / waiting,
+        }
+    return result

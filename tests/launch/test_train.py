@@ -1,0 +1,60 @@
+import pytest
+
+from pepo_launch.cli import main
+from pepo_launch.compose import load_config
+from tests.tiny import save_tiny
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("credit.window=100", "credit.window must be a positive odd number, not 100"),
+        ("learner.lrr=1", "no key learner.lrr; did you mean learner.lr?"),
+        ("method=ppo", "no method 'ppo'; choose from entropy_adv, grpo"),
+        ("data.train=nowhere.jsonl", "nowhere.jsonl"),
+        ("rollout.group_size=0", "rollout.group_size must be at least 1, not 0"),
+        ("rollout.top_p=1.5", "rollout.top_p must be above 0 and at most 1, not 1.5"),
+        ("rollout.temperature=0", "rollout.temperature must be from 0.01 to 2"),
+        ("learner.lr=nan", "learner.lr"),
+        ("run.steps=many", "run.steps"),
+        ("run.steps", "write key=value"),
+        ("rollout.group_size=1", "single-stream method"),
+        ("method=spo rollout.group_size=4", "rollout.group_size must be 1"),
+        ("learner.updates_per_step=5", "each update needs a whole group"),
+        ("reward=math", "reward.function"),
+        ("credit.function=my.py:rule", "credit=custom"),
+        ("credit=custom credit.function=my.py:rule", "there is no file my.py"),
+        ("loss.importance_cap=2", "loss.anchor=learner"),
+        ("model.path=./nowhere", "model.path: there is no folder ./nowhere"),
+        ("rollout.max_new_tokens=2000", "do not fit in the model's 1024 positions"),
+        ("run.max_staleness=1 cluster.share_devices=true", "take turns"),
+        ("learner.workers=2", "cluster.mode=inline"),
+    ],
+)
+def test_a_mistake_is_one_message_before_anything_starts(tiny_run, tmp_path, capsys, words, cause):
+    assert main(["train", *tiny_run(tmp_path / "run", *words.split())]) == 2
+    [message] = capsys.readouterr().err.splitlines()
+    assert message.startswith("pepo: ") and cause in message
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_architecture_that_packing_cannot_serve_is_refused(train, tmp_path, capsys):
+    path = save_tiny(tmp_path / "model", "gemma2")
+    train(f"model.path={path}", status=2)
+    assert "'gemma2'" in capsys.readouterr().err
+
+
+def test_prompts_that_are_too_long_are_counted_and_left_out(train, capsys):
+    from tests.reference import saved_rows
+
+    run = train("data.max_prompt_tokens=25", "data.instruction=''")
+    assert "data.max_prompt_tokens" in capsys.readouterr().err
+    assert all(len(row["prompt_ids"]) <= 25 for row in saved_rows(run, 1))
+
+
+@pytest.mark.parametrize(
+    "text", ["données.csv", "Data (1).csv", "~/a.csv", r"Put it in \boxed{}, please.", "a=b"]
+)
+def test_values_that_hydra_would_reject_arrive_as_typed(text):
+    config = load_config([f"data.instruction={text}", f"run.dir={text}"])
+    assert config.data.instruction == config.run.dir == text

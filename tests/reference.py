@@ -1,0 +1,188 @@
+"""The method again, slowly, in float64 and plain torch. It shares no code with the product."""
+
+import math
+import statistics
+
+import numpy as np
+import pyarrow.parquet as pq
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from tests.tiny import plain_scores
+
+
+def proximal_e(entropies, window, tau=1.0):
+    half = window // 2
+    padded = np.pad(np.asarray(entropies, dtype=np.float64), half, mode="reflect")
+    return np.array([1 / np.exp((padded[t : t + window] - h) / tau).sum() for t, h in enumerate(entropies)])
+
+
+def proximal_c(entropies, window, tau=1.0):
+    e = proximal_e(entropies, window, tau)
+    return len(e) * e / e.sum()
+
+
+def group_advantages(rewards):
+    if len(set(rewards)) == 1:
+        return [0.0] * len(rewards)
+    return [(r - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-6) for r in rewards]
+
+
+def token_advantages(method, rows, advantages, window):
+    entropies = [np.array(row["entropies"]) for row in rows]
+    if method in ("top_entropy", "spo_top_entropy", "top_proximal"):
+        scores = [proximal_e(h, window) for h in entropies] if method == "top_proximal" else entropies
+        threshold = np.percentile(np.concatenate(scores), 80)
+        return [a * (s >= threshold) for a, s in zip(advantages, scores, strict=True)]
+    result = []
+    for row, a, h in zip(rows, advantages, entropies, strict=True):
+        if method == "pepo_all" or (method in ("pepo", "pespo") and row["score"] > 0):
+            result.append(a * proximal_c(h, window))
+        elif method in ("entropy_adv", "spo_entropy_adv"):
+            result.append(np.array([a + min(0.4 * value, abs(a) / 2) for value in h]))
+        else:
+            result.append(np.full(len(h), a))
+    return result
+
+
+def saved_rows(folder, step):
+    return pq.read_table(folder.rollouts_file(step)).to_pylist()
+
+
+def saved_tensors(checkpoint, kind):
+    """`kind` is weights, exp_avg or exp_avg_sq."""
+    return {k: v for path in checkpoint.glob(f"{kind}-*.safetensors") for k, v in load_file(path).items()}
+
+
+def load(path):
+    return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).eval()
+
+
+def relative_error(ours, reference):
+    assert ours.keys() == reference.keys()
+    error = sum(float((ours[k].double() - reference[k].double()).square().sum()) for k in reference)
+    return math.sqrt(error / sum(float(v.double().square().sum()) for v in reference.values()))
+
+
+def plain_loss(model, rows, loss, temperature, max_length, start=None, initial=None):
+    """One update's loss, a response at a time. `loss` is the run's `loss` settings as a dict."""
+    rows = [row for row in rows if not (loss["drop_truncated"] and row["finish_reason"] == "length")]
+    low, high = (3e-4, 4e-4) if loss["objective"] == "gspo" else (0.2, 0.28)
+    low, high = loss["clip_low"] or low, loss["clip_high"] or high
+    total = 0
+    for row in rows:
+        ids = row["prompt_ids"], row["response_ids"]
+        logprobs, entropies = plain_scores(model, *ids, temperature, temperature)
+        advantages = torch.tensor(row["token_advantages"], dtype=torch.float64)
+        old = engine = torch.tensor(row["logprobs"], dtype=torch.float64)
+        if loss["anchor"] == "learner":
+            old = plain_scores(start, *ids, temperature)[0].detach()
+        ratio = (logprobs - old).exp()
+        if loss["objective"] == "gspo":
+            ratio = (logprobs - old).mean().exp().detach() * logprobs.exp() / logprobs.exp().detach()
+        gain = torch.minimum(ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
+        if loss["dual_clip"]:
+            gain = torch.where(advantages < 0, torch.maximum(gain, loss["dual_clip"] * advantages), gain)
+        if loss["objective"] == "cispo":
+            gain = ratio.detach().clamp(max=1 + high) * advantages * logprobs
+        if loss["importance_cap"]:
+            gain = gain * (old - engine).exp().clamp(max=loss["importance_cap"])
+        if loss["kl"]:
+            difference = plain_scores(initial, *ids, temperature)[0].detach() - logprobs
+            gain = gain - loss["kl"] * (difference.exp() - difference - 1)
+        gain = gain + loss["entropy_bonus"] * entropies
+        total = total - (gain.mean() if loss["denominator"] == "responses" else gain.sum())
+    counts = {
+        "tokens": sum(len(row["response_ids"]) for row in rows),
+        "responses": len(rows),
+        "max_length": len(rows) * max_length,
+    }
+    return total / counts[loss["denominator"]]
+
+
+class Replay:
+    """Plain AdamW over a run's saved rollouts. `versions[n]` holds the weights after step n."""
+
+    def __init__(self, folder):
+        settings = folder.settings()
+        learner, loss, rollout = settings["learner"], settings["loss"], settings["rollout"]
+        self.model, initial, start = (load(settings["model"]["path"]) for _ in range(3))
+        adamw = torch.optim.AdamW(
+            self.model.parameters(),
+            betas=learner["betas"],
+            eps=learner["eps"],
+            weight_decay=learner["weight_decay"],
+        )
+        self.versions, self.grad_norms, self.losses, applied = [self._weights()], [], [], 0
+        for step in range(1, len(folder.metrics()) + 1):
+            rows, norms, losses = saved_rows(folder, step), [], []
+            start.load_state_dict(self.model.state_dict())
+            for update in range(1, learner["updates_per_step"] + 1):
+                members = [row for row in rows if row["update"] == update]
+                counted = [
+                    r for r in members if not (loss["drop_truncated"] and r["finish_reason"] == "length")
+                ]
+                if not any(
+                    loss["kl"] or loss["entropy_bonus"] or any(r["token_advantages"]) for r in counted
+                ):
+                    losses.append(0.0)
+                    continue
+                adamw.zero_grad()
+                value = plain_loss(
+                    self.model,
+                    members,
+                    loss,
+                    rollout["temperature"],
+                    rollout["max_new_tokens"],
+                    start,
+                    initial,
+                )
+                value.backward()
+                losses.append(value.item())
+                norms.append(
+                    float(torch.nn.utils.clip_grad_norm_(self.model.parameters(), learner["max_grad_norm"]))
+                )
+                applied += 1
+                adamw.param_groups[0]["lr"] = learner["lr"] * min(
+                    1, applied / (learner["warmup_updates"] or 1)
+                )
+                adamw.step()
+            self.grad_norms.append(statistics.mean(norms) if norms else None)
+            self.losses.append(statistics.mean(losses))
+            self.versions.append(self._weights())
+        self.momentum = {name: adamw.state[p].get("exp_avg") for name, p in self.model.named_parameters()}
+
+    def _weights(self):
+        return {name: p.detach().clone() for name, p in self.model.named_parameters()}
+
+    def at(self, version):
+        self.model.load_state_dict(self.versions[version], strict=False)
+        return self.model
+
+
+def assert_matches_plain_torch(folder):
+    """AdamW's first moment is linear in the gradients, so it shows the scale that the weights would hide."""
+    replay, metrics = Replay(folder), folder.metrics()
+    last = folder.checkpoints / f"step-{len(metrics):06d}"
+    assert relative_error(saved_tensors(last, "exp_avg"), replay.momentum) < 1e-3
+    for line, norm, loss in zip(metrics, replay.grad_norms, replay.losses, strict=True):
+        assert line["grad_norm"] == norm or math.isclose(line["grad_norm"], norm, rel_tol=1e-3)
+        assert math.isclose(line["loss"], loss, rel_tol=1e-3, abs_tol=1e-5)
+    first = replay.versions[0]
+    moved = {
+        name: value - first[name] for name, value in load(folder.model).state_dict().items() if name in first
+    }
+    assert relative_error(moved, {name: replay.versions[-1][name] - first[name] for name in first}) < 1e-3
+    return replay
+
+
+@torch.no_grad()
+def sampling_error(model, rows, temperature, entropy_temperature=1.0):
+    """The largest difference of any saved logprob, and of any saved entropy, from the model's own."""
+    worst = np.zeros(2)
+    for row in rows:
+        plain = plain_scores(model, row["prompt_ids"], row["response_ids"], temperature, entropy_temperature)
+        errors = np.abs(np.array([row["logprobs"], row["entropies"]]) - torch.stack(plain).numpy())
+        worst = np.maximum(worst, errors.max(1))
+    return worst

@@ -1,0 +1,156 @@
+"""Whole runs on Ray, started as a user starts them."""
+
+import ipaddress
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+
+from pepo_rl.runs.folder import RunFolder
+from pepo_workers.cluster.local_ray import ray_environment
+from tests.reference import Replay, assert_matches_plain_torch, sampling_error, saved_rows
+
+pytestmark = pytest.mark.slow
+
+
+class Job:
+    """A `pepo train` in a session of its own, with a record of its processes and their sockets."""
+
+    def __init__(self, words, folder):
+        self.folder, self._output = RunFolder(folder / "run"), folder / "output.txt"
+        self.processes, self.listening, self.peers, self.homes = set(), set(), set(), {}
+        temp = folder / ("t" * 150)
+        temp.mkdir()
+        with self._output.open("w") as output:
+            self.driver = psutil.Popen(
+                [sys.executable, "-m", "pepo_launch", "train", *words],
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                env=os.environ | {"TMPDIR": str(temp)},
+                start_new_session=True,
+                preexec_fn=lambda: signal.signal(
+                    signal.SIGINT, signal.SIG_DFL
+                ),  # a background job ignores it
+            )
+
+    @property
+    def output(self):
+        return self._output.read_text()
+
+    def watch(self, until=lambda: False):
+        while self.driver.poll() is None and not until():
+            for process in [self.driver, *self.driver.children(recursive=True)]:
+                with suppress(psutil.Error):
+                    if process != self.driver:
+                        self.processes.add(process)
+                    if process.name() == "gcs_server" and (home := process.environ().get("HOME")):
+                        self.homes.setdefault(home, os.listdir(home))
+                    for socket in process.net_connections("inet"):
+                        self.listening |= {socket.laddr.ip} if socket.status == "LISTEN" else set()
+                        self.peers |= {socket.raddr.ip} if socket.raddr else set()
+            time.sleep(1.5)
+        return self.driver.poll()
+
+    def survivors(self):
+        _, alive = psutil.wait_procs(self.processes, timeout=5)
+        return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+
+
+@contextmanager
+def started(tiny_run, folder, *extra):
+    job = Job(tiny_run(folder / "run", "cluster.mode=ray", *extra), folder)
+    try:
+        yield job
+    finally:
+        for process in [job.driver, *job.processes]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def on_cpus_or(gpus):
+    import torch
+
+    if 0 < torch.cuda.device_count() < gpus:
+        pytest.skip(f"needs {gpus} GPUs, or none")
+
+
+@pytest.fixture(scope="module")
+def full_job(tiny_run, tmp_path_factory):
+    on_cpus_or(4)
+    settings = ["rollout.engine=vllm", "rollout.workers=2", "learner.workers=2", "learner.zero_stage=3"]
+    settings += [
+        "run.steps=2",
+        "rollout.top_p=0.6",
+        "data.eval=auto",
+        "learner.max_tokens_per_micro_batch=150",
+    ]
+    with started(tiny_run, tmp_path_factory.mktemp("ray"), *settings, "cluster.share_devices=false") as job:
+        assert job.watch() == 0, job.output
+        yield job
+
+
+@pytest.mark.vllm
+class TestTwoEnginesAndTwoLearnersUnderZero3:
+    def test_saved_logprobs_and_entropies_are_those_of_plain_transformers(self, full_job):
+        assert sampling_error(Replay(full_job.folder).at(0), saved_rows(full_job.folder, 1), 0.9).max() < 1e-3
+
+    def test_the_gradient_is_that_of_a_plain_unpacked_calculation(self, full_job):
+        assert_matches_plain_torch(full_job.folder)
+
+    def test_step_2_samples_from_the_updated_weights_and_not_the_old(self, full_job):
+        replay, rows = Replay(full_job.folder), saved_rows(full_job.folder, 2)
+        assert sampling_error(replay.at(1), rows, 0.9)[0] < 1e-3
+        assert all(sampling_error(replay.at(0), [row], 0.9)[0] > 0.01 for row in rows)
+        assert {row["policy_version"] for row in rows} == {1}
+
+    def test_it_keeps_to_loopback(self, full_job):
+        addresses = [ipaddress.ip_address(ip) for ip in full_job.listening | full_job.peers]
+        assert full_job.listening and all(
+            (getattr(a, "ipv4_mapped", None) or a).is_loopback for a in addresses
+        )
+        [(home, files)] = full_job.homes.items()
+        assert "ray_bootstrap_config.yaml" in files and not os.path.exists(home)
+
+    def test_chatter_goes_to_the_logs_and_no_process_is_left(self, full_job):
+        assert "INFO" not in full_job.output and "WARNING" not in full_job.output
+        assert all("vllm" in (full_job.folder.logs / f"engine-{i}.log").read_text().lower() for i in (0, 1))
+        assert len(full_job.processes) > 6 and not full_job.survivors()
+
+
+@pytest.mark.vllm
+def test_a_tensor_parallel_engine_running_ahead_and_then_ctrl_c(tiny_run, tmp_path):
+    on_cpus_or(3)
+    settings = ["rollout.engine=vllm", "rollout.tensor_parallel=2", "run.max_staleness=1", "run.steps=1000"]
+    with started(tiny_run, tmp_path, *settings, "checkpoint.every=0", "rollout.group_size=4") as job:
+        assert job.watch(until=lambda: len(job.folder.metrics()) >= 3) is None, job.output
+        os.killpg(job.driver.pid, signal.SIGINT)
+        assert job.driver.wait(60) == 130 and "Traceback" not in job.output
+        assert not job.survivors()
+    assert job.folder.facts()["status"] == "unfinished"
+    assert sampling_error(Replay(job.folder).at(0), saved_rows(job.folder, 1), 0.9).max() < 1e-3
+    metrics = job.folder.metrics()
+    assert max(line["logprob_mismatch"] for line in metrics) < 1e-4
+    assert max(line["staleness"] for line in metrics) == 1
+
+
+def test_a_killed_engine_is_named(tiny_run, tmp_path):
+    with started(tiny_run, tmp_path, "run.steps=1000", "checkpoint.every=0") as job:
+        assert job.watch(until=lambda: len(job.folder.metrics()) >= 2) is None, job.output
+        log = job.folder.logs / "engine-0.log"
+        [engine] = [p for p in job.processes if p.is_running() and log.samefile(f"/proc/{p.pid}/fd/1")]
+        engine.kill()
+        assert job.driver.wait(60) == 1
+        assert "pepo: engine 0 failed" in job.output and "Traceback" not in job.output
+        assert not job.survivors()
+
+
+def test_rays_settings_keep_it_from_calling_out(tmp_path):
+    variables = ray_environment(tmp_path)
+    assert (tmp_path / "home" / "ray_bootstrap_config.yaml").read_text().strip() == "{}"
+    assert variables["HOME"] == str(tmp_path / "home") and variables["RAY_AUTH_MODE"] == "token"
+    assert variables["RAY_USAGE_STATS_ENABLED"] == variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"

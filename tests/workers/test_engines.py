@@ -1,0 +1,268 @@
+"""One suite for every engine, each in a process of its own."""
+
+import itertools
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+from pepo_rl.errors import RunError
+from pepo_rl.model_files import ModelFiles
+from pepo_rl.records import Request, Sampling
+from pepo_workers.specs import EngineSpec, Link
+from pepo_workers.transfer import Channel, plan_buckets
+from tests.processes import ProcessWorker
+from tests.reference import load, sampling_error
+from tests.tiny import END, EOS, plain_scores, save_tiny, tiny_model
+
+pytestmark = pytest.mark.slow
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+PROMPT = np.random.default_rng(0).integers(0, 256, 150, dtype=np.int32)  # several cache blocks
+ODD_DEFAULTS = {
+    "do_sample": True,
+    "temperature": 0.1,
+    "top_k": 2,
+    "repetition_penalty": 5.0,
+    "max_new_tokens": 3,
+}
+SHAPE = {"num_attention_heads": 2, "num_key_value_heads": 1}  # vLLM's Qwen2 derives the head size
+_keys = itertools.count()
+
+
+class Bench:
+    """An engine, stepped by the test, with the plain model that it should agree with."""
+
+    def __init__(self, worker, kind, architecture, tied, folder):
+        self.worker, self.architecture, self.tied, self.version = worker, architecture, tied, 0
+        path = Path(save_tiny(folder / "model", architecture, tied=tied, **SHAPE))
+        (path / "generation_config.json").write_text(json.dumps(ODD_DEFAULTS | {"eos_token_id": [EOS, END]}))
+        self.model, stop_ids = load(path), ModelFiles(path).stop_ids
+        spec = EngineSpec(kind, str(path), "fp32", DEVICE, stop_ids, 200, 0.8, 24, 1, 0.3, 0.05, sleeps=True)
+        worker.call(_start, spec).result()
+        # One tensor per bucket, so that q, k and v arrive apart.
+        buckets = plan_buckets(((n, tuple(p.shape)) for n, p in self.model.named_parameters()), "fp32", 1)
+        link = Link(str(folder / "link"), 2, "gloo", "fp32", buckets)
+        joined = worker.call(_do, "connect", link, 1)
+        self.channel = Channel(link, 0, torch.device("cpu"))
+        joined.result()
+
+    def do(self, method, *args):
+        return self.worker.call(_do, method, *args).result()
+
+    def submit(self, prompt, seeds, sampling):
+        self.do("submit", [Request(key := next(_keys), prompt, tuple(seeds), sampling)])
+        return key
+
+    def drain(self):
+        return dict(self.worker.call(_drain).result())
+
+    def generate(self, prompt, seeds, sampling):
+        key = self.submit(prompt, seeds, sampling)
+        return self.drain()[key]
+
+    def sync(self):
+        """To a model in which every tensor differs."""
+        self.version += 1
+        self.model = tiny_model(self.architecture, tied=self.tied, seed=self.version, **SHAPE)
+        for parameter in self.model.parameters():
+            parameter.data += 0.05 * torch.randn_like(parameter)
+        received = self.worker.call(_do, "receive", self.version)
+        self.channel.send([parameter.detach()] for parameter in self.model.parameters())
+        assert received.result() == [self.channel.checksums()]
+
+    def error(self, prompt, completions, temperature):
+        rows = [vars(completion) | {"prompt_ids": prompt} for completion in completions]
+        return sampling_error(self.model, rows, temperature or 1.0, 0.8).max()
+
+
+_engine = None
+
+
+def _start(_, spec):
+    global _engine
+    from pepo_workers.engines.protocol import start_engine
+
+    _engine = start_engine(spec)
+
+
+def _do(_, method, *args):
+    value = getattr(_engine, method)
+    return value(*args) if callable(value) else value
+
+
+def _drain(_):
+    finished = []
+    for _ in range(2000):
+        if not _engine.busy:
+            return finished
+        finished += _engine.step()
+    raise AssertionError("the engine is making no progress")
+
+
+def _pretend_triton_has_a_cpu_backend(_):
+    """vLLM then picks its second model runner, whose kernels Triton's interpreter runs."""
+    from types import SimpleNamespace
+
+    from triton.backends import backends
+
+    backends["cpu"] = SimpleNamespace(driver=SimpleNamespace(is_active=lambda: False))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def loopback():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        yield
+
+
+@pytest.fixture(scope="module")
+def worker(tmp_path_factory):
+    worker = ProcessWorker("engine", 0, tmp_path_factory.mktemp("logs"))
+    yield worker
+    worker.end()
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param((kind, *model), id=f"{kind}-{model[0]}", marks=[pytest.mark.vllm] * (kind == "vllm"))
+        for kind in ("transformers", "vllm")
+        for model in (("qwen3", True), ("qwen2", False))
+    ],
+)
+def bench(request, worker, tmp_path_factory):
+    bench = Bench(worker, *request.param, tmp_path_factory.mktemp("bench"))
+    yield bench
+    bench.do("close")
+
+
+def test_logprobs_and_entropies_are_exact_under_any_sampler_in_one_batch(bench):
+    samplers = [Sampling(10, t, 0.6) for t in (0.6, 1.0, 1.3)] + [
+        Sampling(10, 0.0),
+        Sampling(10, 1.0, top_k=5),
+    ]
+    prompts = [PROMPT[: 150 - 29 * i] for i in range(5)]
+    keys = [
+        bench.submit(prompt, range(8), sampling) for prompt, sampling in zip(prompts, samplers, strict=True)
+    ]
+    finished = bench.drain()
+    for key, prompt, sampling in zip(keys, prompts, samplers, strict=True):
+        assert len(finished[key]) == 8 and bench.error(prompt, finished[key], sampling.temperature) < 1e-3
+
+
+@pytest.mark.parametrize(("top_p", "top_k"), [(1.0, 0), (0.6, 0), (1.0, 6)])
+def test_tokens_follow_the_samplers_distribution_whatever_the_models_defaults(bench, top_p, top_k):
+    completions = bench.generate(PROMPT[:4], range(600), Sampling(1, 0.5, top_p, top_k))
+    logits = bench.model(torch.tensor(PROMPT[None, :4])).logits[0, -1].detach()
+    ranked, order = (logits / 0.5).softmax(0).sort(descending=True)
+    kept = top_k or int((ranked.cumsum(0) - ranked < top_p).sum())
+    ranks = order.argsort()[[int(completion.response_ids[0]) for completion in completions]]
+    assert ranks.max() < kept
+    observed = ranks.bincount(minlength=kept).cumsum(0) / 600
+    assert (
+        observed - (ranked[:kept] / ranked[:kept].sum()).cumsum(0)
+    ).abs().max() < 0.08  # Kolmogorov, p = 0.001
+
+
+def test_greedy_decoding_ignores_the_models_defaults(bench):
+    [completion] = bench.generate(PROMPT, [0], Sampling(12, 0.0))
+    ids = torch.tensor([*PROMPT, *completion.response_ids])
+    assert bench.model(ids[None]).logits[0, 149:-1].argmax(1).tolist() == completion.response_ids.tolist()
+    assert len(completion.response_ids) == 12
+
+
+def test_every_declared_stop_id_ends_a_response_and_stays_in_it(bench):
+    completions = bench.generate(PROMPT[:5], range(64), Sampling(40, 2.0))
+    assert {c.response_ids[-1] for c in completions if c.finish_reason == "stop"} == {EOS, END}
+    for completion in completions:
+        assert not {EOS, END} & set(completion.response_ids[:-1].tolist())
+        assert completion.finish_reason == "stop" or len(completion.response_ids) == 40
+
+
+def test_a_seed_decides_a_response_whatever_else_is_in_the_batch(bench):
+    sampling = Sampling(8, 1.3)
+    first = [c.response_ids.tolist() for c in bench.generate(PROMPT, [5, 6, 2**63 - 1], sampling)]
+    for length in range(20):  # more prompt tokens than one step takes
+        bench.submit(np.roll(PROMPT, length + 1), [length], sampling)
+    again = [c.response_ids.tolist() for c in bench.generate(PROMPT, [2**63 - 1, 6, 7], sampling)]
+    assert again[:2] == [first[2], first[1]] and len({tuple(ids) for ids in first + again}) == 4
+
+
+def test_after_a_sync_a_cached_prompt_scores_as_on_a_fresh_engine(bench):
+    before = bench.generate(PROMPT, range(4), Sampling(6, 1.0))
+    bench.do("sleep"), bench.do("wake")
+    bench.generate(PROMPT, range(4), Sampling(6, 1.0))
+    bench.sync()
+    after = bench.generate(PROMPT, range(4), Sampling(6, 1.0))
+    assert bench.error(PROMPT, after, 1.0) < 1e-3 and bench.error(PROMPT, before, 1.0) > 0.1
+    assert {completion.policy_version for completion in after} == {bench.version}
+
+
+def test_a_sync_in_mid_response_keeps_each_tokens_own_numbers(bench):
+    running = bench.submit(PROMPT[:40], range(24), Sampling(12, 0.7))
+    queued = bench.submit(PROMPT[:9], [0], Sampling(4, 0.7))
+    old = bench.model
+    assert bench.do("step") == []
+    bench.sync()
+    probe = bench.do("score", PROMPT[:20], PROMPT[20:30])
+    assert_allclose(probe, plain_scores(bench.model, PROMPT[:20], PROMPT[20:30])[0].detach(), atol=1e-3)
+    finished = bench.drain()
+    assert finished[queued][0].policy_version == bench.version
+    straddling = 0
+    for completion in finished[running]:
+        ours = np.stack([completion.logprobs, completion.entropies])
+        both = [
+            torch.stack(plain_scores(m, PROMPT[:40], completion.response_ids, 0.7, 0.8))
+            for m in (old, bench.model)
+        ]
+        is_old, is_new = (np.abs(plain.detach().numpy() - ours).max(0) < 1e-3 for plain in both)
+        assert is_old[: is_old.sum()].all() and is_new[is_old.sum() :].all()
+        assert completion.policy_version == bench.version - is_old.any()
+        straddling += is_old.any() and is_new.any()
+    assert straddling
+
+
+def test_an_aborted_request_never_finishes(bench):
+    dropped, kept = (bench.submit(PROMPT[:9], range(3), Sampling(6, 1.0)) for _ in range(2))
+    bench.do("step")
+    bench.do("abort", [dropped])
+    finished = bench.drain()
+    assert list(finished) == [kept] and bench.error(PROMPT[:9], finished[kept], 1.0) < 1e-3
+
+
+def test_a_request_that_would_be_cut_short_is_refused(bench):
+    with pytest.raises(ValueError, match="needs 201 tokens"):
+        bench.submit(PROMPT, [0], Sampling(51, 1.0))
+
+
+def test_a_sync_that_misses_a_weight_is_refused(bench):
+    weights = [
+        (name, p.detach()) for name, p in bench.model.named_parameters() if name != "model.norm.weight"
+    ]
+    with pytest.raises(RunError, match=r"model\.norm\.weight"):
+        bench.do("load", weights, bench.version)
+
+
+@pytest.mark.vllm
+@pytest.mark.skipif(DEVICE == "cuda", reason="on a GPU every other test here runs the second model runner")
+def test_vllms_second_model_runner(tmp_path):
+    worker = ProcessWorker("engine", 0, tmp_path, TRITON_INTERPRET="1")
+    try:
+        worker.call(_pretend_triton_has_a_cpu_backend).result()
+        bench = Bench(worker, "vllm", "qwen3", True, tmp_path)
+        assert bench.do("model_runner") == "V2"
+        sampling, prompt = Sampling(2, 0.6, 0.6), PROMPT[:40]
+        keys = {bench.submit(prompt, [1], replace(sampling, temperature=t)): t for t in (0.6, 0.0, 1.3)}
+        for key, completions in bench.drain().items():
+            assert bench.error(prompt, completions, keys.pop(key)) < 1e-3
+        assert not keys
+        bench.sync()
+        [after] = bench.generate(prompt, [1], Sampling(2, 1.0))
+        assert bench.error(prompt, [after], 1.0) < 1e-3 and after.policy_version == 1
+        assert_allclose(bench.do("score", prompt, after.response_ids), after.logprobs, atol=1e-3)
+    finally:
+        worker.end()
