@@ -23,21 +23,19 @@ from pepo_workers.inputs import load_inputs, settle
 from tests.tiny import save_tiny
 
 STEPS = 2
-
-
-def parity(response: str, problem: Any) -> float:
-    return float(sum(response.encode()) % 2)
+REWARD = "def parity(response, problem): return sum(response.encode()) % 2"
 
 
 def streaming_gain(scratch: Path) -> dict[str, Any]:
     """A random model stops with the same chance at every token, so its lengths are geometric."""
     shape = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "initializer_range": 0.02}
+    (scratch / "reward.py").write_text(REWARD)
     words = [
         f"model.path={save_tiny(scratch / 'random', **shape, tied=False)}",
         "data.eval=null",
         "data.system_prompt=null",
         "reward=custom",
-        f"reward.function={__file__}:parity",
+        f"reward.function={scratch / 'reward.py'}:parity",
         "cluster.share_devices=false",
         "rollout.engine=transformers",
         "rollout.prompts_per_step=16",

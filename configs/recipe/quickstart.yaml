@@ -14,14 +14,14 @@ rollout:
   max_sequences: 128
 learner:
   zero_stage: 1
-  lr: 3.0e-5
+  lr: 1.0e-5
   warmup_updates: 0
   updates_per_step: 1
   max_tokens_per_micro_batch: 2048
 eval:
-  every: 6
+  every: 10
   temperature: 0
 run:
-  steps: 12
+  steps: 20
 checkpoint:
   final: false

@@ -17,6 +17,8 @@ class _Handler(logging.Handler):
 
 def show_messages() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     for package in ("pepo_rl", "pepo_workers", "pepo_launch"):
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [_Handler()], False

@@ -14,6 +14,7 @@ _STDIN = "Write a Python program that reads its input from stdin and writes its 
 _ASKS_FOR_A_FORM = re.compile(
     r"""(?i:answer|result)[^.\n]{0,60}\\boxed|\\boxed\W*(\w+\W+){0,5}(?i:answer)"""
     r"""|(["'`]|\b(form|format|with|after)\W+)(Final )?Answer:"""
+    r"""|(?i:answer)[^.\n]{0,60}(####|<answer>)"""
 )
 
 

@@ -20,6 +20,8 @@ _OR_NUMBER = re.compile(
     rf"(?:[\s$,(]|\\[)\]])*or (?:maybe |perhaps |possibly )?(?:\$|\\\()?({_NUMBER})(?![\w\\^])"
 )
 _ANSWER_LINE = re.compile(r"(?:\banswer[*_]{0,2} ?:|^[ *]{0,4}A:(?=.*\Z))[*_\s]*(.*)", re.I | re.MULTILINE)
+_HASHED = re.compile(r"#### *([-$]{0,2}[\d.][^\n#]{0,40})\Z")  # GSM8K's closing line, which verl's prompts ask for
+_TAGGED = re.compile(r"<answer>((?:(?!</?answer>).)*)</answer>", re.DOTALL)
 _WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{3,}")
 
 
@@ -30,11 +32,14 @@ def after_reasoning(response: str, opens_reasoning: bool) -> str | None:
 
 
 def final_answers(text: str, last_number: bool = False) -> list[str]:
-    """The last box, else the last `Answer:` line. There are several where they are offered together."""
+    """The last box, else what is marked as the answer. There are several where they are offered together."""
     if _BOX.search(text):
         return _last_boxes(text)
+    tagged = _TAGGED.findall(text)
+    if len(set(map(str.strip, tagged))) > 1:
+        return [answer.strip() for answer in tagged]
     text = re.sub(r"</?answer>", "\n", text).strip()
-    lines = _ANSWER_LINE.findall(text)
+    lines = _ANSWER_LINE.findall(text) or _HASHED.findall(text) or [answer.strip() for answer in tagged]
     line = lines[-1].strip(" \t\r*_") if lines else ""
     if last_number and (not line or (_WORD.search(line) and re.search(r"\d", line))):
         return re.findall(_NUMBER, text)[-1:]

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -115,3 +116,9 @@ def test_a_users_rule_can_ask_for_the_batch(tmp_path):
 def test_a_bad_rule_is_named(tmp_path, source, message):
     with pytest.raises(UserError, match=message):
         custom(tmp_path, source)([rollout([1, 2])], [1.0])
+
+
+def test_the_manuals_example_rule(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs" / "method.md").read_text()
+    [credit] = custom(tmp_path, manual.partition("# my.py")[2].partition("```")[0], decay=0.5)([rollout([0, 3])], [3.0])
+    assert credit.tolist() == [2, 4]

@@ -20,7 +20,8 @@ def test_each_reward_has_its_wording_and_the_setting_replaces_it():
         (r"Q Put your final answer within \boxed{}.", True),
         (r"Q Use \boxed{} for the answer.", True),
         (r"Find the order. \( \boxed{} \)", False),
-        ('Q Output the final answer after "####".', False),
+        ('Q Output the final answer after "####".', True),
+        ("Q Put the answer in <answer> </answer> tags.", True),
         ("Q Give your answer as a fraction.", False),
     ],
 )

@@ -1,7 +1,9 @@
+import re
+
 import pytest
 
 from pepo_launch.cli import main
-from pepo_launch.compose import load_config
+from pepo_launch.compose import KEYS, load_config
 from tests.tiny import save_tiny
 
 
@@ -58,3 +60,9 @@ def test_prompts_that_are_too_long_are_counted_and_left_out(train, capsys):
 def test_values_that_hydra_would_reject_arrive_as_typed(text):
     config = load_config([f"data.instruction={text}", f"run.dir={text}"])
     assert config.data.instruction == config.run.dir == text
+
+
+def test_help_gives_every_key_a_meaning(capsys):
+    assert main(["train", "--help"]) == 0
+    text = capsys.readouterr().out
+    assert all(re.search(rf"^{re.escape(key)}=.*\n    \S", text, re.MULTILINE) for key in KEYS)

@@ -125,6 +125,12 @@ def test_equivalence(gold, answer, score):
         ("**Answer:**\n\n5", 1),
         ("Answer: 5 or 6", 0),
         ("It is 5", 0),
+        ("2 + 3 = 5\n#### 5", 1),
+        ("#### 5\nThat is the first part.", 0),
+        ("#### 5 or 6", 0),
+        ("<answer> 5 </answer>", 1),
+        ("<answer>3</answer> or <answer>5</answer>", 0),
+        ("<answer>5", 0),
     ],
 )
 def test_only_the_final_answer_counts(response, score):

@@ -110,6 +110,9 @@ def _pretend_triton_has_a_cpu_backend(_):
     from triton.backends import backends
 
     backends["cpu"] = SimpleNamespace(driver=SimpleNamespace(is_active=lambda: False))
+    from vllm.v1.sample.ops import topk_topp_sampler
+
+    topk_topp_sampler.HAS_TRITON = False  # the interpreter cannot run this one kernel, which has a torch twin
 
 
 @pytest.fixture(scope="module", autouse=True)

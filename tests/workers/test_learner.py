@@ -201,7 +201,7 @@ def _offload_and_reload(learner):
     return weights
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [1, 2, 3])
 def test_training_goes_on_after_the_state_has_left_the_device(learners, model, tmp_path, stage):
     groups, ends = make_groups(model), []
     for sleeps in (False, True):

@@ -97,7 +97,7 @@ class Footprint:
         if settings.offload_optimizer:
             optimizer, update, offloaded = 0, 0, 4 * share
             gradients = gradients if stage == 1 else 0
-        moves_state = stage > 1 and not settings.lora_rank
+        moves_state = stage == 2 and not settings.lora_rank
         asleep = weights + (0 if moves_state else optimizer) + (0 if stage == 2 else gradients)
         return LearnerMemory(weights, optimizer, gradients, self._activations(), update, offloaded, asleep)
 

@@ -2,14 +2,17 @@
 
 Trains a model. Run it again with the same run.dir, and it resumes. With -m it runs a sweep, such as
 `pepo train -m method=grpo,pepo seed=0,1,2` or `pepo train -m sweep=main_qwen3_4b`.
-docs/configuration.md lists the keys.
+
+The keys follow, with the paper's values. A recipe changes some of them, and the default recipe is quickstart.
 """
 
 from dataclasses import asdict
 
 from pepo_launch.compose import load_config
 from pepo_launch.console import show_messages
+from pepo_launch.keys import describe_keys
 from pepo_launch.sweep import run_sweep
+from pepo_rl.config import Config
 from pepo_rl.data.sources import check_sources
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.settings_diff import decisive, digest
@@ -18,7 +21,7 @@ from pepo_rl.terminal import printable
 
 def main(argv: list[str]) -> int:
     if {"-h", "--help"} & set(argv):
-        print(__doc__)
+        print(__doc__, *describe_keys(Config()), sep="\n")
         return 0
     show_messages()
     if flags := {"-m", "--multirun"} & set(argv):

@@ -20,6 +20,14 @@ from pepo_workers.specs import EngineSpec, Link
 from pepo_workers.transfer import DTYPES, Channel, Weight
 
 
+class _WeightFirstLinear(torch.nn.Linear):
+    """W · xᵀ in place of x · Wᵀ, which MKL runs up to half again as fast on as few rows as decoding has."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        product = (self.weight @ input.reshape(-1, self.in_features).T).T.contiguous()
+        return (product if self.bias is None else product + self.bias).view(*input.shape[:-1], -1)
+
+
 @dataclass(eq=False)
 class _Response:
     request: Request
@@ -49,6 +57,9 @@ class TransformersEngine:
             spec.path, dtype=DTYPES[spec.dtype], attn_implementation=ATTENTION
         )
         self.model.to(self._device).eval().requires_grad_(False)
+        for module in self.model.modules():
+            if type(module) is torch.nn.Linear and spec.device == "cpu":
+                module.__class__ = _WeightFirstLinear
         warm_up(self._device)
         self._cache = self._allocate()
         self._open: dict[int, list[_Response]] = {}

@@ -158,5 +158,5 @@ def _arguments(spec: EngineSpec) -> dict[str, Any]:
         "enable_chunked_prefill": False,
         "max_num_batched_tokens": max(spec.max_length + 1, spec.max_sequences, 2048),
         "kv_cache_memory_bytes": int(spec.cpu_cache_gib * 2**30),
-        "block_size": 32,  # a group shares only whole blocks of its prompt, and the default holds 128 tokens
+        "block_size": 32,  # the smallest there is: a group shares only whole blocks of its prompt
     }

@@ -5,8 +5,8 @@ import time
 import torch
 
 
-def matrix_peak(device: torch.device, dtype: torch.dtype, repeats: int = 4) -> float:
-    """FLOP/s: the best of a few square products."""
+def matrix_peak(device: torch.device, dtype: torch.dtype, repeats: int = 40) -> float:
+    """FLOP/s: the best of many square products, as the first ones meet a cold device."""
     # Most CPUs emulate bf16, slowly.
     size, dtype = (8192, dtype) if device.type == "cuda" else (1024, torch.float32)
     a, b, product = torch.randn(3, size, size, dtype=dtype, device=device)
