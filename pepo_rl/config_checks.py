@@ -32,9 +32,9 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
     (
         "0 or more",
         lambda value: value >= 0,
-        """seed advantage.first_pass credit.bonus_scale loss.clip_low loss.clip_high loss.kl loss.length_buffer
-        rollout.top_k rollout.refill_rounds learner.lr learner.warmup_updates learner.weight_decay
-        learner.lora_rank eval.every run.max_staleness run.save_rollouts_every
+        """seed advantage.first_pass credit.bonus_scale loss.clip_low loss.clip_high loss.kl
+        loss.length_buffer rollout.top_k rollout.refill_rounds learner.lr learner.warmup_updates
+        learner.weight_decay learner.lora_rank eval.every run.max_staleness run.save_rollouts_every
         checkpoint.every checkpoint.minutes""",
     ),
     (
@@ -78,7 +78,7 @@ def _conflicts(config: Config) -> Iterator[str]:
         if rollout.group_size != 1:
             yield "the tracker takes one rollout per prompt, so rollout.group_size must be 1"
         if rollout.prompts_per_step < 2:
-            yield "the tracker normalises over a step's prompts, so rollout.prompts_per_step must be at least 2"
+            yield "the tracker normalises over a step, so rollout.prompts_per_step must be at least 2"
         if rollout.refill_rounds:
             yield "rollout.refill_rounds replaces groups of equal scores, but the tracker has no groups"
     elif rollout.group_size == 1:
@@ -96,11 +96,11 @@ def _conflicts(config: Config) -> Iterator[str]:
     if credit.name != "custom" and (credit.function or credit.args):
         yield "credit.function and credit.args are used only with credit=custom"
     if loss.importance_cap is not None and loss.anchor != "learner":
-        yield "loss.importance_cap compares the learner's anchor with the engine, so it needs loss.anchor=learner"
+        yield "loss.importance_cap corrects the learner's anchor, so it needs loss.anchor=learner"
     if loss.objective == "cispo" and loss.clip_low is not None:
         yield "loss.objective=cispo has no lower bound, so loss.clip_low would do nothing"
     if loss.length_buffer > rollout.max_new_tokens:
-        yield f"loss.length_buffer ({loss.length_buffer}) exceeds rollout.max_new_tokens ({rollout.max_new_tokens})"
+        yield f"loss.length_buffer ({loss.length_buffer}) exceeds rollout.max_new_tokens"
     if len(learner.betas) != 2 or not all(0 <= beta < 1 for beta in learner.betas):
         yield f"learner.betas must be two numbers from 0 to below 1, not {learner.betas}"
     if learner.lora_alpha is not None and not learner.lora_rank:
@@ -108,6 +108,6 @@ def _conflicts(config: Config) -> Iterator[str]:
     if config.eval.temperature == 0 and (config.eval.samples or 1) > 1:
         yield "eval.samples above 1 would repeat one greedy response; set eval.temperature above 0"
     if config.cluster.mode == "inline" and max(rollout.workers or 1, learner.workers or 1) > 1:
-        yield "cluster.mode=inline runs one engine and one learner; rollout.workers and learner.workers must be 1"
+        yield "cluster.mode=inline runs one of each, so rollout.workers and learner.workers must be 1"
     if config.cluster.mode == "inline" and rollout.tensor_parallel > 1:
         yield "rollout.tensor_parallel above 1 needs cluster.mode=ray"

@@ -65,7 +65,7 @@ class ModelFiles:
 
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:
-        """Every end-of-sequence id that the model declares anywhere. Nothing else is read from its defaults."""
+        """Every end-of-sequence id that the model declares anywhere."""
         declared = [self.config.eos_token_id, self.tokenizer.eos_token_id]
         if (defaults := self.folder / "generation_config.json").is_file():
             try:

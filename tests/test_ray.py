@@ -138,6 +138,16 @@ def test_a_tensor_parallel_engine_running_ahead_and_then_ctrl_c(tiny_run, tmp_pa
     assert max(line["staleness"] for line in metrics) == 1
 
 
+@pytest.mark.vllm
+def test_inline_mode_runs_vllm_with_no_ray(tiny_run, tmp_path):
+    with started(tiny_run, tmp_path, "cluster.mode=inline", "rollout.engine=auto", "run.steps=2") as job:
+        assert job.watch() == 0, job.output
+    assert "Engine: vllm" in job.output and "INFO" not in job.output and "WARNING" not in job.output
+    assert not job.homes
+    replay = assert_matches_plain_torch(job.folder)
+    assert sampling_error(replay.at(1), saved_rows(job.folder, 2), 0.9)[0] < 1e-3
+
+
 def test_a_killed_engine_is_named(tiny_run, tmp_path):
     with started(tiny_run, tmp_path, "run.steps=1000", "checkpoint.every=0") as job:
         assert job.watch(until=lambda: len(job.folder.metrics()) >= 2) is None, job.output

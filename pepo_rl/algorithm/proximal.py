@@ -12,7 +12,7 @@ _SAFE_SPREAD = 600.0  # float64 holds exp(-600) with room to spare
 def proximal_entropy(
     entropies: Tensor, mask: Tensor | None = None, *, window: int = 101, tau: float = 1.0
 ) -> Tensor:
-    """e_t = exp(H_t / τ) / Σ exp(H_k / τ) over the window centred on t, with the response reflected at its ends.
+    """e_t = exp(H_t / τ) / Σ exp(H_k / τ) over the window centred on t, mirrored at the response's ends.
 
     `entropies` is [T] or [B, T]. `mask` marks one contiguous response per row, anywhere in the row; other
     places may hold NaN, and return 0. The result is on the input's device, in fp32 (fp64 for fp64 input),

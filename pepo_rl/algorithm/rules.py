@@ -34,7 +34,8 @@ class CreditRule:
             results = list(self._function(list(rollouts), list(advantages)))
             if len(results) != len(rollouts):
                 raise UserError(
-                    f"the credit rule {self._name} returned {len(results)} results for {len(rollouts)} rollouts"
+                    f"the credit rule {self._name} returned {len(results)} results "
+                    f"for {len(rollouts)} rollouts"
                 )
         else:
             results = [self._function(r, a) for r, a in zip(rollouts, advantages, strict=True)]

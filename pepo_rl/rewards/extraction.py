@@ -20,7 +20,7 @@ _OR_NUMBER = re.compile(
     rf"(?:[\s$,(]|\\[)\]])*or (?:maybe |perhaps |possibly )?(?:\$|\\\()?({_NUMBER})(?![\w\\^])"
 )
 _ANSWER_LINE = re.compile(r"(?:\banswer[*_]{0,2} ?:|^[ *]{0,4}A:(?=.*\Z))[*_\s]*(.*)", re.I | re.MULTILINE)
-_HASHED = re.compile(r"#### *([-$]{0,2}[\d.][^\n#]{0,40})\Z")  # GSM8K's closing line, which verl's prompts ask for
+_HASHED = re.compile(r"#### *([-$]{0,2}[\d.][^\n#]{0,40})\Z")  # GSM8K's closing line
 _TAGGED = re.compile(r"<answer>((?:(?!</?answer>).)*)</answer>", re.DOTALL)
 _WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{3,}")
 

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import logging
 import platform
 import subprocess
 from collections.abc import Iterator, Mapping
@@ -19,6 +20,8 @@ from pepo_rl.errors import UserError
 from pepo_rl.runs.files import discard, remove_leftovers, replacing, write_json
 from pepo_rl.runs.folder import FORMAT, RunFolder
 from pepo_rl.settings_diff import decisive
+
+log = logging.getLogger(__name__)
 
 _PACKAGES = (
     "pepo-rl",
@@ -50,6 +53,10 @@ def claimed(folder: RunFolder) -> Iterator[None]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise UserError(f"run.dir: another run is using {folder.path}") from None
+        except OSError as error:  # as on Lustre mounted without flock
+            log.warning(
+                "%s cannot be locked (%s), so nothing keeps a second run out", folder.path, error.strerror
+            )
         yield
 
 
@@ -86,7 +93,7 @@ def rewind(folder: RunFolder, step: int) -> None:
     """Removes what came after `step`, so that each step appears once."""
     if folder.run_file.exists() and folder.facts()["status"] == "finished" and step < len(folder.metrics()):
         raise UserError(
-            f"{folder.path} finished with no checkpoint of its last step (checkpoint.final), so it cannot go on; "
+            f"{folder.path} finished with no checkpoint of its last step (checkpoint.final); "
             f"start a new run with model.path={folder.model}"
         )
     for path, records in ((folder.metrics_file, folder.metrics()), (folder.scores_file, folder.scores())):

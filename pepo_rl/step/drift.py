@@ -30,6 +30,6 @@ def check_mismatch(mismatch: float, config: Config, step: int) -> None:
     limit = config.run.max_logprob_mismatch or _LIMITS[config.model.dtype]
     if not mismatch <= limit:
         raise RunError(
-            f"step {step}: the engines' logprobs differ from the learners' by {mismatch:.3g} nats per token, above "
-            f"run.max_logprob_mismatch ({limit:g}). The two do not hold the same model, so the run has stopped"
+            f"step {step}: the engines' logprobs differ from the learners' by {mismatch:.3g} nats per "
+            f"token, above run.max_logprob_mismatch ({limit:g}). The two do not hold the same model"
         )

@@ -1,4 +1,4 @@
-"""Draws each step's prompts, keeps the engines as far ahead as allowed, and hands groups on as they finish."""
+"""Draws each step's prompts, keeps the engines as far ahead as allowed, hands groups on as they finish."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -83,7 +83,7 @@ class Sampler:
         return Group(order.prompt, order.group, update_of(order.group, self._config), rollouts)
 
     def _refilled(self, step: int, groups: list[Group]) -> list[Group]:
-        """DAPO's dynamic sampling. A group that is still flat after the last round stays, with no advantage."""
+        """DAPO's dynamic sampling. A group that is still flat after the last round stays."""
         self.discarded = []
         seen = {group.prompt.index for group in groups}
         for refill in range(1, self._config.rollout.refill_rounds + 1):

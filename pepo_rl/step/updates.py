@@ -102,8 +102,8 @@ class Updates:
             return Update(0.0, None, None)
         if not math.isfinite(sums.loss):
             raise RunError(
-                f"step {self._step}, update {len(self.done) + 1}: the loss is {sums.loss}, so it was not applied; "
-                "a lower learner.lr may help"
+                f"step {self._step}, update {len(self.done) + 1}: the loss is {sums.loss}, "
+                "so it was not applied; a lower learner.lr may help"
             )
         if sums.compared_tokens:
             check_mismatch(sums.mismatch / sums.compared_tokens, config, self._step)

@@ -84,7 +84,7 @@ def custom(tmp_path, source, **args):
 
 
 def test_a_users_rule_gets_its_arguments_and_cannot_edit_the_rollout(tmp_path):
-    source = "def rule(rollout, advantage, gain):\n rollout.entropies[:] *= gain\n return advantage * rollout.entropies"
+    source = "def rule(rollout, advantage, gain):\n h = rollout.entropies\n h *= gain\n return advantage * h"
     given = rollout([1.0, 2.0])
     assert custom(tmp_path, source, gain=3)([given], [2.0])[0].tolist() == [6, 12]
     assert given.entropies.tolist() == [1, 2]
@@ -120,5 +120,7 @@ def test_a_bad_rule_is_named(tmp_path, source, message):
 
 def test_the_manuals_example_rule(tmp_path):
     manual = (Path(__file__).parents[2] / "docs" / "method.md").read_text()
-    [credit] = custom(tmp_path, manual.partition("# my.py")[2].partition("```")[0], decay=0.5)([rollout([0, 3])], [3.0])
+    [credit] = custom(tmp_path, manual.partition("# my.py")[2].partition("```")[0], decay=0.5)(
+        [rollout([0, 3])], [3.0]
+    )
     assert credit.tolist() == [2, 4]

@@ -10,9 +10,11 @@ import torch
 
 from pepo_rl.config import Config, LearnerConfig, ModelConfig
 from pepo_rl.errors import RunError
+from pepo_rl.model.packing import Family
 from pepo_rl.records import CreditedGroup, Rollout
 from pepo_rl.runs.clock import Clock
 from pepo_rl.step.batching import micro_batches
+from pepo_rl.step.scoring import learner_logprobs
 from pepo_rl.step.updates import Updates
 from pepo_workers.cluster.learner_pool import LearnerPool
 from pepo_workers.cluster.workers import results
@@ -192,6 +194,19 @@ def test_a_checkpoint_resumes_on_other_ranks_and_stages(learners, model, tmp_pat
         resumed = state(pool, tmp_path, "weights")
     start = saved_tensors(checkpoint, "weights")
     assert relative_error(*({k: v - start[k] for k, v in end.items()} for end in (resumed, expected))) < 1e-3
+
+
+def test_scoring_between_updates_under_zero_3(learners, model, tmp_path):
+    groups = make_groups(model)
+    families = [Family(g.rollouts[0].prompt_ids, tuple(r.response_ids for r in g.rollouts)) for g in groups]
+    with learners(2, zero_stage=3) as pool:
+        for chosen in (families, [Family(families[0].prompt_ids, families[0].responses[:1])]):
+            scores = learner_logprobs(pool, chosen, 0.6, max_tokens=64)
+            assert len(scores) == sum(len(family.responses) for family in chosen)
+            for (f, r), logprobs in scores.items():
+                plain = plain_scores(model, chosen[f].prompt_ids, chosen[f].responses[r], 0.6)[0]
+                np.testing.assert_allclose(logprobs, plain.detach(), atol=1e-4)
+        assert_gradient(pool, model, groups, tmp_path)
 
 
 def _offload_and_reload(learner):

@@ -70,8 +70,8 @@ def load_inputs(config: Config, placement: Placement) -> Inputs:
         and len(corpus.train) < config.rollout.prompts_per_step
     ):
         raise UserError(
-            f"the tracker draws distinct prompts, but rollout.prompts_per_step ({config.rollout.prompts_per_step}) "
-            f"exceeds the {len(corpus.train)} in data.train"
+            f"the tracker draws distinct prompts, but rollout.prompts_per_step "
+            f"({config.rollout.prompts_per_step}) exceeds the {len(corpus.train)} in data.train"
         )
     for note in corpus.notes:
         log.info("%s", note)

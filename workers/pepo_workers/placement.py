@@ -66,7 +66,7 @@ def place(config: Config, gpus: int, cores: int, *, trains: bool = True) -> Plac
     needed = max(engines, learners) if shared else engines * width + learners
     if gpus and needed > gpus:
         raise UserError(
-            f"rollout.workers={engines} with rollout.tensor_parallel={width}, and learner.workers={learners}, "
+            f"rollout.workers={engines} of rollout.tensor_parallel={width} and learner.workers={learners} "
             f"need {needed} GPUs, but {gpus} can be used"
         )
 

@@ -44,7 +44,7 @@ class EnginePool:
         return [worker.call(method, *args) for worker in self.workers]
 
     def close(self) -> None:
-        """Stops what is still being generated, without waiting: after a failure, an engine may never answer."""
+        """Stops what is being generated, without waiting: after a failure, an engine may never answer."""
         with self._lock:
             self._closed, keys = True, list(self._pending)
         if keys:

@@ -34,7 +34,7 @@ class InlineWorker:
         return future
 
     def _start(self, spec: Any) -> None:
-        """Only start-up and the libraries' loggers are redirected, so that a breakpoint keeps its terminal."""
+        """Only start-up and the libraries' loggers are redirected, so a breakpoint keeps its terminal."""
         with _output_to(self._role.log_file):
             self.shell.run("start", spec)
         handler = logging.FileHandler(self._role.log_file)

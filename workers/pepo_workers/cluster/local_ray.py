@@ -1,4 +1,4 @@
-"""A private Ray instance for one job: on loopback, behind a token, contacting nothing, and leaving nothing."""
+"""A private Ray instance for one job: on loopback, behind a token, contacting and leaving nothing."""
 
 import logging
 import secrets
@@ -19,7 +19,7 @@ from pepo_workers.cluster.environment import (
     scratch_folder,
     worker_environment,
 )
-from pepo_workers.cluster.workers import Role, Shell
+from pepo_workers.cluster.workers import Role, Shell, WorkerDied
 from pepo_workers.placement import Placement, count_gpus
 
 _OBJECT_STORE_BYTES = 2 << 30  # only token arrays pass through it
@@ -64,7 +64,7 @@ class RayWorker:
             elif isinstance(cause := getattr(error, "cause", None), UserError | RunError):
                 outcome.set_exception(cause)
             else:
-                outcome.set_exception(self._role.failure(str(error)))
+                outcome.set_exception(WorkerDied(self._role.failure(str(error))))
 
         self._actor.run.remote(method, *args).future().add_done_callback(settle)
         return outcome

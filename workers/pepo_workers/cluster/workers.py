@@ -18,6 +18,11 @@ _MEMORY_ADVICE = {
     "engine": "lower rollout.max_sequences or rollout.gpu_memory",
     "learner": "lower learner.max_tokens_per_micro_batch, or set learner.activation_checkpointing=true",
 }
+_GRACE_SECONDS = 3
+
+
+class WorkerDied(RunError):
+    """Its process is gone."""
 
 
 @dataclass(frozen=True)
@@ -33,10 +38,10 @@ class Role:
     def log_file(self) -> Path:
         return self.logs / f"{self.kind}-{self.index}.log"
 
-    def failure(self, cause: str) -> RunError:
+    def failure(self, cause: str) -> str:
         cause = cause.strip().partition("\n")[0].rstrip(".")
         advice = f"; {_MEMORY_ADVICE[self.kind]}" if "memory" in cause.lower() else ""
-        return RunError(f"{self} failed: {cause}{advice}. Its log is {self.log_file}")
+        return f"{self} failed: {cause}{advice}. Its log is {self.log_file}"
 
 
 class Worker(Protocol):
@@ -69,13 +74,15 @@ class Shell:
         except Exception as error:
             with self._role.log_file.open("a") as log:
                 traceback.print_exc(file=log)
-            raise self._role.failure(f"{type(error).__name__}: {error}") from error
+            raise RunError(self._role.failure(f"{type(error).__name__}: {error}")) from error
 
 
 def results(futures: Sequence[Future[Any]]) -> list[Any]:
-    """Raises at the first failure: the others may be waiting, in a collective, for the one that failed."""
-    done, _ = wait(futures, return_when=FIRST_EXCEPTION)
-    for future in futures:
-        if future in done:
-            future.result()
+    """Raises soon after the first failure: the others may be stuck in a collective with it."""
+    done, waiting = wait(futures, return_when=FIRST_EXCEPTION)
+    if waiting:  # a death breaks its peers' connections, and their errors can arrive before news of it
+        done, _ = wait(futures, _GRACE_SECONDS)
+    errors = [error for future in futures if future in done and (error := future.exception())]
+    if errors:
+        raise next((error for error in errors if isinstance(error, WorkerDied)), errors[0])
     return [future.result() for future in futures]

@@ -28,7 +28,7 @@ class Engine(Protocol):
     def connect(self, link: Link, first_rank: int) -> None: ...
 
     def receive(self, version: int) -> list[list[int]]:
-        """Loads weights from the link, and returns each device's checksums. Running requests go on with them."""
+        """Loads weights from the link, for running requests too. Returns each device's checksums."""
 
     def load(self, weights: Iterable[Weight], version: int) -> None:
         """As `receive`, from a learner in the same process."""

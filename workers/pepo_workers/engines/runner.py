@@ -9,7 +9,7 @@ from pepo_workers.specs import EngineSpec
 
 
 class EngineRunner:
-    """Offers the engine's methods, and `poll`. Each call runs on the engine's thread, between two of its steps."""
+    """Offers the engine's methods, and `poll`. Each call runs on its thread, between two of its steps."""
 
     def __init__(self, spec: EngineSpec) -> None:
         self._thread = ThreadPoolExecutor(1, "engine")

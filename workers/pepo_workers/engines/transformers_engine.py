@@ -147,7 +147,7 @@ class TransformersEngine:
         return torch.zeros(layers, 2, slots, *slot, dtype=self.model.dtype, device=self._device)
 
     def _prefill(self) -> Tensor:
-        """Starts the next response, and with it the siblings that wait behind it, on one pass over the prompt."""
+        """Starts the next response, and the siblings that wait behind it, on one pass over the prompt."""
         first, start = self._waiting[0], len(self._running)
         self._running.append(self._waiting.popleft())
         while self._waiting and len(self._running) < self._cache.shape[2]:
@@ -197,7 +197,7 @@ class TransformersEngine:
             response.finish_reason = "length"
 
     def _release(self, responses: Sequence[_Response]) -> None:
-        """Moves the last response into each freed slot, so that the running ones stay one slice of the cache."""
+        """Moves the last response into each freed slot, so the running ones stay one slice of the cache."""
         for response in responses:
             slot, last = self._running.index(response), self._running.pop()
             if last is not response:

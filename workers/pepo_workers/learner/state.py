@@ -1,4 +1,4 @@
-"""A learner's part of a checkpoint: whole fp32 tensors by name, so that any rank count or ZeRO stage reads it."""
+"""A learner's part of a checkpoint: whole fp32 tensors by name, which any rank count or ZeRO stage reads."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The policy's weights as an engine or a user needs them: whole, under transformers' names, with LoRA merged."""
+"""The policy's weights as others need them: whole, under transformers' names, with LoRA merged."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
