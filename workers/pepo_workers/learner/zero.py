@@ -103,8 +103,8 @@ class Zero:
 
     def close(self) -> None:
         """Lets this process start another run."""
-        self.engine.destroy()
         if dist.is_initialized():  # vLLM's shutdown may have ended the group already
+            self.engine.destroy()
             dist.destroy_process_group()
         deepspeed.comm.comm.cdb = groups._WORLD_GROUP = None
 
