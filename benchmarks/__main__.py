@@ -27,6 +27,7 @@ def main() -> None:
             "transformers": ("work:whole_step", "transformers", data, steps, scratch),
             "trl": ("peer:trl_step", data, steps, scratch),
             "engine": ("engine:engine_costs", data),
+            "sync": ("sync:sync_parts", scratch),
             "streaming": ("streaming:streaming_gain", scratch),
             "credit": ("credit:credit_seconds",),
             "matrix_peak": ("kernels:matrix_peak", device),

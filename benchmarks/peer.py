@@ -35,7 +35,8 @@ def trl_step(data: str, steps: int, scratch: Path) -> dict[str, Any]:
     }
     (scratch / "task.json").write_text(json.dumps(task))
     script = Path(__file__).with_name("peer_trl.py")
-    subprocess.run([_python(), script, scratch], check=True, stdout=sys.stderr)
+    # With -P, kernels.py here does not shadow the package of that name, which transformers looks for.
+    subprocess.run([_python(), "-P", script, scratch], check=True, stdout=sys.stderr)
     return json.loads((scratch / "trl.json").read_text())
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from pepo_rl.config import Config
 
+BUCKET_BYTES = 64 << 20
 Bucket = tuple[tuple[str, tuple[int, ...]], ...]  # names and shapes
 
 
@@ -31,7 +32,6 @@ class LearnerSpec:
     rank: int
     ranks: int
     store: str  # a file through which the ranks meet
-    bucket_bytes: int = 64 << 20
 
 
 @dataclass(frozen=True)

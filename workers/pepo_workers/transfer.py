@@ -51,7 +51,7 @@ class Channel:
         """Each bucket travels while the next is gathered, so at most two are held."""
         travelling = None
         for tensors in buckets:
-            self._sums += map(_checksum, tensors)
+            self._sums += map(checksum, tensors)
             flat = tensors[0].flatten() if len(tensors) == 1 else torch.cat([t.flatten() for t in tensors])
             flat = flat.to(self._wire)
             if travelling:
@@ -71,7 +71,7 @@ class Channel:
                 arriving = self._expect(buckets[place + 1])
             pieces = flat.to(self._device).split([math.prod(shape) for _, shape in bucket])
             for (name, shape), piece in zip(bucket, pieces, strict=True):
-                self._sums.append(_checksum(piece))
+                self._sums.append(checksum(piece))
                 yield name, piece.view(shape)
 
     def checksums(self) -> list[int]:
@@ -96,7 +96,7 @@ def verify(link: Link, sent: Sequence[int], received: Sequence[Sequence[Sequence
                     raise RunError(f"the weight sync gave engine {engine} a corrupt {name}")
 
 
-def _checksum(tensor: Tensor) -> Tensor:
+def checksum(tensor: Tensor) -> Tensor:
     """The wrapping sum of its bits: exact, and the same on any device in any order."""
     bits = torch.int32 if tensor.element_size() == 4 else torch.int16
     return tensor.view(bits).sum(dtype=bits)

@@ -19,7 +19,7 @@ from pepo_workers.learner.peak import matrix_peak
 from pepo_workers.learner.state import load_state, save_state
 from pepo_workers.learner.weights import gather_buckets, weight_sources
 from pepo_workers.learner.zero import Zero, join_ranks
-from pepo_workers.specs import Bucket, LearnerSpec, Link
+from pepo_workers.specs import BUCKET_BYTES, Bucket, LearnerSpec, Link
 from pepo_workers.transfer import DTYPES, Channel, Weight, plan_buckets
 
 _SHARD_BYTES = 1 << 30
@@ -48,7 +48,7 @@ class Learner:
             )
         self._sources = weight_sources(self.policy.model)
         shapes = ((name, source.shape) for name, source in self._sources.items())
-        self._buckets = plan_buckets(shapes, dtype, spec.bucket_bytes)
+        self._buckets = plan_buckets(shapes, dtype, BUCKET_BYTES)
         self.trainable = {name: p for name, p in self.policy.model.named_parameters() if p.requires_grad}
         self._shards = plan_buckets(
             ((n, tuple(p.shape)) for n, p in self.trainable.items()), "fp32", _SHARD_BYTES
