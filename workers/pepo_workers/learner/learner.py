@@ -91,7 +91,7 @@ class Learner:
         anchor = logprobs.detach() if batch.anchor_logprobs is None else self._tensor(batch.anchor_logprobs)
 
         losses, clipped = policy_loss(
-            logprobs, anchor, self._tensor(batch.advantages), batch.row.lengths, config
+            logprobs, anchor, self._tensor(batch.advantages), batch.row.lengths.tolist(), config
         )
         if config.importance_cap is not None:
             losses = losses * importance_weights(anchor, engine_logprobs, config.importance_cap)
