@@ -167,6 +167,10 @@ class RunConfig:
     """Train on finished groups while the engines generate the rest."""
     max_staleness: int = 0
     """Policy versions that the engines may run ahead by."""
+    deterministic: bool = False
+    """Repeat bit for bit on the same hardware and worker counts, at the cost of streaming."""
+    allow_changes: bool = False
+    """Resume even though settings or inputs that alter the result have changed."""
     max_logprob_mismatch: float | None = None
     """Stop when engine and learner differ by more, in nats per token; null is 0.005, or 0.1 in bf16."""
     save_rollouts_every: int = 1
@@ -185,12 +189,20 @@ class CheckpointConfig:
     """How many of the newest to keep."""
     final: bool = True
     """Save one after the last step, so that the run can be given more steps."""
+    drop_optimizer: bool = False
+    """Remove the optimizer's state once the run has finished. Its checkpoints then export, but do not resume."""
 
 
 @dataclass
 class ClusterConfig:
     mode: str = "ray"
     """ray, or inline for one process with no Ray."""
+    address: str | None = None
+    """A Ray cluster to join, as host:port or auto; null starts a private one on this machine."""
+    max_restarts: int = 3
+    """How often a job may replace engines, and how often it may restart the learners."""
+    timeout_minutes: float = 60.0
+    """A worker that takes longer over one call counts as dead."""
     share_devices: bool | None = None
     """The pools take turns on the same devices; null shares one GPU, or the cores of an on-policy run."""
 

@@ -35,13 +35,13 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         """seed advantage.first_pass credit.bonus_scale loss.clip_low loss.clip_high loss.kl
         loss.length_buffer rollout.top_k rollout.refill_rounds learner.lr learner.warmup_updates
         learner.weight_decay learner.lora_rank eval.every run.max_staleness run.save_rollouts_every
-        checkpoint.every checkpoint.minutes""",
+        checkpoint.every checkpoint.minutes cluster.max_restarts""",
     ),
     (
         "above 0",
         lambda value: value > 0,
         """credit.tau rollout.entropy_temperature rollout.cpu_cache_gib learner.eps learner.max_grad_norm
-        learner.lora_alpha run.max_logprob_mismatch""",
+        learner.lora_alpha run.max_logprob_mismatch cluster.timeout_minutes""",
     ),
     (
         "above 0 and at most 1",
@@ -111,3 +111,7 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield "cluster.mode=inline runs one of each, so rollout.workers and learner.workers must be 1"
     if config.cluster.mode == "inline" and rollout.tensor_parallel > 1:
         yield "rollout.tensor_parallel above 1 needs cluster.mode=ray"
+    if config.cluster.mode == "inline" and config.cluster.address:
+        yield "cluster.address names a Ray cluster, so it needs cluster.mode=ray"
+    if config.run.deterministic and config.run.max_staleness:
+        yield "run.deterministic needs run.max_staleness=0: above that, timing decides which weights sample"

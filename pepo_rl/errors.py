@@ -1,4 +1,4 @@
-"""The two failures that `pepo` reports as one message, with no traceback."""
+"""The endings that `pepo` reports as one message, with no traceback."""
 
 
 class UserError(ValueError):
@@ -7,3 +7,7 @@ class UserError(ValueError):
 
 class RunError(RuntimeError):
     """A run that stopped itself sooner than train on something wrong. The exit status is 1."""
+
+
+class Stopped(BaseException):
+    """A signal ended the run early. The exit status is 75. Like Ctrl-C, it is not an Exception."""

@@ -11,7 +11,8 @@ _NEUTRAL_KEYS = frozenset(
     rollout.engine rollout.workers rollout.tensor_parallel rollout.max_sequences rollout.gpu_memory
     rollout.cpu_cache_gib learner.workers learner.zero_stage learner.max_tokens_per_micro_batch
     learner.activation_checkpointing learner.offload_optimizer
-    run.dir run.steps run.stream run.max_logprob_mismatch run.save_rollouts_every run.trace""".split()  # noqa: SIM905
+    run.dir run.steps run.stream run.deterministic run.allow_changes run.max_logprob_mismatch
+    run.save_rollouts_every run.trace""".split()  # noqa: SIM905
 )
 
 

@@ -4,14 +4,19 @@ import importlib
 import os
 import sys
 
-from pepo_rl.errors import RunError, UserError
+from pepo_rl.errors import RunError, Stopped, UserError
 from pepo_rl.terminal import printable
 
+UNFINISHED = os.EX_TEMPFAIL  # 75: the same command goes on
 COMMANDS = {
     "train": "train a model; -m runs a sweep",
     "plan": "print batch arithmetic, placement, memory and disk; start nothing",
+    "doctor": "check the install, with a tiny model",
+    "fetch": "download a run's model and data, for nodes with no network",
     "eval": "score a model or a run on benchmarks",
     "report": "tabulate runs and sweeps",
+    "analyze": "measure and draw where the credit goes",
+    "export": "write a checkpoint as a Hugging Face model",
     "replay": "apply another credit rule to saved rollouts",
     "data": "check a dataset, or show it as it will be read",
     "grade": "score a file of responses with a reward",
@@ -31,6 +36,9 @@ def main(argv: list[str] | None = None) -> int:
     except (UserError, RunError) as error:
         print(f"pepo: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
+    except Stopped as stop:
+        print(f"pepo: {stop}", file=sys.stderr)
+        return UNFINISHED
     except KeyboardInterrupt:
         print("\npepo: interrupted", file=sys.stderr)
         return 130

@@ -64,10 +64,13 @@ class Checkpointer:
         by_steps = settings.every and step % settings.every == 0
         by_time = settings.minutes and time.monotonic() - self._saved_at >= 60 * settings.minutes
         if by_steps or by_time or (settings.final and step == self._config.run.steps):
-            self._save(step)
-            self._saved_at = time.monotonic()
+            self.save(step)
 
-    def _save(self, step: int) -> None:
+    def save(self, step: int) -> None:
+        """Unless that step is saved already, or is step 0."""
+        self._writer.flush()
+        if not step or (self._folder.checkpoints / step_name(step)).exists():
+            return
         with ExitStack() as stack:
             draft = stack.enter_context(replacing(self._folder.checkpoints / step_name(step)))
             draft.mkdir()
@@ -78,6 +81,7 @@ class Checkpointer:
                 save_file(self._single_stream.state(), draft / TRACKER_FILE)
             # The writer seals it after the step's metrics, so no checkpoint is ever ahead of them.
             self._writer.submit(self._seal, step, draft, stack.pop_all())
+        self._saved_at = time.monotonic()
 
     def _seal(self, step: int, draft: Path, commit: ExitStack) -> None:
         with commit:

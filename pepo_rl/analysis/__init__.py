@@ -1,0 +1,1 @@
+"""The five analyses: numbers, and figures of them."""
