@@ -190,7 +190,7 @@ class CheckpointConfig:
     final: bool = True
     """Save one after the last step, so that the run can be given more steps."""
     drop_optimizer: bool = False
-    """Remove the optimizer's state once the run has finished. Its checkpoints then export, but do not resume."""
+    """Remove the optimizer's state once the run has finished. Its checkpoints then only export."""
 
 
 @dataclass

@@ -1,11 +1,13 @@
 """The step loop."""
 
 from pepo_rl.config import Config
+from pepo_rl.errors import Stopped
 from pepo_rl.evaluation.evaluator import Evaluator
 from pepo_rl.protocols import Pools
 from pepo_rl.runs.checkpoints import Checkpointer
 from pepo_rl.runs.clock import Clock
 from pepo_rl.runs.recorder import Recorder
+from pepo_rl.runs.stop import Stop
 from pepo_rl.step.creditor import Creditor
 from pepo_rl.step.drift import step_mismatch
 from pepo_rl.step.sampler import Sampler
@@ -15,7 +17,7 @@ from pepo_rl.step.updates import Flops, Updates
 def train(
     config: Config,
     *,
-    first_step: int,
+    done: int,
     pools: Pools,
     sampler: Sampler,
     credit: Creditor,
@@ -24,20 +26,31 @@ def train(
     checkpointer: Checkpointer,
     clock: Clock,
     flops: Flops,
+    stop: Stop,
 ) -> None:
-    recorder.scores(first_step - 1, evaluator.if_due(first_step - 1))
-    for step in range(first_step, config.run.steps + 1):
-        clock.start_step()
-        updates = Updates(config, pools.learners, clock, flops, step)
-        for groups in sampler.groups(step):
-            pools.learners_turn()
-            with clock.span("credit"):
-                credited = credit(groups)
-            updates.feed(credited)
-        with clock.span("sync"):
-            pools.sync(version=step)
-        with clock.span("probe"):
-            mismatch = step_mismatch(updates.sums, updates.groups[0].rollouts[0], pools, config, step)
-        recorder.step(step, updates, mismatch, sampler.discarded, clock.end_step())
-        checkpointer.if_due(step)
-        recorder.scores(step, evaluator.if_due(step))
+    try:
+        while True:
+            with stop.at_once():
+                evaluations = evaluator.if_due(done)
+            recorder.scores(done, evaluations)
+            if done == config.run.steps:
+                return
+            step = done + 1
+            clock.start_step()
+            updates = Updates(config, pools.learners, clock, flops, step)
+            # A step can be given up until its first update, as the learners still hold the last one's state.
+            for groups in stop.between(sampler.groups(step), unless=updates.begun):
+                pools.learners_turn()
+                with clock.span("credit"):
+                    credited = credit(groups)
+                updates.feed(credited)
+            with clock.span("sync"):
+                pools.sync(version=step)
+            with clock.span("probe"):
+                mismatch = step_mismatch(updates.sums, updates.groups[0].rollouts[0], pools, config, step)
+            recorder.step(step, updates, mismatch, sampler.discarded, clock.end_step())
+            checkpointer.if_due(done := step)
+    except Stopped:
+        pools.engines.abandon()
+        checkpointer.save(done)
+        raise

@@ -16,6 +16,9 @@ class Engines(Protocol):
     def score(self, prompt_ids: Ids, response_ids: Ids) -> list[Floats]:
         """Each engine's logprobs of the response, at temperature 1."""
 
+    def abandon(self) -> None:
+        """Drops what is being generated."""
+
 
 class Learners(Protocol):
     ranks: int

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from pepo_rl.config import Config
 from pepo_rl.evaluation.scores import Score, summarise
-from pepo_rl.records import Prompt, Rollout, Sampling, Verdict
+from pepo_rl.records import Prompt, Rollout, Sampling
 from pepo_rl.rewards.health import VerdictWatch
 from pepo_rl.runs.files import replacing
 from pepo_rl.seeds import derive_seed
@@ -53,9 +53,8 @@ class Evaluator:
 
     def evaluate(self) -> list[Evaluation]:
         orders = {name: self._orders(name) for name in self._sets}
-        started = {
-            name: self._generator.start(orders[name]) for name in orders
-        }  # together: one tail, not many
+        # Together, so that there is one long tail and not many.
+        started = {name: self._generator.start(orders[name]) for name in orders}
         return [self._evaluation(name, orders[name], [f.result() for f in started[name]]) for name in orders]
 
     def _orders(self, name: str) -> list[Order]:
@@ -74,9 +73,7 @@ class Evaluator:
     def _evaluation(
         self, name: str, orders: Sequence[Order], groups: list[tuple[Rollout, ...]]
     ) -> Evaluation:
-        VerdictWatch(self._config.reward).observe(
-            Verdict(r.score, r.status, r.detail) for g in groups for r in g
-        )
+        VerdictWatch(self._config.reward).observe(rollout for group in groups for rollout in group)
         problems = [order.prompt.problem for order in orders]
         labels = [
             {column: str(problem.columns.get(column)) for column in ("difficulty", "platform")}

@@ -8,6 +8,8 @@ import subprocess
 from collections.abc import Sequence
 from typing import Any
 
+from pepo_rl.runs.stop import signals_blocked
+
 
 class Child:
     """Runs in a session of its own, which the terminal's Ctrl-C does not reach."""
@@ -15,9 +17,10 @@ class Child:
     def __init__(self, command: Sequence[str], pass_fds: Sequence[int], **options: Any) -> None:
         held, self._lifeline = os.pipe()
         try:
-            self.process = subprocess.Popen(
-                command, pass_fds=[*pass_fds, held], start_new_session=True, **options
-            )
+            with signals_blocked():
+                self.process = subprocess.Popen(
+                    command, pass_fds=[*pass_fds, held], start_new_session=True, **options
+                )
             # When our end of the pipe closes, however we die, the kernel kills the child's process group.
             # A watchdog thread in the child would not run during a long call into C.
             fcntl.fcntl(held, fcntl.F_SETOWN, -self.process.pid)

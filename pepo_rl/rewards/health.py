@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from pepo_rl.errors import RunError
-from pepo_rl.records import Verdict
+from pepo_rl.records import Rollout, Verdict
 from pepo_rl.rewards.settings import RewardConfig
 
 # A share is taken over at least this many verdicts, so that one bad problem in a tiny step stops nothing.
@@ -16,10 +16,10 @@ class VerdictWatch:
         self._limit = config.max_error_share
         self._steps: deque[list[Verdict]] = deque()
 
-    def observe(self, verdicts: Iterable[Verdict]) -> None:
+    def observe(self, verdicts: Iterable[Verdict | Rollout]) -> None:
         """Takes the verdicts of one step, or of one evaluation."""
         # Truncated responses never reached the verifier, so they say nothing about it.
-        if graded := [verdict for verdict in verdicts if verdict.status != "truncated"]:
+        if graded := [Verdict(v.score, v.status, v.detail) for v in verdicts if v.status != "truncated"]:
             self._steps.append(graded)
         while self._steps and sum(map(len, self._steps)) - len(self._steps[0]) >= _WINDOW:
             self._steps.popleft()

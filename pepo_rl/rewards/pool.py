@@ -9,8 +9,9 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Future
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
@@ -40,7 +41,7 @@ class RewardPool:
         try:
             for spec in self._specs:
                 if spec != "math":  # nothing about math can be the user's mistake, so nobody waits for it
-                    workers[0].load(spec)
+                    _twice(partial(workers[0].load, spec))
         except BaseException as error:
             workers[0].stop()
             if isinstance(error, TimeoutError | ChildProcessError):
@@ -92,7 +93,7 @@ class RewardPool:
             if not future.set_running_or_notify_cancel():
                 continue
             try:
-                future.set_result(worker.grade(spec, prompt, response))
+                future.set_result(_twice(partial(worker.grade, spec, prompt, response)))
             except CancelledError as error:
                 future.set_exception(error)
             except TimeoutError as error:
@@ -100,6 +101,14 @@ class RewardPool:
             except Exception as error:
                 future.set_result(Verdict(0.0, "error", f"{type(error).__name__}: {error}"))
         worker.stop()
+
+
+def _twice(request: Callable[[], Any]) -> Any:
+    """A process that is killed from outside must not cost a response its reward."""
+    try:
+        return request()
+    except ChildProcessError:
+        return request()
 
 
 class _Worker:

@@ -48,6 +48,10 @@ class RunFolder:
     def model(self) -> Path:
         return self.path / "model"
 
+    @property
+    def tokenizer(self) -> Path:
+        return self.path / "tokenizer"
+
     def rollouts_file(self, step: int) -> Path:
         return self.path / "rollouts" / f"{step_name(step)}.parquet"
 

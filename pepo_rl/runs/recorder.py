@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from pepo_rl.config import Config
 from pepo_rl.evaluation.evaluator import Evaluation, write_samples
-from pepo_rl.records import Group, Verdict
+from pepo_rl.records import Group
 from pepo_rl.rewards.health import VerdictWatch
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.loggers import Loggers
@@ -45,9 +45,7 @@ class Recorder:
         seconds: Mapping[str, float],
     ) -> None:
         groups = updates.groups
-        self._watch.observe(
-            Verdict(r.score, r.status, r.detail) for g in [*groups, *discarded] for r in g.rollouts
-        )
+        self._watch.observe(rollout for group in [*groups, *discarded] for rollout in group.rollouts)
         metrics = step_metrics(step, updates, mismatch, discarded, seconds, self._peak_flops)
         every = self._config.run.save_rollouts_every
         if every and step % every == 0:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from tqdm import tqdm
 
 from pepo_rl.config import Config
 from pepo_rl.data.corpus import Corpus
-from pepo_rl.records import Floats, Verdict
+from pepo_rl.records import Floats
 from pepo_rl.rewards.health import VerdictWatch
 from pepo_rl.runs.files import replacing
 from pepo_rl.seeds import derive_seed
@@ -33,7 +34,13 @@ def first_pass(config: Config, corpus: Corpus, generator: Generator, model_finge
     if not samples:
         return np.zeros(count)
     path = _cache_file(config, corpus, model_fingerprint)
-    path.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.parent, os.W_OK):
+        log.warning(
+            "%s is read-only, so no other run can share this first pass (advantage.cache_dir)", path.parent
+        )
+        path = Path(config.run.dir or ".").expanduser() / path.name
     log.info("Tracker: the first pass is kept in %s", path)
     watch = VerdictWatch(config.reward)
     with FileLock(path.with_suffix(".lock")):  # a run that needs the same pass waits, and then reads it
@@ -50,7 +57,7 @@ def first_pass(config: Config, corpus: Corpus, generator: Generator, model_finge
                 for index in range(start, min(start + _PROMPTS_AT_ONCE, count))
             ]
             groups = [future.result() for future in generator.start(orders)]
-            watch.observe(Verdict(r.score, r.status, r.detail) for group in groups for r in group)
+            watch.observe(rollout for group in groups for rollout in group)
             successes = np.append(successes, [sum(map(tracked_score, group)) for group in groups])
             with replacing(path) as draft, draft.open("wb") as file:
                 np.save(file, successes)

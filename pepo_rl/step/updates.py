@@ -61,6 +61,9 @@ class Updates:
             self.done.append(self._apply(members))
             self._sent, self._current = 0, Sums()
 
+    def begun(self) -> bool:
+        return bool(self.done)
+
     @property
     def _moved(self) -> bool:
         return any(update.grad_norm is not None for update in self.done)

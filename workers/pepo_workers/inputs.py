@@ -9,7 +9,8 @@ from pepo_rl.data.prompts import PromptRenderer
 from pepo_rl.errors import UserError
 from pepo_rl.model.architecture import check_architecture
 from pepo_rl.model_files import ModelFiles, locate_model
-from pepo_workers.placement import Placement, count_cores, count_gpus, place, resolve
+from pepo_workers.cluster.joined_ray import survey
+from pepo_workers.placement import Hardware, Placement, count_cores, count_gpus, place, resolve
 from pepo_workers.specs import EngineSpec
 
 log = logging.getLogger(__name__)
@@ -39,11 +40,14 @@ class Inputs:
             gpu_memory=rollout.gpu_memory,
             cpu_cache_gib=rollout.cpu_cache_gib,
             sleeps=self.placement.shared,
+            deterministic=self.config.run.deterministic,
         )
 
 
 def settle(config: Config, *, trains: bool) -> tuple[Config, Placement]:
-    placement = place(config, count_gpus(), count_cores(), trains=trains)
+    address = config.cluster.address
+    found = survey(address) if address else Hardware(count_gpus(), count_cores())
+    placement = place(config, found.gpus, found.cores, found.nodes, trains=trains)
     return resolve(config, placement), placement
 
 

@@ -1,6 +1,8 @@
 """One training job, from its settings to its final model."""
 
+import itertools
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from functools import partial
@@ -12,6 +14,7 @@ from safetensors.numpy import load_file
 from pepo_rl.algorithm.rules import CreditRule
 from pepo_rl.algorithm.tracker import Tracker
 from pepo_rl.config import Config
+from pepo_rl.errors import RunError
 from pepo_rl.evaluation.evaluator import Evaluator
 from pepo_rl.loop import train
 from pepo_rl.model.flops import training_flops
@@ -24,6 +27,7 @@ from pepo_rl.runs.files import replacing
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.loggers import check_loggers
 from pepo_rl.runs.recorder import Recorder
+from pepo_rl.runs.stop import Stop
 from pepo_rl.runs.writer import Writer
 from pepo_rl.step.creditor import Creditor
 from pepo_rl.step.first_pass import first_pass
@@ -32,6 +36,7 @@ from pepo_rl.step.sampler import Sampler
 from pepo_rl.step.single_stream import SingleStream
 from pepo_rl.user_code import source_digest
 from pepo_workers.cluster.pools import open_pools
+from pepo_workers.cluster.workers import LearnerLost
 from pepo_workers.inputs import Inputs, load_inputs, settle
 
 log = logging.getLogger(__name__)
@@ -41,51 +46,88 @@ def run_job(config: Config) -> RunFolder:
     """Starts the run in `run.dir`, or resumes it. A finished one is left as it is."""
     assert config.run.dir is not None
     folder = RunFolder(Path(config.run.dir).expanduser())
-    config, placement = settle(config, trains=True)
-    rule = CreditRule(config.credit)
-    check_loggers(config)
-    lifecycle.check_resumable(folder, config)
-    inputs = load_inputs(config, placement)
-    with RewardPool(config.reward, inputs.corpus.rewards) as rewards, lifecycle.claimed(folder):
-        fingerprints = _fingerprints(inputs)
+    with Stop() as stop, ExitStack() as stack:
+        with stop.at_once():
+            config, placement = settle(config, trains=True)
+            rule = CreditRule(config.credit)
+            check_loggers(config)
+            lifecycle.check_resumable(folder, config)
+            inputs = load_inputs(config, placement)
+            rewards = stack.enter_context(RewardPool(config.reward, inputs.corpus.rewards))
+            stack.enter_context(lifecycle.claimed(folder))
+            fingerprints = _fingerprints(inputs)
         lifecycle.check_resumable(folder, config, fingerprints)
         if lifecycle.is_finished(folder, config.run.steps):
             log.info("%s is finished already", folder.path)
-            return folder
-        checkpoint = newest_checkpoint(folder)
-        lifecycle.rewind(folder, checkpoint.step if checkpoint else 0)
-        log.info(
-            "%s %s", f"Resuming after step {checkpoint.step} in" if checkpoint else "Run folder:", folder.path
-        )
-        facts = {"fingerprints": fingerprints, "data": inputs.corpus.counts, "placement": asdict(placement)}
-        with lifecycle.running(folder, config, facts):
-            _train(inputs, folder, rule, rewards, checkpoint)
+        else:
+            checkpoint = _rewind(folder)
+            facts = {
+                "fingerprints": fingerprints,
+                "data": inputs.corpus.counts,
+                "placement": asdict(placement),
+            }
+            with lifecycle.running(folder, config, facts):
+                with replacing(folder.tokenizer) as draft:
+                    inputs.model.tokenizer.save_pretrained(draft)
+                _restarting(partial(_train, inputs, folder, rule, rewards, stop), config, folder, checkpoint)
     return folder
 
 
+def _rewind(folder: RunFolder) -> Checkpoint | None:
+    checkpoint = newest_checkpoint(folder)
+    lifecycle.rewind(folder, checkpoint.step if checkpoint else 0)
+    log.info(
+        "%s %s", f"Resuming after step {checkpoint.step} in" if checkpoint else "Run folder:", folder.path
+    )
+    return checkpoint
+
+
+def _restarting(
+    attempt: Callable[[Checkpoint | None], None],
+    config: Config,
+    folder: RunFolder,
+    checkpoint: Checkpoint | None,
+) -> None:
+    """A learner holds a shard that no other has, so losing one means going back to the last checkpoint."""
+    limit = config.cluster.max_restarts
+    for restart in itertools.count(1):
+        try:
+            return attempt(checkpoint)
+        except LearnerLost as loss:
+            if restart > limit:
+                raise RunError(f"{loss}. No restart is left (cluster.max_restarts={limit})") from loss
+            log.warning("%s. Starting the workers again (%d of %d)", loss, restart, limit)
+        checkpoint = _rewind(folder)
+
+
 def _train(
-    inputs: Inputs, folder: RunFolder, rule: CreditRule, rewards: RewardPool, checkpoint: Checkpoint | None
+    inputs: Inputs,
+    folder: RunFolder,
+    rule: CreditRule,
+    rewards: RewardPool,
+    stop: Stop,
+    checkpoint: Checkpoint | None,
 ) -> None:
     config, corpus, done = inputs.config, inputs.corpus, checkpoint.step if checkpoint else 0
     if config.cluster.mode == "ray":
         torch.set_num_threads(1)  # the driver's tensors are tiny, and the cores are the workers'
     with ExitStack() as stack:
-        pools = stack.enter_context(open_pools(config, inputs.placement, inputs.engine_spec, folder.logs))
-        if checkpoint:
-            pools.learners_turn()
-            pools.learners.restore(checkpoint.path)
-            pools.sync(version=done)
-        generator = Generator(pools.engines, rewards, inputs.model.decode)
-        single_stream = _single_stream(inputs, pools, generator, checkpoint)
+        with stop.at_once():
+            pools = stack.enter_context(open_pools(config, inputs.placement, inputs.engine_spec, folder.logs))
+            if checkpoint:
+                pools.learners_turn()
+                pools.learners.restore(checkpoint.path)
+                pools.sync(version=done)
+            generator = Generator(pools.engines, rewards, inputs.model.decode)
+            single_stream = _single_stream(inputs, pools, generator, checkpoint)
         credit = Creditor(config, rule, single_stream)
-        stream = config.run.stream and not (
-            pools.shared or credit.needs_batch or config.loss.anchor == "learner"
-        )
+        waits = pools.shared or credit.needs_batch or config.loss.anchor == "learner"
+        stream = config.run.stream and not (waits or config.run.deterministic)
         clock = stack.enter_context(closing(Clock(folder.path / "trace.json" if config.run.trace else None)))
         writer = stack.enter_context(closing(Writer()))
         train(
             config,
-            first_step=done + 1,
+            done=done,
             pools=pools,
             sampler=Sampler(config, (single_stream or corpus).draw, generator, clock, stream=stream),
             credit=credit,
@@ -98,6 +140,7 @@ def _train(
             checkpointer=Checkpointer(config, folder, pools, single_stream, writer),
             clock=clock,
             flops=partial(training_flops, inputs.model.config, lora=config.learner.lora_rank > 0),
+            stop=stop,
         )
         with replacing(folder.model) as draft:
             draft.mkdir()

@@ -24,6 +24,15 @@ class Placement:
         return f"{self.engines} engine(s) and {self.learners} learner(s), {sharing}"
 
 
+@dataclass(frozen=True)
+class Hardware:
+    """Totals over the nodes that workers can go on."""
+
+    gpus: int
+    cores: int
+    nodes: int = 1
+
+
 def count_gpus() -> int:
     import torch
 
@@ -38,13 +47,13 @@ def count_cores() -> int:
     return cores if quota == "max" else max(1, min(cores, int(quota) // int(period)))
 
 
-def place(config: Config, gpus: int, cores: int, *, trains: bool = True) -> Placement:
+def place(config: Config, gpus: int, cores: int, nodes: int = 1, *, trains: bool = True) -> Placement:
     """With `trains` false, as for an evaluation, the engines get everything."""
     width, inline = config.rollout.tensor_parallel, config.cluster.mode == "inline"
     gpus = min(gpus, 1) if inline else gpus
     shared = config.cluster.share_devices
     if shared is None:
-        shared = gpus == 1 or (gpus == 0 and not config.run.max_staleness)
+        shared = gpus == 1 or (gpus == 0 and nodes == 1 and not config.run.max_staleness)
     shared = shared and trains
     if shared and config.run.max_staleness:
         raise UserError(
@@ -71,8 +80,9 @@ def place(config: Config, gpus: int, cores: int, *, trains: bool = True) -> Plac
         )
 
     engine_cores, learner_cores = (cores, cores) if shared or not trains else (cores - cores // 2, cores // 2)
-    threads = max(1, engine_cores // (engines * width)), max(1, learner_cores // max(learners, 1))
-    return Placement("cuda" if gpus else "cpu", engines, learners, shared, *threads)
+    threads = (engine_cores // (engines * width), learner_cores // max(learners, 1))
+    engine_threads, learner_threads = (max(1, min(count, cores // nodes)) for count in threads)
+    return Placement("cuda" if gpus else "cpu", engines, learners, shared, engine_threads, learner_threads)
 
 
 def resolve(config: Config, placement: Placement) -> Config:

@@ -22,6 +22,7 @@ class EngineSpec:
     gpu_memory: float
     cpu_cache_gib: float
     sleeps: bool  # it hands its device's memory to a learner between steps
+    deterministic: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,14 @@ class LearnerSpec:
     device: str  # cpu or cuda
     rank: int
     ranks: int
-    store: str  # a file through which the ranks meet
+    store: str  # where the ranks meet
 
 
 @dataclass(frozen=True)
 class Link:
     """The weight sync's process group. The sender is rank 0."""
 
-    store: str  # a file to meet through
+    store: str  # where its members meet
     size: int
     backend: str  # nccl between GPUs; gloo on CPUs, and on a shared GPU, where NCCL refuses two ranks
     dtype: str

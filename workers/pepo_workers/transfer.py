@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import timedelta
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,10 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pepo_rl.errors import RunError
+from pepo_workers.rendezvous import TIMEOUT, open_store
 from pepo_workers.specs import Bucket, Link
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-TIMEOUT = timedelta(minutes=30)
 
 Weight = tuple[str, Tensor]
 
@@ -32,10 +32,13 @@ def plan_buckets(shapes: Iterable[tuple[str, tuple[int, ...]]], dtype: str, limi
     return tuple(buckets)
 
 
+class LinkBroken(Exception):
+    """A receiver is gone."""
+
+
 class Channel:
     def __init__(self, link: Link, rank: int, device: torch.device) -> None:
-        store = dist.FileStore(link.store, link.size)
-        store.set_timeout(TIMEOUT)
+        store = open_store(link.store, link.size)
         self._link, self._device = link, device
         self._wire = device if link.backend == "nccl" else torch.device("cpu")
         self._group: Any
@@ -47,18 +50,24 @@ class Channel:
             self._group = dist.ProcessGroupGloo(store, rank, link.size, TIMEOUT)
         self._sums: list[Tensor] = []
 
-    def send(self, buckets: Iterable[Sequence[Tensor]]) -> None:
-        """Each bucket travels while the next is gathered, so at most two are held."""
-        travelling = None
+    def send(self, buckets: Iterable[Sequence[Tensor]], *, keep: bool = False) -> list[Tensor]:
+        """Each bucket travels while the next is gathered, so a device holds at most two.
+
+        With `keep`, it returns a flat copy of each in main memory.
+        """
+        travelling, kept = None, []
         for tensors in buckets:
             self._sums += map(checksum, tensors)
-            flat = tensors[0].flatten() if len(tensors) == 1 else torch.cat([t.flatten() for t in tensors])
-            flat = flat.to(self._wire)
+            flat = torch.cat([tensor.flatten() for tensor in tensors]).to(self._wire)
+            with _on_the_wire():
+                if travelling:
+                    travelling.wait()
+                travelling = self._group.broadcast(flat, 0)
+            kept += [flat.cpu()] if keep else []
+        with _on_the_wire():
             if travelling:
                 travelling.wait()
-            travelling = self._group.broadcast(flat, 0)
-        if travelling:
-            travelling.wait()
+        return kept
 
     def receive(self) -> Iterator[Weight]:
         """The next bucket arrives while the caller loads this one."""
@@ -84,6 +93,14 @@ class Channel:
         size = sum(math.prod(shape) for _, shape in bucket)
         flat = torch.empty(size, dtype=DTYPES[self._link.dtype], device=self._wire)
         return flat, self._group.broadcast(flat, 0)
+
+
+@contextmanager
+def _on_the_wire() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise LinkBroken from error
 
 
 def verify(link: Link, sent: Sequence[int], received: Sequence[Sequence[Sequence[int]]]) -> None:

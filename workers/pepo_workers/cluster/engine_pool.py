@@ -1,65 +1,148 @@
-"""The rollout pool, as the driver sees it."""
+"""The rollout pool, as the driver sees it. It replaces engines that are lost."""
 
-import itertools
+import logging
 import threading
-from collections.abc import Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from typing import Any
 
+from pepo_rl.errors import RunError
 from pepo_rl.records import Completion, Floats, Ids, Request
-from pepo_workers.cluster.workers import Worker, results
+from pepo_workers.cluster.workers import GRACE_SECONDS, EngineLost, Role, Worker, results
+from pepo_workers.specs import EngineSpec
+
+log = logging.getLogger(__name__)
+
+Outcome = Future[tuple[Completion, ...]]
+Prepare = Callable[[Sequence[Worker]], None]
 
 
 class EnginePool:
-    def __init__(self, workers: Sequence[Worker]) -> None:
-        """The workers have started."""
-        self.workers = workers
-        self._turns = itertools.cycle(range(len(workers)))
-        self._lock = threading.Lock()
-        self._pending: dict[int, Future[tuple[Completion, ...]]] = {}
+    def __init__(
+        self, launch: Callable[[Role], Worker], roles: Sequence[Role], spec: EngineSpec, max_restarts: int
+    ) -> None:
+        """Returns while the engines are still starting; `wait_until_started` waits for them."""
+        self._launch, self._spec, self._max_restarts, self._restarts = launch, spec, max_restarts, 0
+        self.workers = [launch(role) for role in roles]
+        self._starting = [worker.call("start", spec) for worker in self.workers]
+        self.prepare: Prepare = lambda _: None  # gives fresh engines the current weights
+        self.lock = threading.RLock()  # held while engines are called or replaced
+        self._books = threading.Lock()  # held, briefly, for what follows
+        self._outcomes: dict[int, Outcome] = {}
+        self._shares: list[dict[int, Request]] = [{} for _ in roles]  # what a replacement must be given
         self._failure: BaseException | None = None
-        self._closed = False
-        for worker in workers:
-            threading.Thread(target=self._collect, args=(worker,), name="collector", daemon=True).start()
 
-    def submit(self, requests: Sequence[Request]) -> list[Future[tuple[Completion, ...]]]:
-        """Deals the requests out in turn, so that every engine works on the earliest update first."""
-        futures: list[Future[tuple[Completion, ...]]] = [Future() for _ in requests]
-        with self._lock:
-            if self._failure:
-                raise self._failure
-            self._pending.update(
-                (request.key, future) for request, future in zip(requests, futures, strict=True)
-            )
-        shares: list[list[Request]] = [[] for _ in self.workers]
-        for request in requests:
-            shares[next(self._turns)].append(request)
-        results([worker.call("submit", share) for worker, share in zip(self.workers, shares, strict=True)])
-        return futures
+    def wait_until_started(self) -> None:
+        with self.lock:
+            for index, starting in enumerate(self._starting):
+                try:
+                    starting.result()
+                    self._watch(index)
+                except EngineLost as loss:
+                    self.replace([index], loss)
+
+    def submit(self, requests: Sequence[Request]) -> list[Outcome]:
+        """Each request goes to the engine with the fewest, so all work on the earliest update first."""
+        if self._spec.deterministic:  # rounding depends on a batch's members, so timing must not mix them
+            wait(list(self._outcomes.values()))
+        outcomes: list[Outcome] = [Future() for _ in requests]
+        dealt: list[list[Request]] = [[] for _ in self.workers]
+        with self.lock:
+            with self._books:
+                if self._failure:
+                    raise self._failure
+                if not self._outcomes:
+                    self._shares = [{} for _ in self.workers]
+                for request, outcome in zip(requests, outcomes, strict=True):
+                    index = min(range(len(dealt)), key=lambda index: len(self._shares[index]))
+                    self._outcomes[request.key], self._shares[index][request.key] = outcome, request
+                    dealt[index].append(request)
+            calls = [worker.call("submit", share) for worker, share in zip(self.workers, dealt, strict=True)]
+            for index, call in enumerate(calls):
+                try:
+                    call.result()
+                except EngineLost as loss:
+                    self.replace([index], loss)
+        return outcomes
 
     def score(self, prompt_ids: Ids, response_ids: Ids) -> list[Floats]:
-        return results(self.call("score", prompt_ids, response_ids))
+        return self.run("score", prompt_ids, response_ids)
 
-    def call(self, method: str, *args: Any) -> list[Future[Any]]:
-        return [worker.call(method, *args) for worker in self.workers]
+    def run(self, method: str, *args: Any) -> list[Any]:
+        """Every engine's answer. Not for collectives, in which the living would wait for the dead."""
+        with self.lock:
+            if self._failure:
+                raise self._failure
+            calls = [worker.call(method, *args) for worker in self.workers]
+            for index in range(len(calls)):
+                while isinstance(loss := calls[index].exception(), EngineLost):
+                    self.replace([index], loss)
+                    calls[index] = self.workers[index].call(method, *args)
+            return results(calls)
+
+    def replace(self, indices: Sequence[int], loss: EngineLost, prepare: Prepare | None = None) -> None:
+        """Starts these engines afresh, and gives them weights and their unfinished work. Hold the lock."""
+        while True:
+            if self._failure:
+                raise self._failure
+            if self._restarts == self._max_restarts:
+                raise RunError(f"{loss}. No restart is left (cluster.max_restarts={self._max_restarts})")
+            self._restarts += 1
+            log.warning("%s. Replacing it (%d of %d)", loss, self._restarts, self._max_restarts)
+            for index in indices:
+                self.workers[index].kill()
+                self.workers[index] = self._launch(self.workers[index].role)
+            fresh = [self.workers[index] for index in indices]
+            try:
+                results([worker.call("start", self._spec) for worker in fresh])
+                (prepare or self.prepare)(fresh)
+                with self._books:
+                    shares = [list(self._shares[index].values()) for index in indices]
+                results([worker.call("submit", share) for worker, share in zip(fresh, shares, strict=True)])
+                break
+            except EngineLost as again:
+                loss = again
+        for index in indices:
+            self._watch(index)
+
+    def abandon(self) -> None:
+        """Drops what is being generated."""
+        with self._books:
+            keys, self._outcomes, self._shares = list(self._outcomes), {}, [{} for _ in self.workers]
+        if keys:  # after a failure, an engine may never answer
+            wait(
+                [worker.call("abort", keys) for worker in self.workers], 0 if self._failure else GRACE_SECONDS
+            )
 
     def close(self) -> None:
-        """Stops what is being generated, without waiting: after a failure, an engine may never answer."""
-        with self._lock:
-            self._closed, keys = True, list(self._pending)
-        if keys:
-            self.call("abort", keys)
+        self._failure = self._failure or RunError("the engines are closed")
+        self.abandon()
 
-    def _collect(self, worker: Worker) -> None:
+    def _watch(self, index: int) -> None:
+        arguments = (index, self.workers[index])
+        threading.Thread(target=self._collect, args=arguments, name="collector", daemon=True).start()
+
+    def _collect(self, index: int, worker: Worker) -> None:
         try:
-            while not self._closed and (finished := worker.call("poll").result()):
-                for key, completions in finished:
-                    with self._lock:
-                        future = self._pending.pop(key, None)
-                    if future:
-                        future.set_result(completions)
+            try:
+                while not self._failure and (finished := worker.call("poll").result()) is not None:
+                    for key, completions in finished:
+                        self._deliver(index, key, completions)
+            except EngineLost as loss:
+                # An idle engine is replaced when it is next called: until then a learner may hold its GPU.
+                with self.lock:
+                    if self.workers[index] is worker and self._shares[index].keys() & self._outcomes.keys():
+                        self.replace([index], loss)
         except BaseException as error:
-            with self._lock:
-                self._failure, orphans, self._pending = error, self._pending, {}
-            for future in orphans.values():
-                future.set_exception(error)
+            with self._books:
+                self._failure, orphans, self._outcomes = self._failure or error, self._outcomes, {}
+            for outcome in orphans.values():
+                outcome.set_exception(error)
+
+    def _deliver(self, index: int, key: int, completions: tuple[Completion, ...]) -> None:
+        with self._books:
+            outcome = self._outcomes.pop(key, None)
+            if not self._spec.deterministic:  # there a replacement must run the very same batch
+                self._shares[index].pop(key, None)
+        if outcome:
+            outcome.set_result(completions)

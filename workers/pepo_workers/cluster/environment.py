@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
+
 # By default malloc hands each large tensor's pages back to the kernel, and faults them in again for the next.
 _MALLOC = ("hugetlb=1", "mmap_max=0", "arena_max=1", f"trim_threshold={1 << 34}")
 CPU_WORKER = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in _MALLOC)}
@@ -17,22 +19,40 @@ _LONGEST_TEMP_PATH = 20  # Ray adds about 70 characters, and a socket's path hol
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     """Private to this job, for sockets and rendezvous files."""
-    parent = tempfile.gettempdir()
-    folder = tempfile.mkdtemp(prefix="pepo-", dir=parent if len(parent) <= _LONGEST_TEMP_PATH else "/tmp")
+    folder = tempfile.mkdtemp(prefix="pepo-", dir=_short_temp())
     try:
         yield Path(folder)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def _short_temp() -> str:
+    return folder if len(folder := tempfile.gettempdir()) <= _LONGEST_TEMP_PATH else "/tmp"
+
+
 def worker_environment(device: str, scratch: Path) -> dict[str, str]:
+    """For a job on one machine."""
     return {
         "DS_ACCELERATOR": device,
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_RPC_BASE_PATH": str(scratch),
+        # vLLM, Triton and DeepSpeed write caches there, and fail where they cannot.
+        "HOME": str(Path.home() if os.access(Path.home(), os.W_OK) else scratch),
     }
+
+
+def node_environment(address: str) -> dict[str, str]:
+    """What a worker lacks, on the node that Ray knows by this address. What is set already stands."""
+    values = {"VLLM_HOST_IP": address, "VLLM_RPC_BASE_PATH": _short_temp()}
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(own.address == address for own in addresses):  # a host's name often resolves to loopback
+            values |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    values = {name: value for name, value in values.items() if name not in os.environ}
+    if not os.access(Path.home(), os.W_OK):
+        values["HOME"] = tempfile.mkdtemp(prefix="pepo-home-")
+    return values
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import uuid
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
@@ -11,7 +12,7 @@ from typing import Any
 
 from pepo_rl.errors import RunError, UserError
 from pepo_workers.cluster.environment import environment, redirect_output, scratch_folder, worker_environment
-from pepo_workers.cluster.workers import Role, Shell
+from pepo_workers.cluster.workers import Role, Shell, WorkerLost
 from pepo_workers.placement import Placement
 
 _LOGGERS = {"engine": "vllm", "learner": "DeepSpeed"}
@@ -19,7 +20,7 @@ _LOGGERS = {"engine": "vllm", "learner": "DeepSpeed"}
 
 class InlineWorker:
     def __init__(self, role: Role, stack: ExitStack) -> None:
-        self._role, self._stack, self.shell = role, stack, Shell(role)
+        self.role, self._stack, self.shell = role, stack, Shell(role)
 
     def call(self, method: str, *args: Any) -> Future[Any]:
         future: Future[Any] = Future()
@@ -29,16 +30,21 @@ class InlineWorker:
             return future
         try:
             future.set_result(self.shell.run(method, *args))
+        except WorkerLost as loss:  # its process is ours, so there is no fresh one to be had
+            future.set_exception(RunError(str(loss)))
         except (UserError, RunError) as error:
             future.set_exception(error)
         return future
 
+    def kill(self) -> None:
+        raise AssertionError("an inline worker is never lost")
+
     def _start(self, spec: Any) -> None:
         """Only start-up and the libraries' loggers are redirected, so a breakpoint keeps its terminal."""
-        with _output_to(self._role.log_file):
+        with _output_to(self.role.log_file):
             self.shell.run("start", spec)
-        handler = logging.FileHandler(self._role.log_file)
-        logging.getLogger(_LOGGERS[self._role.kind]).handlers = [handler]
+        handler = logging.FileHandler(self.role.log_file)
+        logging.getLogger(_LOGGERS[self.role.kind]).handlers = [handler]
         self._stack.callback(handler.close)
         self._stack.callback(self.shell.run, "close")
 
@@ -47,10 +53,13 @@ class InlineCluster:
     in_process = True
 
     def __init__(self, scratch: Path, stack: ExitStack) -> None:
-        self.scratch, self._stack = scratch, stack
+        self._scratch, self._stack = scratch, stack
 
     def worker(self, role: Role) -> InlineWorker:
         return InlineWorker(role, self._stack)
+
+    def store(self) -> str:
+        return str(self._scratch / uuid.uuid4().hex)
 
 
 @contextmanager

@@ -1,8 +1,9 @@
 """A worker is a plain object somewhere, whose methods answer with futures."""
 
+import time
 import traceback
 from collections.abc import Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
@@ -18,11 +19,22 @@ _MEMORY_ADVICE = {
     "engine": "lower rollout.max_sequences or rollout.gpu_memory",
     "learner": "lower learner.max_tokens_per_micro_batch, or set learner.activation_checkpointing=true",
 }
-_GRACE_SECONDS = 3
+_OUT_OF_MEMORY = ("out of memory", "memoryerror", "allocate memory", "free memory", "cache memory")
+GRACE_SECONDS = 20
 
 
-class WorkerDied(RunError):
-    """Its process is gone."""
+class WorkerLost(RunError):
+    """It died, hung, or broke in a way that a fresh one may not."""
+
+    gone = False  # its process has ended, so this is a cause and not a peer's symptom
+
+
+class EngineLost(WorkerLost):
+    pass
+
+
+class LearnerLost(WorkerLost):
+    pass
 
 
 @dataclass(frozen=True)
@@ -38,22 +50,44 @@ class Role:
     def log_file(self) -> Path:
         return self.logs / f"{self.kind}-{self.index}.log"
 
-    def failure(self, cause: str) -> str:
+    def lost(self, cause: str, *, gone: bool) -> WorkerLost:
+        loss = (EngineLost if self.kind == "engine" else LearnerLost)(self._failure(cause))
+        loss.gone = gone
+        return loss
+
+    def killed(self) -> WorkerLost:
+        # The kernel ends a process that takes too much with no message of any kind.
+        return self.lost(
+            f"its process ended; if it ran short of memory, {_MEMORY_ADVICE[self.kind]}", gone=True
+        )
+
+    def failed(self, cause: str, *, starting: bool) -> RunError:
+        """Running out of memory, or failing to start, would only happen again."""
+        if any(words in cause.lower() for words in _OUT_OF_MEMORY):
+            return RunError(self._failure(cause, f"; {_MEMORY_ADVICE[self.kind]}"))
+        return RunError(self._failure(cause)) if starting else self.lost(cause, gone=False)
+
+    def _failure(self, cause: str, advice: str = "") -> str:
         cause = cause.strip().partition("\n")[0].rstrip(".")
-        advice = f"; {_MEMORY_ADVICE[self.kind]}" if "memory" in cause.lower() else ""
         return f"{self} failed: {cause}{advice}. Its log is {self.log_file}"
 
 
 class Worker(Protocol):
+    role: Role
+
     def call(self, method: str, *args: Any) -> Future[Any]:
         """The first call is `start`, with the spec. A future fails only with a UserError or a RunError."""
+
+    def kill(self) -> None: ...
 
 
 class Cluster(Protocol):
     in_process: bool
-    scratch: Path
 
     def worker(self, role: Role) -> Worker: ...
+
+    def store(self) -> str:
+        """A fresh address at which a process group can meet."""
 
 
 class Shell:
@@ -74,15 +108,20 @@ class Shell:
         except Exception as error:
             with self._role.log_file.open("a") as log:
                 traceback.print_exc(file=log)
-            raise RunError(self._role.failure(f"{type(error).__name__}: {error}")) from error
+            cause = f"{type(error).__name__}: {error}"
+            if any(words in cause for words in ("No space left", "quota exceeded")):
+                raise RunError(f"writing to the run folder failed: {error}") from error
+            raise self._role.failed(cause, starting=method == "start") from error
 
 
 def results(futures: Sequence[Future[Any]]) -> list[Any]:
     """Raises soon after the first failure: the others may be stuck in a collective with it."""
-    done, waiting = wait(futures, return_when=FIRST_EXCEPTION)
-    if waiting:  # a death breaks its peers' connections, and their errors can arrive before news of it
-        done, _ = wait(futures, _GRACE_SECONDS)
-    errors = [error for future in futures if future in done and (error := future.exception())]
-    if errors:
-        raise next((error for error in errors if isinstance(error, WorkerDied)), errors[0])
+    _, waiting = wait(futures, return_when=FIRST_EXCEPTION)
+    # A failure breaks its peers' connections, and their errors can arrive before news of it.
+    deadline = time.monotonic() + GRACE_SECONDS
+    while errors := [error for future in futures if future.done() and (error := future.exception())]:
+        causes = [error for error in errors if not isinstance(error, WorkerLost) or error.gone]
+        if causes or not waiting or time.monotonic() >= deadline:
+            raise (causes or errors)[0]
+        _, waiting = wait(waiting, deadline - time.monotonic(), FIRST_COMPLETED)
     return [future.result() for future in futures]

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from pepo_rl.records import Completion, Floats, Ids, Request
+from pepo_workers.determinism import set_deterministic
 from pepo_workers.specs import EngineSpec, Link
 from pepo_workers.transfer import Weight
 
@@ -48,6 +49,7 @@ def check_fits(request: Request, spec: EngineSpec) -> None:
 
 
 def start_engine(spec: EngineSpec) -> Engine:
+    set_deterministic(spec.deterministic, spec.device)
     if spec.kind == "vllm":
         from pepo_workers.engines.vllm_engine import VllmEngine
 

@@ -7,29 +7,40 @@ from typing import Any
 from pepo_workers.engines.protocol import Finished, start_engine
 from pepo_workers.specs import EngineSpec
 
+_POLL_SECONDS = 2
+
 
 class EngineRunner:
     """Offers the engine's methods, and `poll`. Each call runs on its thread, between two of its steps."""
 
     def __init__(self, spec: EngineSpec) -> None:
         self._thread = ThreadPoolExecutor(1, "engine")
-        self._finished: queue.SimpleQueue[list[Finished] | BaseException] = queue.SimpleQueue()
+        self._finished: queue.SimpleQueue[list[Finished] | BaseException | None] = queue.SimpleQueue()
         self._stepping = self._stopped = False
         self._engine = self._thread.submit(start_engine, spec).result()
 
     def __getattr__(self, method: str) -> Any:
         return lambda *args: self._thread.submit(self._call, method, args).result()
 
-    def poll(self) -> list[Finished]:
-        """Waits for requests to finish. It returns none once the runner is closed."""
-        outcome = self._finished.get()
+    def poll(self) -> list[Finished] | None:
+        """Waits a little for requests to finish. None means that the runner is closed."""
+        try:
+            outcome = self._finished.get(timeout=_POLL_SECONDS)
+        except queue.Empty:
+            self.ping()
+            return []
         if isinstance(outcome, BaseException):
             raise outcome
         return outcome
 
+    def ping(self) -> None:
+        """Never returns while the engine is stuck."""
+        if not self._stopped:
+            self._thread.submit(lambda: None).result()
+
     def close(self) -> None:
         self._stopped = True
-        self._finished.put([])
+        self._finished.put(None)
         self._thread.submit(self._engine.close).result()
         self._thread.shutdown()
 

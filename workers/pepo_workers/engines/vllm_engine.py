@@ -41,6 +41,8 @@ class VllmEngine:
         return bool(self._open)
 
     def submit(self, requests: Sequence[Request]) -> None:
+        if self._spec.deterministic and not self._open:  # what is cached changes the rounding
+            self.llm.reset_prefix_cache()
         for request in requests:
             check_fits(request, self._spec)
             self._open[request.key] = [None] * len(request.seeds)

@@ -1,8 +1,10 @@
-"""One rank of the learner pool. Every method but `layout` is called on all ranks together."""
+"""One rank of the learner pool. All ranks run each method together, but `layout`, `connect` and `resend`."""
 
+import math
 import os
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +17,13 @@ from pepo_rl.errors import RunError
 from pepo_rl.model.packing import PackedRow, filler_row
 from pepo_rl.model.policy import load_policy
 from pepo_rl.records import Floats, MicroBatch, Sums
+from pepo_workers.determinism import set_deterministic
 from pepo_workers.learner.peak import matrix_peak
 from pepo_workers.learner.state import load_state, save_state
 from pepo_workers.learner.weights import gather_buckets, weight_sources
 from pepo_workers.learner.zero import Zero, join_ranks
 from pepo_workers.specs import BUCKET_BYTES, Bucket, LearnerSpec, Link
-from pepo_workers.transfer import DTYPES, Channel, Weight, plan_buckets
+from pepo_workers.transfer import DTYPES, Channel, LinkBroken, Weight, plan_buckets
 
 _SHARD_BYTES = 1 << 30
 
@@ -29,6 +32,7 @@ class Learner:
     def __init__(self, spec: LearnerSpec) -> None:
         self._spec, self._config = spec, spec.config
         settings, dtype = spec.config.learner, spec.config.model.dtype
+        set_deterministic(spec.config.run.deterministic, spec.device)
         self._device = torch.device("cuda", 0) if spec.device == "cuda" else torch.device("cpu")
         os.environ["LOCAL_RANK"] = "0"  # each learner sees only its own device
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False  # the head sums over tokens
@@ -56,6 +60,7 @@ class Learner:
         self.zero = Zero(self.policy, settings, dtype, self._device)
         self._updates = 0
         self._asleep = False
+        self._sent: list[Tensor] = []  # the last sync, for an engine that is replaced before the next
 
     def layout(self) -> tuple[Bucket, ...]:
         return self._buckets
@@ -117,17 +122,28 @@ class Learner:
         return grad_norm, lr
 
     def connect(self, link: Link) -> None:
-        self._channel = Channel(link, 0, self._device) if self._spec.rank == 0 else None
+        self._channel = Channel(link, 0, self._device)
 
     def send(self) -> list[int]:
         """The first rank sends, and returns its checksums. The others only help it to gather."""
-        buckets = gather_buckets(self.zero, self._sources, self._buckets)
-        if self._channel is None:
-            for _ in buckets:
-                pass
-            return []
-        self._channel.send(buckets)
-        return self._channel.checksums()
+        buckets, sums = gather_buckets(self.zero, self._sources, self._buckets), []
+        if self._spec.rank == 0:
+            self._sent = []
+            with suppress(LinkBroken):  # the driver hears of it from the engines, and this pool is sound
+                self._sent = self._channel.send(buckets, keep=self._config.cluster.max_restarts > 0)
+                sums = self._channel.checksums()
+        for _ in buckets:
+            pass
+        return sums
+
+    def resend(self) -> list[int]:
+        with suppress(LinkBroken):
+            self._channel.send(
+                flat.split([math.prod(shape) for _, shape in bucket])
+                for flat, bucket in zip(self._sent, self._buckets, strict=True)
+            )
+            return self._channel.checksums()
+        return []
 
     def weights(self) -> Iterator[Weight]:
         for bucket, tensors in zip(

@@ -13,7 +13,7 @@ from deepspeed.utils import groups
 from torch import Tensor, nn
 
 from pepo_rl.config import LearnerConfig
-from pepo_workers.transfer import TIMEOUT
+from pepo_workers.rendezvous import TIMEOUT, open_store
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _BUCKET = 50_000_000  # elements; DeepSpeed's default allocates ten times that in every backward pass
@@ -24,7 +24,7 @@ def join_ranks(store: str, rank: int, ranks: int, device: torch.device) -> None:
     backend = "nccl" if device.type == "cuda" else "gloo"
     if not dist.is_initialized():  # inline, vLLM's group of one may be there already
         dist.init_process_group(
-            backend, store=dist.FileStore(store, ranks), rank=rank, world_size=ranks, timeout=TIMEOUT
+            backend, store=open_store(store, ranks), rank=rank, world_size=ranks, timeout=TIMEOUT
         )
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, dist_init_required=False)
 

@@ -1,0 +1,69 @@
+"""Turns a scheduler's signals into a stop at a moment when the run can be saved."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self, TypeVar
+
+from pepo_rl.errors import Stopped
+
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
+T = TypeVar("T")
+
+
+class Stop:
+    """While it is open a signal is only noted. It raises `Stopped` in the next `at_once` block."""
+
+    def __init__(self) -> None:
+        self._name: str | None = None
+        self._armed = False
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():  # no other thread is given signals
+            self._handlers = {number: signal.signal(number, self._receive) for number in SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+    @contextmanager
+    def at_once(self, allowed: bool = True) -> Iterator[None]:
+        """For work that can be thrown away."""
+        self._armed = allowed
+        try:
+            self._raise_if_due()
+            yield
+        finally:
+            self._armed = False
+
+    def between(self, items: Iterator[T], unless: Callable[[], object]) -> Iterator[T]:
+        """The items. The wait for each can be broken off."""
+        while True:
+            with self.at_once(not unless()):
+                item = next(items, None)
+            if item is None:
+                return
+            yield item
+
+    def _receive(self, number: int, _: Any) -> None:
+        self._name = signal.Signals(number).name
+        self._raise_if_due()
+
+    def _raise_if_due(self) -> None:
+        if self._armed and self._name:
+            self._armed = False  # a second signal must not break off the clean-up
+            raise Stopped(f"stopped by {self._name}; the run is unfinished, and the same command resumes it")
+
+
+@contextmanager
+def signals_blocked() -> Iterator[None]:
+    """Processes started inside inherit the block. Slurm signals a whole job; only the driver may react."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -1,0 +1,81 @@
+"""A Ray cluster that someone else started. The driver runs on one of its nodes."""
+
+import ipaddress
+import os
+import socket
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from pepo_rl.config import Config
+from pepo_rl.errors import UserError
+from pepo_workers.cluster.environment import environment
+from pepo_workers.cluster.ray_cluster import DRIVER_ENVIRONMENT, RayCluster, connected
+from pepo_workers.placement import Hardware, Placement
+from pepo_workers.rendezvous import serve_store
+
+
+def survey(address: str) -> Hardware:
+    with _joined(address):
+        resources = [node["Resources"] for node in _working_nodes()]
+    gpus, cores = (int(sum(node.get(kind, 0) for node in resources)) for kind in ("GPU", "CPU"))
+    return Hardware(gpus, max(cores, 1), len(resources))
+
+
+@contextmanager
+def joined_ray(config: Config, placement: Placement, models: int) -> Iterator[RayCluster]:
+    assert config.cluster.address
+    with _joined(config.cluster.address):
+        import ray
+
+        with serve_store(ray.util.get_node_ip_address()) as store:
+            nodes = [node["NodeID"] for node in _working_nodes()]
+            variables = {"HOME": str(Path.home())}  # the cluster's own may be a scratch folder
+            cluster = RayCluster(
+                config, placement, models, variables, lambda: store + uuid.uuid4().hex, nodes
+            )
+            with closing(cluster):
+                yield cluster
+
+
+def _working_nodes() -> list[dict[str, Any]]:
+    """Those with GPUs, or failing that with CPUs. A head node often offers neither."""
+    import ray
+
+    alive = sorted(
+        (node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeManagerAddress"]
+    )
+    offering = ([node for node in alive if node["Resources"].get(kind)] for kind in ("GPU", "CPU"))
+    return next(filter(None, offering), alive)
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    known = os.environ.get("RAY_ADDRESS", address) if address == "auto" else address
+    variables = dict(DRIVER_ENVIRONMENT)
+    if known != "auto" and _reach(known).is_loopback:  # which Ray would rewrite to the routable address
+        variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    with environment(variables), ExitStack() as stack:
+        try:
+            stack.enter_context(connected(address=known))
+        except Exception as error:  # Ray raises several kinds, its authentication's own among them
+            cause = str(error).strip().partition("\n")[0]
+            raise UserError(
+                f"cluster.address: joining {known} failed ({cause}). Run this on one of the cluster's nodes, "
+                "with its RAY_AUTH_MODE and RAY_AUTH_TOKEN"
+            ) from error
+        yield
+
+
+def _reach(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    """Ray itself would try again for minutes."""
+    host, _, port = address.rpartition(":")
+    if "://" in address or not host or not port.isdecimal() or int(port) > 65535:
+        raise UserError(f"cluster.address must be auto, or the host:port of a Ray head, not {address!r}")
+    try:
+        with socket.create_connection((host.strip("[]"), int(port)), timeout=20) as connection:
+            return ipaddress.ip_address(connection.getpeername()[0])
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"cluster.address: nothing answers at {address} ({error})") from error

@@ -1,0 +1,193 @@
+"""Workers as Ray actors, on a private instance or on a cluster that is already there."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from pepo_rl.config import Config
+from pepo_rl.errors import RunError, UserError
+from pepo_rl.runs.stop import signals_blocked
+from pepo_workers.cluster.environment import CPU_WORKER, node_environment, redirect_output
+from pepo_workers.cluster.workers import Role, Shell
+from pepo_workers.placement import Placement
+
+# Ray reads these when it is imported.
+DRIVER_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a call after the shutdown would start a stock instance
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it takes SIGTERM for a crash
+}
+
+
+@contextmanager
+def connected(**options: Any) -> Iterator[None]:
+    import ray
+
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        terminated = False
+        with signals_blocked():
+            try:
+                ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
+            except SystemExit:  # from the SIGTERM handler that Ray puts in place of ours
+                terminated = True
+            finally:
+                signal.signal(signal.SIGTERM, handler)
+        if terminated:
+            signal.raise_signal(signal.SIGTERM)
+        yield
+    finally:
+        ray.shutdown()
+
+
+class _Actor(Shell):
+    def run(self, method: str, *args: Any) -> Any:
+        if method == "start":
+            self._settle(args[0].path)
+        return super().run(method, *args)
+
+    def _settle(self, model: str) -> None:
+        import ray
+
+        address = ray.util.get_node_ip_address()
+        for key, path in (("run.dir", self._role.logs.parent), ("model.path", Path(model))):
+            if not path.is_dir():
+                raise UserError(f"{key}: the node {address} cannot see {path}; all nodes must share it")
+        redirect_output(self._role.log_file)
+        sys.stdout, sys.stderr = (open(number, "w", buffering=1, closefd=False) for number in (1, 2))  # noqa: SIM115
+        print(f"{self._role}: process {os.getpid()} on {address}")
+        os.environ.update(node_environment(address))
+
+
+class RayWorker:
+    def __init__(self, role: Role, actor: Any, cluster: "RayCluster") -> None:
+        self.role, self._actor, self._cluster = role, actor, cluster
+        self._calls: dict[Future[Any], tuple[str, int]] = {}  # each open call's method, and when it began
+
+    def call(self, method: str, *args: Any) -> Future[Any]:
+        outcome: Future[Any] = Future()
+        with self._cluster.lock:
+            if self._cluster.closed.is_set():
+                outcome.set_exception(RunError(f"{self.role} is closed"))
+                return outcome
+            self._calls[outcome] = (method, self._cluster.seconds)
+            reply = self._actor.run.remote(method, *args).future()
+        reply.add_done_callback(lambda _: self._settle(outcome, reply))
+        return outcome
+
+    def kill(self) -> None:
+        import ray
+
+        with self._cluster.lock:
+            if not self._cluster.closed.is_set():
+                ray.kill(self._actor)
+
+    def give_up_on_calls_before(self, second: int, minutes: float) -> None:
+        calls = dict(self._calls)
+        if late := [method for method, began in calls.values() if began < second]:
+            cause = f"it did not answer `{late[0]}` within cluster.timeout_minutes={minutes:g}"
+            cause += ", as when Ray has no free device for it" if late[0] == "start" else ""
+            for outcome in calls:
+                with suppress(InvalidStateError):
+                    outcome.set_exception(self.role.lost(cause, gone=True))
+            self.kill()
+
+    def _settle(self, outcome: Future[Any], reply: Future[Any]) -> None:
+        from ray.exceptions import RayActorError
+
+        del self._calls[outcome]
+        with suppress(InvalidStateError):  # it was given up on
+            if (error := reply.exception()) is None:
+                outcome.set_result(reply.result())
+            elif isinstance(cause := getattr(error, "cause", None), UserError | RunError):
+                outcome.set_exception(cause)
+            elif isinstance(error, RayActorError) and not error.actor_init_failed:
+                outcome.set_exception(self.role.killed())
+            else:
+                outcome.set_exception(self.role.failed(f"{type(error).__name__}: {error}", starting=False))
+
+
+class RayCluster:
+    in_process = False
+
+    def __init__(
+        self,
+        config: Config,
+        placement: Placement,
+        models: int,
+        variables: Mapping[str, str],
+        store: Callable[[], str],
+        nodes: Sequence[str] = (),
+    ) -> None:
+        """`models` engines share each engine's devices. `nodes` are where CPU workers go."""
+        import ray
+
+        self.store, self.lock, self.closed, self.seconds = store, threading.Lock(), threading.Event(), 0
+        self._placement, self._variables, self._nodes = placement, variables, nodes
+        self._width, self._models = config.rollout.tensor_parallel, models
+        self._workers: list[RayWorker] = []
+        self._actor_class = ray.remote(_Actor)
+        if placement.device == "cuda":  # reserved all at once, so that two jobs never each hold half
+            own = [self._width] * placement.engines + [1] * placement.learners
+            gpus = [1] * max(placement.engines, placement.learners) if placement.shared else own
+            self._devices = ray.util.placement_group([{"GPU": count} for count in gpus])
+        minutes = config.cluster.timeout_minutes
+        threading.Thread(target=self._watch, args=(minutes,), name="watchdog", daemon=True).start()
+
+    def worker(self, role: Role) -> RayWorker:
+        placement, is_engine = self._placement, role.kind == "engine"
+        variables = {
+            **self._variables,
+            **(CPU_WORKER if placement.device == "cpu" else {}),
+            "DS_ACCELERATOR": placement.device,
+            "HF_HUB_OFFLINE": "1",  # the driver has fetched all that is needed
+            "OMP_NUM_THREADS": str(placement.engine_threads if is_engine else placement.learner_threads),
+        }
+        options = {
+            "num_cpus": 0,  # workers are sized by threads
+            "max_concurrency": 2 if is_engine else 1,  # one of an engine's calls is always a waiting poll
+            "runtime_env": {"env_vars": variables},
+            **self._place(role),
+        }
+        with self.lock:
+            if self.closed.is_set():
+                raise RunError("the cluster is closed")
+            self._workers.append(RayWorker(role, self._actor_class.options(**options).remote(role), self))
+            return self._workers[-1]
+
+    def close(self) -> None:
+        with self.lock:
+            self.closed.set()
+
+    def _place(self, role: Role) -> dict[str, Any]:
+        from ray.util import scheduling_strategies as strategies
+
+        placement, is_engine = self._placement, role.kind == "engine"
+        if placement.device == "cuda":
+            bundle = role.index + (0 if is_engine or placement.shared else placement.engines)
+            return {
+                "num_gpus": 0.5 if placement.shared else self._width / self._models if is_engine else 1,
+                "scheduling_strategy": strategies.PlacementGroupSchedulingStrategy(self._devices, bundle),
+            }
+        if len(self._nodes) < 2:
+            return {}
+        half = (len(self._nodes) + 1) // 2
+        nodes = self._nodes if placement.shared or not placement.learners else None
+        nodes = nodes or (self._nodes[:half] if is_engine else self._nodes[half:])
+        node = nodes[role.index % len(nodes)]
+        return {"scheduling_strategy": strategies.NodeAffinitySchedulingStrategy(node, soft=True)}
+
+    def _watch(self, minutes: float) -> None:
+        while not self.closed.wait(1):  # ticks, not the clock, which runs on while a job is suspended
+            self.seconds += 1
+            for worker in list(self._workers):
+                worker.give_up_on_calls_before(self.seconds - round(60 * minutes), minutes)
