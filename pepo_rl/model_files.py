@@ -1,8 +1,10 @@
 """Finds a model's files once, on the driver, so that no worker contacts the hub."""
 
+import copy
 import hashlib
 import json
 import re
+import shutil
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,8 +14,11 @@ import numpy as np
 
 from pepo_rl.errors import UserError
 from pepo_rl.records import Ids
+from pepo_rl.settings_diff import digest
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
+_SHAPING = """model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads
+    num_key_value_heads head_dim attention_bias mlp_bias tie_word_embeddings""".split()  # noqa: SIM905
 
 
 def locate_model(path: str, *, weights: bool = True) -> Path:
@@ -25,6 +30,8 @@ def locate_model(path: str, *, weights: bool = True) -> Path:
         folder = _download(path, _SMALL_FILES + ["*.safetensors"] * weights)
     if not (folder / "config.json").is_file():
         hint = f"; the run's model is {folder / 'model'}" if (folder / "model").is_dir() else ""
+        if not hint and any((folder / name).is_file() for name in ("run.json", "checkpoint.json")):
+            hint = "; `pepo export` makes a model of a run or a checkpoint"
         raise UserError(f"model.path: {path} has no config.json{hint}")
     if weights and not any(folder.glob("*.safetensors")):
         raise UserError(f"model.path: {path} has no weights in the safetensors format")
@@ -76,13 +83,28 @@ class ModelFiles:
 
     @cached_property
     def fingerprint(self) -> str:
-        digest = hashlib.sha256()
+        whole = hashlib.sha256()
         for path in sorted(
             path for pattern in [*_SMALL_FILES, "*.safetensors"] for path in self.folder.glob(pattern)
         ):
             with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()[:16]
+                whole.update(hashlib.file_digest(file, "sha256").digest())
+        return whole.hexdigest()[:16]
+
+    @cached_property
+    def architecture(self) -> str:
+        """A digest of what another model must share with this one for a checkpoint to fit both."""
+        sizes = [getattr(self.config, name, None) for name in _SHAPING]
+        return digest([sizes, self.tokenizer.get_vocab()])
+
+    def describe(self, folder: Path, dtype: str) -> None:
+        """Writes all of a model's folder but its weights, which are in `dtype`: bf16 or fp32."""
+        config = copy.deepcopy(self.config)
+        config.dtype = {"bf16": "bfloat16", "fp32": "float32"}[dtype]
+        config.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        if (defaults := self.folder / "generation_config.json").is_file():
+            shutil.copyfile(defaults, folder / defaults.name)
 
     def decode(self, ids: Ids) -> str:
         return self.tokenizer.decode(

@@ -3,10 +3,14 @@
 import hashlib
 import json
 import logging
+import re
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from safetensors.numpy import save_file
 
@@ -21,7 +25,10 @@ from pepo_rl.step.single_stream import SingleStream
 log = logging.getLogger(__name__)
 
 TRACKER_FILE = "tracker.safetensors"
+WEIGHT_FILES = "weights-*.safetensors"
+_OPTIMIZER_FILES = "exp_avg*.safetensors"
 _MANIFEST = "checkpoint.json"
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError)
 
 
 @dataclass(frozen=True)
@@ -29,21 +36,79 @@ class Checkpoint:
     step: int
     path: Path
 
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder(self.path.parents[1])
+
 
 def newest_checkpoint(folder: RunFolder) -> Checkpoint | None:
-    """The newest whole one. Damaged ones are named, and set aside where they cannot displace good ones."""
-    paths = sorted(folder.checkpoints.glob("step-*"), reverse=True)
-    for place, path in enumerate(paths):
-        if (damage := _damage(path)) is None:
-            for damaged in paths[:place]:
-                damaged.rename(damaged.with_name(f"damaged-{damaged.name}-{time.time_ns()}"))
-            return Checkpoint(int(path.name.removeprefix("step-")), path)
-        log.warning("checkpoint %s is damaged: %s", path, damage)
-    if paths:
+    """The one to resume. Damaged ones are named, and set aside where they cannot displace good ones."""
+    saved = saved_checkpoints(folder)
+    newest = _newest_whole(saved, "*")
+    if newest is None:
+        if saved:
+            raise UserError(
+                f"every checkpoint in {folder.checkpoints} is damaged; remove them to start from step 1"
+            )
+        return None
+    if _manifest(newest.path).get("optimizer_dropped"):
         raise UserError(
-            f"every checkpoint in {folder.checkpoints} is damaged; remove them to start from step 1"
+            f"{folder.path} cannot take more steps, as its optimizer state was removed "
+            f"(checkpoint.drop_optimizer); start a new run with model.path={folder.model}"
         )
-    return None
+    for damaged in saved[saved.index(newest) + 1 :]:
+        damaged.path.rename(damaged.path.with_name(f"damaged-{damaged.path.name}-{time.time_ns()}"))
+    return newest
+
+
+def saved_checkpoints(folder: RunFolder) -> list[Checkpoint]:
+    """Oldest first, unverified. A copy under another name, such as step-000010-best, is the user's own."""
+    names = (re.fullmatch(r"step-([0-9]+)", path.name) for path in folder.checkpoints.glob("step-*"))
+    found = [Checkpoint(int(name[1]), folder.checkpoints / name[0]) for name in names if name]
+    return sorted(found, key=lambda checkpoint: checkpoint.step)
+
+
+def checkpoint_to_read(path: Path) -> Checkpoint | None:
+    """The checkpoint at `path`, or an unfinished run's newest, with its weights verified. It changes nothing.
+
+    None for a run that has its final model, and for what is neither a run nor a checkpoint.
+    """
+    run = RunFolder(path)
+    if run.run_file.is_file():
+        facts = run.facts()
+        if "evaluation_of" in facts:
+            raise UserError(f"{path} holds an evaluation, which has no model")
+        if facts["status"] == "finished" and run.model.is_dir():
+            return None
+        if newest := _newest_whole(saved_checkpoints(run), WEIGHT_FILES):
+            return Checkpoint(newest.step, newest.path.resolve())
+        raise UserError(f"{path} has no final model and no whole checkpoint; its status is {facts['status']}")
+    if not ((path / _MANIFEST).exists() or any(path.glob(WEIGHT_FILES))) or (path / "config.json").exists():
+        return None
+    if damage := _damage(path, WEIGHT_FILES):
+        raise UserError(f"checkpoint {path} is damaged: {damage}")
+    checkpoint = Checkpoint(_manifest(path)["step"], path.resolve())
+    if not checkpoint.run.run_file.is_file():
+        raise UserError(f"checkpoint {path} needs its run's settings, so it must lie in RUN/checkpoints/")
+    return checkpoint
+
+
+def drop_optimizer_state(folder: RunFolder) -> None:
+    """Of a finished run. A manifest changes before its files go, so a kill leaves every checkpoint whole."""
+    for checkpoint in reversed(saved_checkpoints(folder)):
+        try:
+            manifest = _manifest(checkpoint.path)
+        except _UNREADABLE as error:
+            log.warning("checkpoint %s is damaged, and is left as it is: %s", checkpoint.path, error)
+            continue
+        if not manifest.get("optimizer_dropped"):
+            kept = {
+                name: sha for name, sha in manifest["sha256"].items() if not fnmatch(name, _OPTIMIZER_FILES)
+            }
+            write_json(checkpoint.path / _MANIFEST, manifest | {"sha256": kept, "optimizer_dropped": True})
+            log.info("Removing the optimizer state from %s", checkpoint.path)
+        for path in list(checkpoint.path.glob(_OPTIMIZER_FILES)):
+            path.unlink()
 
 
 class Checkpointer:
@@ -58,6 +123,7 @@ class Checkpointer:
         self._config, self._folder, self._pools = config, folder, pools
         self._single_stream, self._writer = single_stream, writer
         self._saved_at = time.monotonic()
+        self._prune()  # a kill can fall between a save and its pruning
 
     def if_due(self, step: int) -> None:
         settings = self._config.checkpoint
@@ -87,8 +153,11 @@ class Checkpointer:
         with commit:
             checksums = {path.name: _checksum(path) for path in sorted(draft.iterdir())}
             write_json(draft / _MANIFEST, {"format": FORMAT, "step": step, "sha256": checksums})
-        for old in sorted(self._folder.checkpoints.glob("step-*"))[: -self._config.checkpoint.keep]:
-            discard(old)
+        self._prune()
+
+    def _prune(self) -> None:
+        for old in saved_checkpoints(self._folder)[: -self._config.checkpoint.keep]:
+            discard(old.path)
 
 
 def _checksum(path: Path) -> str:
@@ -96,13 +165,35 @@ def _checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _damage(path: Path) -> str | None:
+def _manifest(path: Path) -> dict[str, Any]:
+    manifest = json.loads((path / _MANIFEST).read_text())
+    if manifest["format"] != FORMAT:
+        raise UserError(f"{path} has format {manifest['format']!r}; this version reads {FORMAT}")
+    if not (isinstance(manifest["step"], int) and isinstance(manifest["sha256"], dict)):
+        raise TypeError(f"{_MANIFEST} lacks the step or the checksums")
+    return manifest
+
+
+def _newest_whole(saved: Sequence[Checkpoint], files: str) -> Checkpoint | None:
+    for checkpoint in reversed(saved):
+        damage = _damage(checkpoint.path, files)
+        if not damage and (step := _manifest(checkpoint.path)["step"]) != checkpoint.step:
+            damage = f"it holds step {step}"
+        if not damage:
+            return checkpoint
+        log.warning("checkpoint %s is damaged: %s", checkpoint.path, damage)
+    return None
+
+
+def _damage(path: Path, files: str) -> str | None:
+    """What is wrong with the manifest, or with the files that match the pattern."""
     try:
-        manifest = json.loads((path / _MANIFEST).read_text())
-        version, checksums = manifest["format"], manifest["sha256"]
-        if version == FORMAT:
-            wrong = [name for name, checksum in checksums.items() if _checksum(path / name) != checksum]
-            return f"{wrong[0]} does not match its checksum" if wrong else None
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        checksums = _manifest(path)["sha256"]
+        for name in sorted({*checksums, *(file.name for file in path.glob(WEIGHT_FILES))}):
+            if fnmatch(name, files) and _checksum(path / name) != checksums.get(name):
+                return f"{name} does not match its checksum"
+    except UserError:
+        raise
+    except _UNREADABLE as error:
         return f"{type(error).__name__}: {error}"
-    raise UserError(f"{path} has format {version!r}; this version reads {FORMAT}")
+    return None
