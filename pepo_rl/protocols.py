@@ -37,7 +37,7 @@ class Learners(Protocol):
         """Writes master weights and optimizer state."""
 
     def export(self, folder: Path) -> None:
-        """Writes the policy as a Hugging Face model."""
+        """Writes the policy's weights as a Hugging Face model holds them."""
 
 
 class Pools(Protocol):

@@ -3,80 +3,14 @@
 import ipaddress
 import os
 import signal
-import subprocess
-import sys
-import time
-from contextlib import contextmanager, suppress
 
-import psutil
 import pytest
 
-from pepo_rl.runs.folder import RunFolder
 from pepo_workers.cluster.local_ray import ray_environment
+from tests.jobs import on_cpus_or, started
 from tests.reference import Replay, assert_matches_plain_torch, sampling_error, saved_rows
 
 pytestmark = pytest.mark.slow
-
-
-class Job:
-    """A `pepo train` in a session of its own, with a record of its processes and their sockets."""
-
-    def __init__(self, words, folder):
-        self.folder, self._output = RunFolder(folder / "run"), folder / "output.txt"
-        self.processes, self.listening, self.peers, self.homes = set(), set(), set(), {}
-        temp = folder / ("t" * 150)
-        temp.mkdir()
-        with self._output.open("w") as output:
-            self.driver = psutil.Popen(
-                [sys.executable, "-m", "pepo_launch", "train", *words],
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                env=os.environ | {"TMPDIR": str(temp)},
-                start_new_session=True,
-                preexec_fn=lambda: signal.signal(
-                    signal.SIGINT, signal.SIG_DFL
-                ),  # a background job ignores it
-            )
-
-    @property
-    def output(self):
-        return self._output.read_text()
-
-    def watch(self, until=lambda: False):
-        while self.driver.poll() is None and not until():
-            for process in [self.driver, *self.driver.children(recursive=True)]:
-                with suppress(psutil.Error):
-                    if process != self.driver:
-                        self.processes.add(process)
-                    if process.name() == "gcs_server" and (home := process.environ().get("HOME")):
-                        self.homes.setdefault(home, os.listdir(home))
-                    for socket in process.net_connections("inet"):
-                        self.listening |= {socket.laddr.ip} if socket.status == "LISTEN" else set()
-                        self.peers |= {socket.raddr.ip} if socket.raddr else set()
-            time.sleep(1.5)
-        return self.driver.poll()
-
-    def survivors(self):
-        _, alive = psutil.wait_procs(self.processes, timeout=5)
-        return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
-
-
-@contextmanager
-def started(tiny_run, folder, *extra):
-    job = Job(tiny_run(folder / "run", "cluster.mode=ray", *extra), folder)
-    try:
-        yield job
-    finally:
-        for process in [job.driver, *job.processes]:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-
-
-def on_cpus_or(gpus):
-    import torch
-
-    if 0 < torch.cuda.device_count() < gpus:
-        pytest.skip(f"needs {gpus} GPUs, or none")
 
 
 @pytest.fixture(scope="module")
@@ -146,17 +80,6 @@ def test_inline_mode_runs_vllm_with_no_ray(tiny_run, tmp_path):
     assert not job.homes
     replay = assert_matches_plain_torch(job.folder)
     assert sampling_error(replay.at(1), saved_rows(job.folder, 2), 0.9)[0] < 1e-3
-
-
-def test_a_killed_engine_is_named(tiny_run, tmp_path):
-    with started(tiny_run, tmp_path, "run.steps=1000", "checkpoint.every=0") as job:
-        assert job.watch(until=lambda: len(job.folder.metrics()) >= 2) is None, job.output
-        log = job.folder.logs / "engine-0.log"
-        [engine] = [p for p in job.processes if p.is_running() and log.samefile(f"/proc/{p.pid}/fd/1")]
-        engine.kill()
-        assert job.driver.wait(60) == 1
-        assert "pepo: engine 0 failed" in job.output and "Traceback" not in job.output
-        assert not job.survivors()
 
 
 def test_rays_settings_keep_it_from_calling_out(tmp_path):

@@ -21,7 +21,13 @@ from pepo_rl.model.flops import training_flops
 from pepo_rl.protocols import Pools
 from pepo_rl.rewards.pool import RewardPool
 from pepo_rl.runs import lifecycle
-from pepo_rl.runs.checkpoints import TRACKER_FILE, Checkpoint, Checkpointer, newest_checkpoint
+from pepo_rl.runs.checkpoints import (
+    TRACKER_FILE,
+    Checkpoint,
+    Checkpointer,
+    drop_optimizer_state,
+    newest_checkpoint,
+)
 from pepo_rl.runs.clock import Clock
 from pepo_rl.runs.files import replacing
 from pepo_rl.runs.folder import RunFolder
@@ -63,13 +69,17 @@ def run_job(config: Config) -> RunFolder:
             checkpoint = _rewind(folder)
             facts = {
                 "fingerprints": fingerprints,
+                "model_folder": str(inputs.model.folder),
                 "data": inputs.corpus.counts,
                 "placement": asdict(placement),
             }
             with lifecycle.running(folder, config, facts):
                 with replacing(folder.tokenizer) as draft:
-                    inputs.model.tokenizer.save_pretrained(draft)
+                    draft.mkdir()
+                    inputs.model.describe(draft, config.model.dtype)
                 _restarting(partial(_train, inputs, folder, rule, rewards, stop), config, folder, checkpoint)
+        if config.checkpoint.drop_optimizer:
+            drop_optimizer_state(folder)
     return folder
 
 
@@ -145,7 +155,7 @@ def _train(
         with replacing(folder.model) as draft:
             draft.mkdir()
             pools.learners.export(draft)
-            inputs.model.tokenizer.save_pretrained(draft)
+            inputs.model.describe(draft, config.model.dtype)
 
 
 def _single_stream(
@@ -168,6 +178,7 @@ def _fingerprints(inputs: Inputs) -> dict[str, str]:
     credit = inputs.config.credit
     return {
         "model": inputs.model.fingerprint,
+        "architecture": inputs.model.architecture,
         "data": inputs.corpus.fingerprint,
         "reward": " ".join(sorted(source_digest(spec) for spec in inputs.corpus.rewards)),
         "credit": source_digest(credit.function or credit.name),

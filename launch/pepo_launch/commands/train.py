@@ -6,16 +6,15 @@ Trains a model. Run it again with the same run.dir, and it resumes. With -m it r
 The keys follow, with the paper's values. A recipe changes some of them, and the default recipe is quickstart.
 """
 
-from dataclasses import asdict
-
-from pepo_launch.compose import load_config
+from pepo_launch.cells import MULTIRUN
+from pepo_launch.compose import load_config, run_dir
 from pepo_launch.console import show_messages
 from pepo_launch.keys import describe_keys
 from pepo_launch.sweep import run_sweep
 from pepo_rl.config import Config
 from pepo_rl.data.sources import check_sources
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.settings_diff import decisive, digest
+from pepo_rl.runs.stop import Stop
 from pepo_rl.terminal import printable
 
 
@@ -24,15 +23,14 @@ def main(argv: list[str]) -> int:
         print(__doc__, *describe_keys(Config()), sep="\n")
         return 0
     show_messages()
-    if flags := {"-m", "--multirun"} & set(argv):
-        return run_sweep([word for word in argv if word not in flags])
+    if MULTIRUN & set(argv):
+        return run_sweep(argv)
     config = load_config(argv)
     check_sources(config.data)
-    config.run.dir = (
-        config.run.dir or f"runs/{config.recipe}-{config.method}-{digest(decisive(asdict(config)))}"
-    )
+    config.run.dir = run_dir(config)
 
-    from pepo_workers.job import run_job  # loads torch, which a misspelt key should not wait for
+    with Stop() as stop, stop.at_once():
+        from pepo_workers.job import run_job  # loads torch, which a misspelt key should not wait for
 
     print(printable(summary(run_job(config))))
     return 0

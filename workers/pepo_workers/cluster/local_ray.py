@@ -30,6 +30,7 @@ def ray_environment(scratch: Path) -> dict[str, str]:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": _TOKEN,
         "RAY_enable_metrics_collection": "0",
+        "SPT_NOENV": "1",  # or Ray's agents write their titles over the environment that the reaper reads
     }
 
 

@@ -19,7 +19,7 @@ _PATIENCE_SECONDS = 10  # a process in uninterruptible sleep outlasts SIGKILL
 
 @contextmanager
 def reaped_scratch() -> Iterator[Path]:
-    """A folder that marks the job's processes: those that name it in their command or their environment."""
+    """A folder that marks the job's processes: those whose environment names it, and their children."""
     with scratch_folder() as folder:
         with signals_blocked():
             reaper = subprocess.Popen(
@@ -50,7 +50,7 @@ def _marked(folder: str, spared: set[int]) -> set[psutil.Process]:
         with suppress(psutil.Error):
             process = psutil.Process(pid)
             ours = process.uids().real == os.getuid()
-            if ours and any(folder in text for text in [*process.cmdline(), *process.environ().values()]):
+            if ours and any(folder in text for text in process.environ().values()):
                 marked |= {process, *process.children(recursive=True)}
     return {process for process in marked if process.pid not in spared}
 

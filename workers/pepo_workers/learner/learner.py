@@ -2,7 +2,6 @@
 
 import math
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -180,9 +179,6 @@ class Learner:
         weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.weights() if first}
         if first:
             save_torch_state_dict(weights, folder)
-            self.policy.model.config.save_pretrained(folder)
-            if (defaults := Path(self._spec.path, "generation_config.json")).is_file():
-                shutil.copyfile(defaults, folder / defaults.name)
 
     def close(self) -> None:
         self.zero.close()
