@@ -13,8 +13,9 @@ from numpy.testing import assert_allclose
 from pepo_rl.errors import RunError
 from pepo_rl.model_files import ModelFiles
 from pepo_rl.records import Request, Sampling
+from pepo_workers.mailbox import open_link
 from pepo_workers.specs import EngineSpec, Link
-from pepo_workers.transfer import Channel, plan_buckets
+from pepo_workers.transfer import plan_buckets
 from tests.processes import ProcessWorker
 from tests.reference import load, sampling_error
 from tests.tiny import END, EOS, plain_scores, save_tiny, tiny_model
@@ -45,9 +46,9 @@ class Bench:
         worker.call(_start, spec).result()
         # One tensor per bucket, so that q, k and v arrive apart.
         buckets = plan_buckets(((n, tuple(p.shape)) for n, p in self.model.named_parameters()), "fp32", 1)
-        link = Link(str(folder / "link"), 2, "gloo", "fp32", buckets)
+        link = Link(str(folder / "link"), 2, "gloo" if tied else "memory", "fp32", buckets)
         joined = worker.call(_do, "connect", link, 1)
-        self.channel = Channel(link, 0, torch.device("cpu"))
+        self.channel = open_link(link, 0, torch.device("cpu"))
         joined.result()
 
     def do(self, method, *args):

@@ -4,13 +4,15 @@ import pytest
 import torch
 
 from pepo_rl.errors import RunError
+from pepo_workers.mailbox import open_link
 from pepo_workers.specs import Link
-from pepo_workers.transfer import DTYPES, Channel, plan_buckets, verify
+from pepo_workers.transfer import DTYPES, plan_buckets, verify
 
 
+@pytest.mark.parametrize("backend", ["gloo", "memory"])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("limit", [1, 100, 10_000])
-def test_tensors_arrive_whole_and_a_changed_bit_is_named(tmp_path, monkeypatch, dtype, limit):
+def test_tensors_arrive_whole_and_a_changed_bit_is_named(tmp_path, monkeypatch, dtype, limit, backend):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     weights = {
         f"w{i}": torch.randn(i + 1, 3, generator=torch.manual_seed(i)).to(DTYPES[dtype]) for i in range(9)
@@ -19,13 +21,18 @@ def test_tensors_arrive_whole_and_a_changed_bit_is_named(tmp_path, monkeypatch, 
     assert all(
         len(bucket) == 1 or sum(weights[name].nbytes for name, _ in bucket) <= limit for bucket in buckets
     )
-    link = Link(str(tmp_path / "store"), 2, "gloo", dtype, buckets)
+    link = Link(str(tmp_path / "store"), 2, backend, dtype, buckets)
     with ThreadPoolExecutor(2) as threads:
-        sender, receiver = threads.map(lambda rank: Channel(link, rank, torch.device("cpu")), (0, 1))
-        received = threads.submit(lambda: dict(receiver.receive()))
-        sender.send([weights[name] for name, _ in bucket] for bucket in buckets)
-        torch.testing.assert_close(received.result(), weights, rtol=0, atol=0)
-    sent, arrived = sender.checksums(), receiver.checksums()
+        sender, receiver = threads.map(lambda rank: open_link(link, rank, torch.device("cpu")), (0, 1))
+        for _ in range(2):
+            weights = {name: weight + 1 for name, weight in weights.items()}
+            received = threads.submit(lambda: {name: tensor.clone() for name, tensor in receiver.receive()})
+            kept = sender.send(([weights[name] for name, _ in bucket] for bucket in buckets), keep=True)
+            torch.testing.assert_close(received.result(), weights, rtol=0, atol=0)
+            sent, arrived = sender.checksums(), receiver.checksums()
+    whole = torch.cat([weight.flatten() for weight in weights.values()])
+    weights["w0"].zero_()  # as the next update would
+    assert torch.equal(torch.cat(kept), whole)
     verify(link, sent, [[arrived]])
     arrived[4] ^= 1
     with pytest.raises(RunError, match="engine 1 a corrupt w4"):

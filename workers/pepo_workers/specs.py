@@ -41,6 +41,6 @@ class Link:
 
     store: str  # where its members meet
     size: int
-    backend: str  # nccl between GPUs; gloo on CPUs, and on a shared GPU, where NCCL refuses two ranks
+    backend: str  # nccl, gloo, or memory for pools that share one machine's devices
     dtype: str
     buckets: tuple[Bucket, ...]

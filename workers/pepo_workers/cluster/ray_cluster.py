@@ -133,6 +133,9 @@ class RayCluster:
 
         self.store, self.lock, self.closed, self.seconds = store, threading.Lock(), threading.Event(), 0
         self._placement, self._variables, self._nodes = placement, variables, nodes
+        self.one_machine = (
+            not config.cluster.address
+        )  # on a joined cluster, another node may come at any time
         self._width, self._models = config.rollout.tensor_parallel, models
         self._workers: list[RayWorker] = []
         self._actor_class = ray.remote(_Actor)

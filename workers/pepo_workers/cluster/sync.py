@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from pepo_workers.cluster.engine_pool import EnginePool
+from pepo_workers.cluster.engine_pool import EnginePool, Prepare
 from pepo_workers.cluster.learner_pool import LearnerPool
 from pepo_workers.cluster.workers import GRACE_SECONDS, Cluster, EngineLost, Worker, results
 from pepo_workers.placement import Placement
@@ -28,7 +28,7 @@ class WeightSync:
         self._link = Link(
             store="",
             size=0,
-            backend="nccl" if placement.device == "cuda" and not placement.shared else "gloo",
+            backend=_backend(placement, cluster),
             dtype=spec.dtype,
             buckets=learners.workers[0].call("layout").result(),
         )
@@ -46,7 +46,7 @@ class WeightSync:
             self._with_every_engine(partial(self._transfer, version, "send", self._learners.workers))
             self._version = version
 
-    def _with_every_engine(self, collective: Any) -> None:
+    def _with_every_engine(self, collective: Prepare) -> None:
         with self._engines.lock:
             self._engines.run("ping")  # one that died while idle is replaced alone
             try:
@@ -88,3 +88,9 @@ class WeightSync:
                 ) from loss
             results(learners)
             raise
+
+
+def _backend(placement: Placement, cluster: Cluster) -> str:
+    if placement.shared:
+        return "memory" if cluster.one_machine else "gloo"
+    return "nccl" if placement.device == "cuda" else "gloo"

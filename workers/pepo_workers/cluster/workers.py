@@ -83,6 +83,7 @@ class Worker(Protocol):
 
 class Cluster(Protocol):
     in_process: bool
+    one_machine: bool
 
     def worker(self, role: Role) -> Worker: ...
 

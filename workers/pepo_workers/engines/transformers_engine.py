@@ -16,8 +16,9 @@ from pepo_rl.records import Completion, FinishReason, Floats, Ids, Request
 from pepo_workers.engines.protocol import Finished, check_fits
 from pepo_workers.engines.sampling import sample_tokens
 from pepo_workers.engines.slot_cache import ATTENTION, Decode, Prefill
+from pepo_workers.mailbox import open_link
 from pepo_workers.specs import EngineSpec, Link
-from pepo_workers.transfer import DTYPES, Channel, Weight
+from pepo_workers.transfer import DTYPES, Weight
 
 
 class _WeightFirstLinear(torch.nn.Linear):
@@ -100,7 +101,7 @@ class TransformersEngine:
         return logprobs.gather(1, self._tensor(response_ids.tolist())[:, None])[:, 0].cpu().numpy()
 
     def connect(self, link: Link, first_rank: int) -> None:
-        self._channel = Channel(link, first_rank, self._device)
+        self._channel = open_link(link, first_rank, self._device)
 
     def receive(self, version: int) -> list[list[int]]:
         self.load(self._channel.receive(), version)

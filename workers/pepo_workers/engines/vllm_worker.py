@@ -18,8 +18,9 @@ from vllm.v1.outputs import LogprobsTensors
 from pepo_rl.errors import RunError
 from pepo_rl.model.token_stats import token_stats, warm_up
 from pepo_rl.records import Floats
+from pepo_workers.mailbox import open_link
 from pepo_workers.specs import Link
-from pepo_workers.transfer import Channel, Weight
+from pepo_workers.transfer import Weight
 
 
 def read_columns(logprobs: Any, length: int) -> tuple[Floats, Floats, int]:
@@ -102,7 +103,7 @@ class WorkerExtension:
         return "V2" if second else "V1"
 
     def pepo_connect(self, link: Link, first_rank: int) -> None:
-        self._pepo_channel = Channel(link, first_rank + self.rank, self.device)
+        self._pepo_channel = open_link(link, first_rank + self.rank, self.device)
 
     def pepo_receive(self, version: int) -> list[int]:
         self.pepo_load(self._pepo_channel.receive(), version)

@@ -21,8 +21,9 @@ from pepo_workers.learner.peak import matrix_peak
 from pepo_workers.learner.state import load_state, save_state
 from pepo_workers.learner.weights import gather_buckets, weight_sources
 from pepo_workers.learner.zero import Zero, join_ranks
+from pepo_workers.mailbox import open_link
 from pepo_workers.specs import BUCKET_BYTES, Bucket, LearnerSpec, Link
-from pepo_workers.transfer import DTYPES, Channel, LinkBroken, Weight, plan_buckets
+from pepo_workers.transfer import DTYPES, LinkBroken, Weight, plan_buckets
 
 _SHARD_BYTES = 1 << 30
 
@@ -121,7 +122,7 @@ class Learner:
         return grad_norm, lr
 
     def connect(self, link: Link) -> None:
-        self._channel = Channel(link, 0, self._device)
+        self._channel = open_link(link, 0, self._device)
 
     def send(self) -> list[int]:
         """The first rank sends, and returns its checksums. The others only help it to gather."""
