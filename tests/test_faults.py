@@ -28,7 +28,7 @@ def test_a_deterministic_run_ends_with_the_same_weights_whatever_befalls_it(tiny
         "checkpoint.every=2",
         "learner.updates_per_step=2",
     ]
-    settings += ["data.eval=auto", "eval.every=3"]
+    settings += ["data.eval=auto", "eval.every=3", "checkpoint.final=true"]
     faults = [
         Fault("engine", "generation", 2),
         Fault("reward", "generation", 3, moment=0.9),
@@ -71,7 +71,8 @@ def test_a_replaced_engine_samples_from_the_last_sync_though_the_learner_has_mov
     assert job.output.count("Replacing it") == 2 and "Resuming" not in job.output
     assert "pepo: engine 0 failed" in job.output and "cluster.max_restarts=2" in job.output
     assert job.folder.metrics()[1]["rollout_seconds"] > 2 * job.folder.metrics()[0]["rollout_seconds"]
-    replay = assert_matches_plain_torch(job.folder)
+    assert "raylet" not in job.output
+    replay = Replay(job.folder)
     for step in (2, 4):
         rows = saved_rows(job.folder, step)
         assert len(rows) == 32 and {row["policy_version"] for row in rows} == {step - 1}

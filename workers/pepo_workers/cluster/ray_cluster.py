@@ -32,6 +32,7 @@ DRIVER_ENVIRONMENT = {
 def connected(**options: Any) -> Iterator[None]:
     import ray
 
+    ray._private.worker._worker_logs_enabled = False  # or it prints its own page on each death
     handler = signal.getsignal(signal.SIGTERM)
     try:
         terminated = False
