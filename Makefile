@@ -4,13 +4,22 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV)
 GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m1 ^GPU)
 
-.PHONY: quickstart test lint install vllm benchmark
+JOBS ?= $(if $(GPU),0,2)
+
+.PHONY: quickstart test test-quick test-gpu test-cluster lint install vllm benchmark campaign study
 
 quickstart: install
 	$(BIN)/pepo train $(ARGS)
 
 test: $(VENV)/.dev vllm
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+
+test-gpu: $(VENV)/.dev vllm
+	$(BIN)/pytest -m gpu $(ARGS)
+
+# Slurm, several hosts and other long checks. It needs root, and Debian's packages that docs/clusters.md lists.
+test-cluster: $(VENV)/.dev vllm
+	$(BIN)/pytest -m cluster $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -20,6 +29,10 @@ lint: $(VENV)/.dev
 
 benchmark: vllm
 	$(BIN)/python -m benchmarks $(ARGS)
+
+campaign: $(VENV)/.dev vllm
+	$(BIN)/python -m benchmarks.kills $(ARGS)
+	$(BIN)/python -m benchmarks.soak
 
 install: $(VENV)/.pepo
 vllm: $(VENV)/.vllm

@@ -122,6 +122,12 @@ def test_failures_shift_no_other_verdict(obeys):
             assert after.result() == Verdict(place, "ok")
 
 
+def test_a_worker_killed_in_mid_response_costs_no_verdict(obeys, tmp_path):
+    once = f"1 if os.path.exists(mark := {str(tmp_path / 'mark')!r}) else (os.mkdir(mark), os.kill(os.getpid(), 9))"
+    with custom(obeys) as pool:
+        assert pool.submit(prompt("1"), once, False).result() == Verdict(1.0, "ok")
+
+
 def test_a_worker_that_died_while_idle_costs_no_verdict(obeys):
     with custom(obeys) as pool:
         worker = psutil.Process(int(pool.submit(prompt(), "os.getpid()", False).result().score))
