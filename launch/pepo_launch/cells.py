@@ -11,10 +11,11 @@ import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override
 
-from pepo_launch.compose import CONFIGS, GROUPS, given, normalise, options
+from pepo_launch.compose import CONFIGS, GROUPS, given, is_hydras, normalise, options
 from pepo_rl.errors import UserError
 from pepo_rl.settings_diff import decisive, digest
 
+MULTIRUN = frozenset({"-m", "--multirun"})
 _LONGEST_VALUE = 40
 _LONGEST_NAME = 200  # file systems allow 255 bytes
 
@@ -29,9 +30,12 @@ class Cell:
 class Sweep:
     folder: Path
     cells: list[Cell]
+    launcher: list[str]  # Hydra's own words, which say where the cells run
 
 
 def expand(words: Sequence[str]) -> Sweep:
+    launcher = [word for word in words if is_hydras(word)]
+    words = [word for word in words if word not in launcher and word not in MULTIRUN]
     name = given(words).get("sweep")
     shipped = _overrides(_shipped(name) if name is not None else [])
     typed = _overrides([word for word in words if "sweep" not in given([word])])
@@ -53,7 +57,7 @@ def expand(words: Sequence[str]) -> Sweep:
         cell = cell_name({key: settings[key] for key in swept})
         cell_words = [f"{key}={value}" for key, value in settings.items()]
         cells.append(Cell(cell, [*cell_words, f"run.dir={folder / cell}"]))
-    return Sweep(folder, cells)
+    return Sweep(folder, cells, launcher)
 
 
 def cell_name(values: Mapping[str, str]) -> str:

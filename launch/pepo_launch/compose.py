@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from hydra import compose, initialize_config_module
@@ -12,13 +13,13 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pepo_rl.config import Config
 from pepo_rl.config_checks import check_config
 from pepo_rl.errors import UserError
-from pepo_rl.settings_diff import flatten
+from pepo_rl.settings_diff import decisive, digest, flatten
 
 CONFIGS = "pepo_launch.configs"
 GROUPS = ("recipe", "method", "advantage", "credit", "reward")
@@ -45,6 +46,8 @@ def normalise(word: str, *, sweep: bool = False) -> str:
     elif key not in (*KEYS, *GROUPS, "credit.args"):
         if key == "sweep":
             raise UserError(f"{word} names a sweep, which `pepo train -m` runs")
+        if is_hydras(key):
+            raise UserError(f"{word} says where a sweep's cells run, so it needs `pepo train -m`")
         close = difflib.get_close_matches(key, [*KEYS, *GROUPS], 1)
         raise UserError(f"there is no key {key}" + (f"; did you mean {close[0]}?" if close else ""))
     elif key == "credit.args":
@@ -66,6 +69,45 @@ def load_config(words: Sequence[str]) -> Config:
     config = _composed(words)
     check_config(config)
     return config
+
+
+def run_dir(config: Config) -> str:
+    """Where `pepo train` keeps the run."""
+    return config.run.dir or f"runs/{config.recipe}-{config.method}-{digest(decisive(asdict(config)))}"
+
+
+def is_hydras(word: str) -> bool:
+    return word.lstrip("+").startswith(("hydra.", "hydra/"))
+
+
+def launcher_settings(words: Sequence[str], folder: Path) -> DictConfig | None:
+    """Hydra's own settings for a sweep on Slurm, or None for one that runs here."""
+    settings = given(words)
+    launcher = settings.pop("hydra/launcher", "basic")
+    if launcher not in ("basic", "submitit_slurm"):
+        raise UserError(
+            f"hydra/launcher={launcher} is not supported; choose submitit_slurm, or leave it out to run here"
+        )
+    overrides = [f"hydra/launcher={launcher}", "hydra.job.name=pepo"]
+    overrides.append(f"hydra.sweep.dir={_quoted(str(folder.expanduser().absolute()))}")
+    for key, value in settings.items():
+        if not key.startswith("hydra.launcher."):
+            raise UserError(
+                f"{key} is not used; of Hydra's keys only hydra.launcher.* are, and run.dir is the folder"
+            )
+        if launcher == "basic":
+            raise UserError(f"{key} needs hydra/launcher=submitit_slurm")
+        key = f"++{key}" if key.startswith("hydra.launcher.additional_parameters") else key  # any of sbatch's
+        overrides.append(f"{key}={value if _parses(key, value, sweep=False) else _quoted(value)}")
+    if launcher == "basic":
+        return None
+    try:
+        with initialize_config_module(CONFIGS, version_base=None):
+            composed = compose("config", overrides, return_hydra_config=True)
+        OmegaConf.resolve(composed.hydra.launcher)
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UserError(_message(error)) from error
+    return composed
 
 
 def overridden(base: Config, words: Sequence[str]) -> Config:

@@ -1,20 +1,19 @@
-"""Runs a sweep's cells in turn, each in a process of its own."""
+"""Runs a sweep's cells: here and in turn, each in a process of its own, or as a Slurm array."""
 
-import ctypes
 import logging
 import shlex
 import signal
-import subprocess
-import sys
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
 from pepo_launch.cells import Cell, expand
-from pepo_launch.compose import load_config
+from pepo_launch.child import pass_on, stop_requests, training
+from pepo_launch.cli import UNFINISHED
+from pepo_launch.compose import launcher_settings, load_config, run_dir
 from pepo_rl.config import Config
 from pepo_rl.data.sources import check_sources
-from pepo_rl.errors import RunError, UserError
+from pepo_rl.errors import RunError, Stopped, UserError
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.lifecycle import check_resumable, is_finished
 from pepo_rl.runs.loggers import check_loggers
@@ -23,19 +22,21 @@ from pepo_rl.user_code import source_digest
 
 log = logging.getLogger(__name__)
 
-# Without -P, a user's random.py in the working folder would shadow the standard library's.
-_TRAIN = (sys.executable, "-P", "-m", "pepo_launch", "train")
-_PR_SET_PDEATHSIG = 1
-
 
 def run_sweep(words: Sequence[str]) -> int:
     sweep = expand(words)
-    finished = [_check(cell) for cell in sweep.cells]
-    failed = []
-    for number, (cell, skip) in enumerate(zip(sweep.cells, finished, strict=True), 1):
-        log.info("Cell %d/%d: %s%s", number, len(finished), cell.name, " is finished already" if skip else "")
-        if not skip and (status := _run(cell)):
-            failed.append(f"{cell.name} ({f'status {status}' if status > 0 else f'signal {-status}'})")
+    slurm = launcher_settings(sweep.launcher, sweep.folder)
+    finished = [_check(cell, runs_here=slurm is None) for cell in sweep.cells]
+    cells = [cell for cell, skip in zip(sweep.cells, finished, strict=True) if not skip]
+    if any(finished):
+        log.info("%d of %d cells are finished already", sum(finished), len(finished))
+    if slurm is None or not cells:
+        failed = _run_in_turn(cells)
+    else:
+        from pepo_launch.slurm_array import run_array
+
+        jobs = run_array(cells, slurm)
+        failed = [f"{cell.name} (job {jobs[cell.name]})" for cell in cells if not _is_finished(cell)]
     print(printable(f"For a table: pepo report {shlex.quote(str(sweep.folder))}"))
     if failed:
         raise RunError(
@@ -45,41 +46,59 @@ def run_sweep(words: Sequence[str]) -> int:
     return 0
 
 
-def _check(cell: Cell) -> bool:
+def _check(cell: Cell, *, runs_here: bool) -> bool:
     """Refuses a cell that could not start. Returns whether it is finished."""
     try:
         config = load_config(cell.words)
         check_sources(config.data)
         check_loggers(config)
-        return _is_finished(config)
+        _check_resumable(config, runs_here=runs_here and not config.cluster.address)
+        return is_finished(_folder(config), config.run.steps)
     except UserError as error:
         raise UserError(f"no cell was started, because of {cell.name}: {error}") from error
 
 
-def _is_finished(config: Config) -> bool:
-    from pepo_rl.algorithm.rules import (
-        CreditRule,  # these load torch, which a misspelt key should not wait for
-    )
+def _check_resumable(config: Config, *, runs_here: bool) -> None:
+    # These load torch, which a misspelt key should not wait for.
+    from pepo_rl.algorithm.rules import CreditRule
     from pepo_workers.inputs import settle
 
-    assert config.run.dir is not None
-    folder = RunFolder(Path(config.run.dir).expanduser())
-    config, _ = settle(config, trains=True)
+    folder = _folder(config)
+    if runs_here:
+        config, _ = settle(config, trains=True)
+    elif config.model.dtype == "auto" and folder.metrics():  # this machine's devices say nothing of the job's
+        config = replace(config, model=replace(config.model, dtype=folder.settings()["model"]["dtype"]))
     CreditRule(config.credit)
     check_resumable(folder, config, {"credit": source_digest(config.credit.function or config.credit.name)})
-    return is_finished(folder, config.run.steps)
 
 
-def _run(cell: Cell) -> int:
-    # In a session of its own the cell gets Ctrl-C once, from here; a second would break off its clean-up.
-    end_with_the_sweep = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGTERM))
-    process = subprocess.Popen([*_TRAIN, *cell.words], start_new_session=True, preexec_fn=end_with_the_sweep)
-    try:
+def _folder(config: Config) -> RunFolder:
+    return RunFolder(Path(run_dir(config)).expanduser())
+
+
+def _is_finished(cell: Cell) -> bool:
+    config = load_config(cell.words)
+    return is_finished(_folder(config), config.run.steps)
+
+
+def _run_in_turn(cells: Sequence[Cell]) -> list[str]:
+    """Names those that failed."""
+    failed = []
+    with stop_requests() as requests:
+        for number, cell in enumerate(cells, 1):
+            log.info("Cell %d/%d: %s", number, len(cells), cell.name)
+            status = UNFINISHED if requests else _run(cell, requests)
+            if status == UNFINISHED or (requests and status < 0):
+                raise Stopped(f"the sweep was stopped at {cell.name}; the same command goes on with it")
+            if status:
+                failed.append(f"{cell.name} ({f'status {status}' if status > 0 else f'signal {-status}'})")
+    return failed
+
+
+def _run(cell: Cell, requests: Sequence[int]) -> int:
+    with training(cell.words) as process:
+        pass_on(requests, process)
         status = process.wait()
-    except KeyboardInterrupt:
-        process.send_signal(signal.SIGINT)
-        process.wait()
-        raise
     if status in (128 + signal.SIGINT, -signal.SIGINT):
         raise KeyboardInterrupt
     return status

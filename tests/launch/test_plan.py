@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -60,6 +62,22 @@ def test_the_batch_and_what_will_not_fit(plan):
     assert "40,960 positions" in plan("qwen3_4b", "rollout.max_new_tokens=40000")
     assert "need 5 GPUs" in plan("qwen3_4b", "learner.workers=4 --gpus 2 --gpu-gib 80", status=2)
     assert "needs --gpus" in plan("qwen3_4b", "--gpus 0 --gpu-gib 80", status=2)
+
+
+def test_a_sweeps_disk_is_the_sum_of_its_cells(tmp_path, capsys):
+    model_config("qwen3_4b").save_pretrained(tmp_path)
+
+    def planned(*words):
+        common = ["recipe=qwen3_4b", f"model.path={tmp_path}", f"run.dir={tmp_path / 'runs'}"]
+        assert main(["plan", *common, *words, "--gpus", "2", "--gpu-gib", "40"]) == 0
+        cells, _, disk = capsys.readouterr().out.partition("Disk")
+        return cells, float(re.search(r"at most ([\d,.]+) GiB", disk)[1].replace(",", ""))
+
+    texts, alone = zip(*(planned(f"learner.lora_rank={rank}") for rank in (0, 32)), strict=True)
+    cells, total = planned("learner.lora_rank=0,32", "-m", "seed=0,1,2", "hydra/launcher=submitit_slurm")
+    assert alone[0] > 2 * alone[1] and total == pytest.approx(3 * sum(alone), abs=0.4)
+    assert cells.count("at most") == 6 and cells.count("Warning") == 3 * "".join(texts).count("Warning") > 0
+    assert not (tmp_path / "runs").exists()
 
 
 @pytest.mark.parametrize("name, tied", [("qwen3_4b", True), ("llama3_2_3b", False)])

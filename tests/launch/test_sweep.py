@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pepo_launch import sweep
+from pepo_launch import child, sweep
 from pepo_launch.cells import cell_name, expand
 from pepo_launch.cli import main
 from pepo_launch.compose import load_config, options
@@ -33,7 +33,7 @@ def started(monkeypatch):
     """Runs cells in this process, and lists them."""
     cells = []
 
-    def run(cell):
+    def run(cell, _):
         cells.append(cell.name)
         return main(["train", *cell.words])
 
@@ -159,7 +159,7 @@ try:
 except KeyboardInterrupt:
     print("cleaned", file=diary)
 """
-    monkeypatch.setattr(sweep, "_TRAIN", (sys.executable, "-c", program))
+    monkeypatch.setattr(child, "_TRAIN", (sys.executable, "-c", program))
 
     def interrupt():
         while not (diary.exists() and diary.read_text()):
@@ -174,6 +174,20 @@ except KeyboardInterrupt:
         signal.signal(signal.SIGINT, before)
     pid, ending = diary.read_text().split()
     assert ending == "cleaned" and not psutil.pid_exists(int(pid))
+
+
+@pytest.mark.parametrize("name", ["TERM", "USR1", "USR2"])
+def test_a_schedulers_signal_reaches_the_cell_and_stops_the_sweep(tiny_run, tmp_path, monkeypatch, name):
+    diary, before = tmp_path / "diary", signal.getsignal(signal.Signals[f"SIG{name}"])
+    program = f"""
+trap 'sleep 0.2; echo saved >> {diary}; exit 75' {name}
+kill -{name} $PPID
+for _ in $(seq 999); do sleep 0.02; done
+"""
+    monkeypatch.setattr(child, "_TRAIN", ("bash", "-c", program))
+    assert main(["train", "-m", *tiny_run(tmp_path / "sweep", "seed=0,1")]) == 75
+    assert diary.read_text() == "saved\n"
+    assert signal.getsignal(signal.Signals[f"SIG{name}"]) == before
 
 
 @pytest.mark.slow

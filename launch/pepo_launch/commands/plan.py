@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from pepo_launch.compose import load_config
+from pepo_launch.cells import Sweep, expand
+from pepo_launch.compose import launcher_settings, load_config
 from pepo_rl.config import Config
 from pepo_rl.data.sources import check_sources
 from pepo_rl.errors import UserError
@@ -21,7 +22,7 @@ from pepo_rl.terminal import printable
 from pepo_workers.placement import Placement, count_cores, count_gpus, place, resolve
 
 if TYPE_CHECKING:
-    from pepo_workers.footprint import Footprint
+    from pepo_workers.footprint import Disk, Footprint
 
 _SMALLER_LEARNER = (
     "lower learner.max_tokens_per_micro_batch, or set learner.activation_checkpointing=true, "
@@ -35,14 +36,48 @@ def main(argv: list[str]) -> int:
         description="Prints a run's batch, placement, memory and disk, and warns of what will not fit.",
     )
     parser.add_argument("settings", nargs="*", metavar="key=value", default=[], help="as for pepo train")
+    parser.add_argument("-m", "--multirun", action="store_true", help="plan a sweep, and total its disk")
     parser.add_argument(
         "--gpus", type=int, metavar="N", help="plan for this many GPUs, not for those found here"
     )
     parser.add_argument("--gpu-gib", type=float, metavar="GIB", help="the memory of each, in GiB")
     arguments = parser.parse_intermixed_args(argv)
-    config = load_config(arguments.settings)
+    if arguments.multirun:
+        sections = _plan_sweep(expand(arguments.settings), *_devices(arguments.gpus, arguments.gpu_gib))
+    else:
+        config = load_config(arguments.settings)
+        sections, disk = _plan_run(config, *_devices(arguments.gpus, arguments.gpu_gib))
+        sections["Disk (estimated)"] = [
+            f"at most {_gib(disk.total)} = checkpoints {_gib(disk.checkpoints)} + model {_gib(disk.model)} "
+            f"+ rollouts {_gib(disk.rollouts)}",
+            *_room(Path(config.run.dir or "runs"), disk.total),
+        ]
+    print(printable("\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items())))
+    return 0
+
+
+def _plan_sweep(sweep: Sweep, gpus: int, gpu: int | None) -> dict[str, list[str]]:
+    launcher_settings(sweep.launcher, sweep.folder)
+    lines, total = [], 0
+    for cell in sweep.cells:
+        try:
+            sections, disk = _plan_run(load_config(cell.words), gpus, gpu)
+        except UserError as error:
+            raise UserError(f"{cell.name}: {error}") from error
+        total += disk.total
+        lines.append(f"{cell.name}: at most {_gib(disk.total)}")
+        lines += [f"  {line}" for part in sections.values() for line in part if line.startswith("Warning")]
+    return {
+        f"Cells in {sweep.folder}": lines,
+        "Disk (estimated)": [
+            f"at most {_gib(total)} for {len(sweep.cells):,} cell(s)",
+            *_room(sweep.folder, total),
+        ],
+    }
+
+
+def _plan_run(config: Config, gpus: int, gpu: int | None) -> tuple[dict[str, list[str]], Disk]:
     check_sources(config.data)
-    gpus, gpu = _devices(arguments.gpus, arguments.gpu_gib)
     placement = place(config, gpus, count_cores())
     config = resolve(config, placement)
     model = ModelFiles(locate_model(config.model.path, weights=False)).config
@@ -62,7 +97,6 @@ def main(argv: list[str]) -> int:
         "Batch": list(_batch(config, footprint)),
         "Placement": [devices, f"{config.rollout.engine}: {placement.describe()}"],
         "Memory (estimated)": list(_memory(config, placement, footprint, gpu)),
-        "Disk (estimated)": list(_disk(config, footprint)),
     }
     if footprint.longest >= (context := getattr(model, "max_position_embeddings", None) or math.inf):
         sections["Batch"].append(
@@ -70,8 +104,7 @@ def main(argv: list[str]) -> int:
             f"{max(0, context - config.rollout.max_new_tokens - 1):,} tokens will not fit; "
             "lower rollout.max_new_tokens or data.max_prompt_tokens"
         )
-    print(printable("\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items())))
-    return 0
+    return sections, footprint.disk()
 
 
 def _devices(count: int | None, gib: float | None) -> tuple[int, int | None]:
@@ -159,16 +192,12 @@ def _main_memory() -> int:
     return min(total, int(allowed)) if allowed.isdigit() else total
 
 
-def _disk(config: Config, footprint: Footprint) -> Iterator[str]:
-    disk, folder = footprint.disk(), Path(config.run.dir or "runs").expanduser().absolute()
+def _room(folder: Path, needed: int) -> Iterator[str]:
+    folder = folder.expanduser().absolute()
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     free = shutil.disk_usage(existing).free
-    yield (
-        f"at most {_gib(disk.total)} = checkpoints {_gib(disk.checkpoints)} + model {_gib(disk.model)} "
-        f"+ rollouts {_gib(disk.rollouts)}"
-    )
     yield f"free in {existing}: {_gib(free)}"
-    if disk.total > free:
+    if needed > free:
         yield "Warning: this will not fit; change run.dir, checkpoint.keep or run.save_rollouts_every"
 
 

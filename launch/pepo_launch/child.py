@@ -1,0 +1,56 @@
+"""`pepo train` in a process of its own, which gets the signals that are sent to this one."""
+
+import ctypes
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from pepo_rl.runs.stop import SIGNALS
+
+# Without -P, a user's random.py in the working folder would shadow the standard library's.
+_TRAIN = (sys.executable, "-P", "-m", "pepo_launch", "train")
+_PR_SET_PDEATHSIG = 1
+
+
+@contextmanager
+def stop_requests() -> Iterator[list[int]]:
+    """Lists each SIGTERM, SIGUSR1 and SIGUSR2 as it arrives, in place of dying of it."""
+    received: list[int] = []
+    before = {number: signal.signal(number, lambda number, _: received.append(number)) for number in SIGNALS}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def training(words: Sequence[str]) -> Iterator[subprocess.Popen[bytes]]:
+    # In a session of its own the child gets Ctrl-C once, from here; a second would break off its clean-up.
+    end_with_parent = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGTERM))
+    process = subprocess.Popen([*_TRAIN, *words], start_new_session=True, preexec_fn=end_with_parent)
+    try:
+        yield process
+    except KeyboardInterrupt:
+        process.send_signal(signal.SIGINT)
+        process.wait()
+        raise
+
+
+def pass_on(requests: Sequence[int], process: subprocess.Popen[bytes]) -> None:
+    """Waits until the process ends, or has been sent the first request to stop."""
+    while not ends_within(process, 0.1):
+        if requests:
+            process.send_signal(requests[0])
+            return
+
+
+def ends_within(process: subprocess.Popen[bytes], seconds: float) -> bool:
+    try:
+        process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        return False
+    return True
