@@ -12,7 +12,7 @@ from pepo_rl.evaluation.published import MEAN
 from pepo_rl.evaluation.report import Report, Row
 from pepo_rl.terminal import printable
 
-_LEGEND = (
+LEGEND = (
     "Final scores in percent: mean ± sample standard deviation over seeds. Intervals are Welch's, at 95%."
 )
 # An underscore inside a word is no markup, and a colon or a dot is only in what would become a link.
@@ -35,7 +35,7 @@ def as_markdown(report: Report) -> str:
         widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
         rows.insert(1, ["-" * width for width in widths])
         lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
-        lines += ["", _LEGEND, ""]
+        lines += ["", LEGEND, ""]
     if report.left_out:
         lines += ["Left out:", "", *(f"- run {escaped(f'{r.path}: {r.reason}')}" for r in report.left_out)]
     return "\n".join(lines).rstrip()
@@ -57,7 +57,7 @@ def as_latex(report: Report) -> str:
         r"\hline",
         r"\end{tabular}",
     ]
-    notes = [_LEGEND, *(f"Left out: {run.path}: {run.reason}" for run in report.left_out)]
+    notes = [LEGEND, *(f"Left out: {run.path}: {run.reason}" for run in report.left_out)]
     return "\n".join(lines + [f"% {_line(note)}" for note in notes])
 
 
@@ -83,6 +83,11 @@ def as_json(report: Report) -> str:
     return json.dumps(asdict(report), indent=2, default=str)
 
 
+def as_cells(report: Report) -> list[list[str]]:
+    """The header and the rows as plain text, for a format that escapes it itself."""
+    return _cells(report, _line)
+
+
 FORMATS = {"md": as_markdown, "csv": as_csv, "latex": as_latex, "json": as_json}
 
 
@@ -91,7 +96,7 @@ def _cells(report: Report, escaped: Callable[[str], str], plus_minus: str = "±"
     compared = any(row.baseline for row in report.rows)
     rows = [[*map(escaped, [*report.keys, "runs", *sets, *["difference"] * compared])]]
     for row in report.rows:
-        settings = [escaped(_text(row.settings.get(key, ""))) for key in report.keys]
+        settings = [escaped(as_text(row.settings.get(key, ""))) for key in report.keys]
         scores = [_score(row, name, plus_minus) for name in sets]
         rows.append([*settings, str(len(row.runs)), *scores, *[_difference(row, escaped)] * compared])
     return rows
@@ -114,12 +119,12 @@ def _difference(row: Row, escaped: Callable[[str], str]) -> str:
 def _spreadsheet_cell(value: Any) -> Any:
     if type(value) in (int, float):
         return value
-    text = _line(_text(value))
+    text = _line(as_text(value))
     # A spreadsheet runs a cell that starts so, and in some locales starts a cell at each semicolon.
     return re.sub(r"(^|;)(?=[\s\"]*[=+@-])", r"\1'", text)
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 

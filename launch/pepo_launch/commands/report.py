@@ -1,13 +1,16 @@
-"""`pepo report`: a table over runs, sweeps and evaluations."""
+"""`pepo report`: a table over runs, sweeps and evaluations, or a page about one of them."""
 
 import argparse
+from functools import cache
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 from pepo_launch.compose import METHOD_KEYS, load_config, options
 from pepo_rl.evaluation.report import build_report
 from pepo_rl.evaluation.results import read_results
 from pepo_rl.evaluation.tables import FORMATS
+from pepo_rl.terminal import printable
 
 
 def main(argv: list[str]) -> int:
@@ -19,7 +22,12 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "paths", nargs="+", metavar="PATH", help="a run, or a folder with runs anywhere in it"
     )
-    parser.add_argument("--format", choices=FORMATS, default="md")
+    parser.add_argument(
+        "--format",
+        choices=[*FORMATS, "html"],
+        default="md",
+        help="html writes each PATH/report.html, with curves, health and rollouts, for live runs too",
+    )
     parser.add_argument(
         "--baseline",
         metavar="METHOD|key=value",
@@ -30,13 +38,21 @@ def main(argv: list[str]) -> int:
     if arguments.baseline:
         key, equals, value = arguments.baseline.partition("=")
         baseline = (key, value) if equals else ("method", key)
+    if arguments.format == "html":
+        from pepo_rl.page.report import write_page  # loads pyarrow, which a table should not wait for
+
+        for path in arguments.paths:
+            print(printable(str(write_page(Path(path), _set_by, baseline))))
+        return 0
     results, left_out = read_results(arguments.paths)
-    used = {result.settings["method"] for result in results}
-    methods = {method: _set_by(method) for method in options("method") if method in used}
+    methods = {result.settings["method"]: _set_by(result.settings["method"]) for result in results}
     print(FORMATS[arguments.format](build_report(results, left_out, methods, baseline)))
     return 0
 
 
+@cache
 def _set_by(method: str) -> dict[str, Any]:
+    if method not in options("method"):
+        return {}
     config = load_config([f"method={method}"])
     return {key: attrgetter(key)(config) for key in METHOD_KEYS}

@@ -1,0 +1,67 @@
+"""Metrics over steps, as the mean and spread of each group of seeds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pepo_rl.evaluation.intervals import spread
+from pepo_rl.page.history import History, Series
+
+Point = tuple[int, int, float, float | None, int]  # first step, last step, mean, its spread, runs
+
+_CHARTS = {  # title, and whether it is a share
+    "reward": ("Training reward", False),
+    "entropy": ("Entropy, nats per token", False),
+    "response_length": ("Response length, tokens", False),
+    "truncated": ("Truncated responses", True),
+    "groups_without_signal": ("Groups with no signal", True),
+    "clipped": ("Clipped tokens", True),
+    "logprob_mismatch": ("Logprob mismatch, nats per token", False),
+    "verifier_failures": ("Verifier errors and timeouts", True),
+    "grad_norm": ("Gradient norm, before clipping", False),
+    "loss": ("Loss", False),
+    "step_seconds": ("Seconds per step", False),
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    share: bool  # shown in percent
+    lines: list[list[Point]]  # one per group; empty where the group lacks this metric
+
+
+def charts(groups: Sequence[Sequence[History]], points: int) -> list[Chart]:
+    def lines(name: str, series: list[list[Mapping[str, Series]]]) -> list[list[Point]]:
+        return [line([run[name] for run in runs if name in run], points) for runs in series]
+
+    accuracies: list[list[Mapping[str, Series]]] = [[run.accuracies for run in runs] for runs in groups]
+    metrics: list[list[Mapping[str, Series]]] = [[run.metrics for run in runs] for runs in groups]
+    sets = dict.fromkeys(name for runs in accuracies for run in runs for name in run)
+    sources = {name for runs in metrics for run in runs for name in run if name.startswith("reward/")}
+    shown = _CHARTS | {name: (f"Reward on {name.partition('/')[2]}", False) for name in sorted(sources)}
+    made = [Chart(f"Accuracy on {name}", True, lines(name, accuracies)) for name in sets]
+    made += [Chart(title, share, lines(name, metrics)) for name, (title, share) in shown.items()]
+    return [chart for chart in made if any(chart.lines)]
+
+
+def line(runs: Sequence[Series], points: int) -> list[Point]:
+    """With more steps than `points`, each run is averaged over neighbouring steps before they are compared."""
+    if not runs:
+        return []
+    steps = np.unique(np.concatenate([run.steps for run in runs]))
+    width = -(-len(steps) // points)
+    made = []
+    for start in range(0, len(steps), width):
+        first, last = steps[start : start + width][[0, -1]]
+        parts = [run.values[(first <= run.steps) & (run.steps <= last)] for run in runs]
+        means = [float(part.mean()) for part in parts if len(part)]
+        seeds = spread(means)
+        sd = None if seeds.sd is None else _rounded(seeds.sd)
+        made.append((int(first), int(last), _rounded(seeds.mean), sd, len(means)))
+    return made
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.5g}")

@@ -1,0 +1,107 @@
+"""A step's saved rollouts, one problem at a time, in the form that the page's script unpacks."""
+
+import base64
+import json
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from tokenizers import Tokenizer
+
+from pepo_rl.terminal import printable
+from pepo_rl.token_text import token_texts
+
+_WITH_SIGNAL_FIRST = 3
+_LONGEST_LABEL = 200
+
+
+@dataclass(frozen=True)
+class Problem:
+    group: int
+    id: str
+    source: str
+    reward: float  # the mean of all its responses, shown or not
+    signal: bool
+    responses: int
+    shown: int
+    packed: str  # its prompt and responses as JSON, deflated, in base64
+
+
+class StepFile:
+    """Reads a few rows at a time, so a step is never in memory whole."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = pq.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False)
+        light = self._file.read(["group", "advantage"], use_threads=False).to_pydict()
+        self.problems = len(set(light["group"]))
+        with_signal = (group for group, a in zip(light["group"], light["advantage"], strict=True) if a)
+        self._first = list(dict.fromkeys(with_signal))[:_WITH_SIGNAL_FIRST]
+
+    def groups(self) -> Iterator[list[pa.RecordBatch]]:
+        """A few that were learnt from, as a small sample might hold none; then the rest, as they were drawn."""
+        if self._first:
+            for group, rows in self._scan():
+                if group in self._first:
+                    yield list(rows)
+                if group == self._first[-1]:
+                    break
+        yield from (list(rows) for group, rows in self._scan() if group not in self._first)
+
+    def _scan(self) -> Iterator[tuple[int, Iterator[pa.RecordBatch]]]:
+        batches = self._file.iter_batches(batch_size=8, use_threads=False)
+        rows = (batch.slice(row, 1) for batch in batches for row in range(len(batch)))
+        return groupby(rows, lambda row: _value(row, "group"))
+
+
+def pack(rows: Sequence[pa.RecordBatch], tokenizer: Tokenizer, shown: int) -> Problem:
+    """The best response first. Where not all are `shown`, those of middling reward go."""
+    ranked = sorted(rows, key=lambda row: -_value(row, "reward"))
+    kept = ranked[: (shown + 1) // 2] + ranked[len(ranked) - shown // 2 :]
+    prompt = printable("".join(token_texts(tokenizer, _value(rows[0], "prompt_ids"))))
+    responses = ",".join(_json(_response(row, tokenizer)) for row in kept)  # one at a time, as they are large
+    content = f'{{"prompt":{_json(prompt)},"responses":[{responses}]}}'
+    return Problem(
+        group=_value(rows[0], "group"),
+        id=str(_value(rows[0], "problem_id"))[:_LONGEST_LABEL],
+        source=str(_value(rows[0], "source"))[:_LONGEST_LABEL],
+        reward=fmean(_value(row, "reward") for row in rows),
+        signal=any(_value(row, "advantage") for row in rows),
+        responses=len(rows),
+        shown=shown,
+        packed=base64.b64encode(zlib.compress(content.encode(), 4)).decode(),
+    )
+
+
+def _response(row: pa.RecordBatch, tokenizer: Tokenizer) -> dict[str, Any]:
+    plain = ("sample", "reward", "score", "advantage", "status", "finish_reason")
+    per_token = {
+        "tokens": [printable(text) for text in token_texts(tokenizer, _value(row, "response_ids"))],
+        "entropies": np.round(_value(row, "entropies"), 4).tolist(),
+        "logprobs": np.round(_value(row, "logprobs"), 3).tolist(),
+        "advantages": [float(f"{value:.4g}") for value in _value(row, "token_advantages")],
+    }
+    if len({len(values) for values in per_token.values()}) > 1:
+        raise ValueError("a response's tokens and their numbers differ in count")
+    return (
+        {name: _value(row, name) for name in plain}
+        | per_token
+        | {
+            "detail": printable(_value(row, "detail") or "") if "detail" in row.schema.names else "",
+            "text": "" if tokenizer.get_vocab_size(False) else printable(_value(row, "response")),
+        }
+    )
+
+
+def _value(row: pa.RecordBatch, column: str) -> Any:
+    return row[column][0].as_py()
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False, allow_nan=False)

@@ -1,0 +1,65 @@
+"""Writes the page."""
+
+import base64
+import hashlib
+import os
+import uuid
+from importlib import resources
+from pathlib import Path
+from string import Template
+
+from pepo_rl.errors import UserError
+from pepo_rl.evaluation.report import Choice
+from pepo_rl.page.markup import embedded
+from pepo_rl.page.overview import Overview, SetBy, read_overview
+from pepo_rl.page.sampling import sample_lines
+
+MAX_BYTES = 16_000_000
+
+_SCRIPTS = ("elements.js", "charts.js", "colouring.js", "tokens.js", "browser.js", "page.js")
+
+
+def write_page(path: Path, set_by: SetBy | None = None, baseline: Choice | None = None) -> Path:
+    """Writes report.html in a run's or a sweep's folder, whole or not at all, and changes nothing else there.
+
+    `set_by` gives the settings that a method implies. Without it they get columns of their own in a sweep's
+    table, and methods are not compared with their baseline.
+    """
+    path = path.expanduser()
+    overview, saved = read_overview(path, set_by, baseline)
+    head, tail = _frame(overview)
+    if (room := MAX_BYTES - len(head) - len(tail)) < 0:
+        raise UserError(f"{path} holds {len(overview.runs):,} runs, too many for one page; name a part of it")
+    # A name of its own, as a run that ends and a person may both be writing the page.
+    target, draft = path / "report.html", path / f".report.html.{uuid.uuid4().hex}.partial"
+    try:
+        try:
+            with draft.open("wb") as page:
+                page.write(head)
+                page.writelines(line.encode() for line in sample_lines(saved, room))
+                page.write(tail)
+                page.flush()
+                os.fsync(page.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(f"{target} cannot be written: {error.strerror}") from error
+    return target
+
+
+def _frame(overview: Overview) -> tuple[bytes, bytes]:
+    """The page before and after its rollouts."""
+    style, script = _source("page.css"), "\n".join(map(_source, _SCRIPTS))
+    policy = f"default-src 'none'; img-src data:; style-src {_hash(style)}; script-src {_hash(script)}"
+    parts = {"policy": policy, "style": style, "script": script, "overview": embedded(overview)}
+    head, tail = (Template(half).substitute(parts) for half in _source("page.html").split("$problems"))
+    return head.encode(), tail.encode()
+
+
+def _source(name: str) -> str:
+    return (resources.files("pepo_rl.page") / name).read_text(encoding="utf-8")
+
+
+def _hash(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"

@@ -1,0 +1,72 @@
+// One response's tokens: their elements, their colours, and the numbers of the one pointed at.
+
+// A cell is the tokens that one element stands for: one, or all those that a split character takes.
+function cellsOf(tokens) {
+  const cells = [];
+  let members = [];
+  tokens.forEach((text, at) => {
+    members.push(at);
+    if (text || at === tokens.length - 1) {
+      cells.push(members);
+      members = [];
+    }
+  });
+  return cells;
+}
+
+function tokenElement(text) {
+  const element = document.createElement("span");
+  element.className = "token";
+  if (!text.includes("\n")) element.textContent = text;
+  else filled(element, {}, text.split(/(\n)/).map((part) => (part === "\n" ? html("span", { class: "line-end" }, part) : part)));
+  return element;
+}
+
+function tokenNumbers(response, members, credit) {
+  const text = JSON.stringify(response.tokens[members.at(-1)]);
+  const split = members.length > 1;
+  const place = split ? `Tokens ${members[0] + 1}–${members.at(-1) + 1}` : `Token ${members[0] + 1}`;
+  const proximal = (at) => {
+    const share = proximalEntropy(response.entropies, at, credit);
+    return split ? number(share) : `${number(share)} (${number(share * credit.window, 2)}×)`;
+  };
+  const rows = [
+    ["Entropy H", (at) => response.entropies[at].toFixed(4)],
+    ["Proximal entropy e", proximal],
+    ["Final advantage Â", (at) => signed(response.advantages[at], 4)],
+    ["Logprob", (at) => response.logprobs[at].toFixed(3).replace("-", "−")],
+    ["Probability", (at) => `${number(100 * Math.exp(response.logprobs[at]), 2)}%`],
+  ];
+  return [
+    html("p", {}, html("b", {}, `${place} of ${response.tokens.length.toLocaleString("en")} `), html("code", {}, text)),
+    table(null, rows.map(([name, spelt]) => [name, ...members.map(spelt)]), (column) => column > 0),
+  ];
+}
+
+function drawTokens(response, label, credit) {
+  const cells = cellsOf(response.tokens);
+  const elements = cells.map((members) => tokenElement(response.tokens[members.at(-1)]));
+  const box = html("div", { class: "text", role: "group", "aria-label": label, "aria-describedby": "keys" });
+  for (const element of elements) box.append(element);
+
+  const under = (event) => {
+    const element = event.target.closest(".token");
+    return element ? elements.indexOf(element) : undefined;
+  };
+  explorable(box, cells.length, under, (at, byKey) => {
+    const element = elements[at];
+    if (byKey) element.scrollIntoView({ block: "nearest" });
+    const place = () => element.getClientRects()[0] ?? box.getBoundingClientRect();
+    tip.show(place, () => element.classList.remove("pointed"), ...tokenNumbers(response, cells[at], credit));
+    element.classList.add("pointed");
+  });
+
+  const paint = (shades) =>
+    cells.forEach((members, at) => {
+      const { style } = elements[at];
+      const stripe = (token, n) => `${shades[token]} 0 ${(100 * (n + 1)) / members.length}%`;
+      if (members.length === 1) style.backgroundColor = shades[members[0]];
+      else style.backgroundImage = `linear-gradient(to right, ${members.map(stripe)})`;
+    });
+  return { box, paint };
+}
