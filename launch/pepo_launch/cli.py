@@ -5,6 +5,7 @@ import os
 import sys
 
 from pepo_rl.errors import RunError, Stopped, UserError
+from pepo_rl.redaction import redacted
 from pepo_rl.terminal import printable
 
 UNFINISHED = os.EX_TEMPFAIL  # 75: the same command goes on
@@ -34,7 +35,7 @@ def main(argv: list[str] | None = None) -> int:
             raise UserError(f"there is no command {argv[0]!r}; the commands are {', '.join(COMMANDS)}")
         return importlib.import_module(f"pepo_launch.commands.{argv[0]}").main(argv[1:])
     except (UserError, RunError) as error:
-        print(f"pepo: {printable(str(error))}", file=sys.stderr)
+        print(f"pepo: {printable(redacted(str(error)))}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except Stopped as stop:
         print(f"pepo: {stop}", file=sys.stderr)

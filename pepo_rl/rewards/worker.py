@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pepo_rl.errors import UserError
 from pepo_rl.records import Problem, Verdict
+from pepo_rl.redaction import redacted
 from pepo_rl.rewards.extraction import after_reasoning
 from pepo_rl.rewards.settings import BUILT_IN, RewardConfig
 
@@ -44,7 +45,9 @@ def _serve(connection: Connection) -> None:
             case "grade", spec, response, problem, opens_reasoning:
                 text = after_reasoning(response, opens_reasoning) if spec in BUILT_IN else response
                 verdict = _grade(rewards[spec], text, problem)
-                connection.send((verdict.score, verdict.status, verdict.detail[:_DETAIL_CHARACTERS]))
+                connection.send(
+                    (verdict.score, verdict.status, redacted(verdict.detail)[:_DETAIL_CHARACTERS])
+                )
 
 
 def _grade(reward: Callable[[str, Problem], Verdict], text: str | None, problem: Problem) -> Verdict:

@@ -15,6 +15,7 @@ from pepo_rl.evaluation.evaluator import Evaluation, write_samples
 from pepo_rl.records import Group
 from pepo_rl.rewards.health import VerdictWatch
 from pepo_rl.runs.folder import RunFolder
+from pepo_rl.runs.lock import check_lease
 from pepo_rl.runs.loggers import Loggers
 from pepo_rl.runs.metrics import step_metrics
 from pepo_rl.runs.rollouts import write_rollouts
@@ -89,6 +90,7 @@ class Recorder:
 
 
 def _append(path: Path, records: Sequence[Mapping[str, Any]]) -> None:
+    check_lease(path)
     with path.open("a") as file:
         file.write("".join(json.dumps(record, allow_nan=False) + "\n" for record in records))
         file.flush()

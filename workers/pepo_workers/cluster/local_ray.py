@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from pepo_rl.config import Config
+from pepo_rl.redaction import redacted
 from pepo_workers.cluster.environment import environment, worker_environment
 from pepo_workers.cluster.ray_cluster import DRIVER_ENVIRONMENT, RayCluster, connected
 from pepo_workers.cluster.reaper import reaped_scratch
@@ -42,6 +43,7 @@ def local_ray(config: Config, placement: Placement, models: int) -> Iterator[Ray
         variables = ray_environment(scratch)
         ray_home = {"HOME": variables.pop("HOME")}
         stack.enter_context(environment(variables))
+        redacted("")  # learns the token, which is gone from the environment when an error is printed
         with environment(ray_home):
             stack.enter_context(
                 connected(
