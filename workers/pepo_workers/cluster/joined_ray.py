@@ -21,7 +21,7 @@ def survey(address: str) -> Hardware:
     with _joined(address):
         resources = [node["Resources"] for node in _working_nodes()]
     gpus, cores = (int(sum(node.get(kind, 0) for node in resources)) for kind in ("GPU", "CPU"))
-    return Hardware(gpus, max(cores, 1), len(resources))
+    return Hardware(gpus, max(cores, 1), max(len(resources), 1))
 
 
 @contextmanager
@@ -48,7 +48,7 @@ def _working_nodes() -> list[dict[str, Any]]:
         (node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeManagerAddress"]
     )
     offering = ([node for node in alive if node["Resources"].get(kind)] for kind in ("GPU", "CPU"))
-    return next(filter(None, offering), alive)
+    return next(filter(None, offering), [])
 
 
 @contextmanager

@@ -182,13 +182,13 @@ class RayCluster:
                 "num_gpus": 0.5 if placement.shared else self._width / self._models if is_engine else 1,
                 "scheduling_strategy": strategies.PlacementGroupSchedulingStrategy(self._devices, bundle),
             }
-        if len(self._nodes) < 2:
+        if not (nodes := self._nodes):
             return {}
-        half = (len(self._nodes) + 1) // 2
-        nodes = self._nodes if placement.shared or not placement.learners else None
-        nodes = nodes or (self._nodes[:half] if is_engine else self._nodes[half:])
-        node = nodes[role.index % len(nodes)]
-        return {"scheduling_strategy": strategies.NodeAffinitySchedulingStrategy(node, soft=True)}
+        if len(nodes) > 1 and placement.learners and not placement.shared:
+            half = (len(nodes) + 1) // 2
+            nodes = nodes[:half] if is_engine else nodes[half:]
+        strategy = strategies.NodeAffinitySchedulingStrategy(nodes[role.index % len(nodes)], soft=True)
+        return {"num_cpus": 0.01, "scheduling_strategy": strategy}  # one that asks for nothing goes anywhere
 
     def _watch(self, minutes: float) -> None:
         while not self.closed.wait(1):  # ticks, not the clock, which runs on while a job is suspended
