@@ -6,7 +6,7 @@ GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m1 ^GPU)
 
 JOBS ?= $(if $(GPU),0,2)
 
-.PHONY: quickstart test test-quick test-gpu test-cluster lint install vllm benchmark campaign study
+.PHONY: quickstart test test-quick test-gpu test-cluster test-install lint install vllm benchmark campaign study
 
 quickstart: install
 	$(BIN)/pepo train $(ARGS)
@@ -20,6 +20,9 @@ test-gpu: $(VENV)/.dev vllm
 # Slurm, several hosts and other long checks. It needs root, and Debian's packages that docs/clusters.md lists.
 test-cluster: $(VENV)/.dev vllm
 	$(BIN)/pytest -m cluster $(ARGS)
+
+test-install: $(VENV)/.dev
+	$(BIN)/pytest -m install $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
