@@ -94,7 +94,7 @@ def cost(work: str, path: Path) -> dict[str, float]:
 
 
 def opening_seconds(page: Path) -> dict[str, float]:
-    """From asking for the file until the frame after the first problem's tokens, each time in a new context."""
+    """From asking for the file until the first problem is drawn, each time in a new browser context."""
     times = []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)

@@ -48,7 +48,7 @@ def run_tokenizer(folder: RunFolder) -> Tokenizer:
 
 
 def _tokenizer_files(folder: RunFolder) -> Iterator[Path]:
-    yield folder.path / "tokenizer" / _FILE
+    yield folder.tokenizer / _FILE
     yield folder.model / _FILE
     model = folder.settings().get("model")
     if isinstance(model, dict) and isinstance(name := model.get("path"), str):

@@ -47,7 +47,7 @@ def charts(groups: Sequence[Sequence[History]], points: int) -> list[Chart]:
 
 
 def line(runs: Sequence[Series], points: int) -> list[Point]:
-    """With more steps than `points`, each run is averaged over neighbouring steps before they are compared."""
+    """With more steps than `points`, each run is averaged over neighbouring steps first."""
     if not runs:
         return []
     steps = np.unique(np.concatenate([run.steps for run in runs]))

@@ -45,7 +45,7 @@ class StepFile:
         self._first = list(dict.fromkeys(with_signal))[:_WITH_SIGNAL_FIRST]
 
     def groups(self) -> Iterator[list[pa.RecordBatch]]:
-        """A few that were learnt from, as a small sample might hold none; then the rest, as they were drawn."""
+        """A few that were learnt from, as a small sample might hold none; then the rest, as drawn."""
         if self._first:
             for group, rows in self._scan():
                 if group in self._first:
