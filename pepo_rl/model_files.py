@@ -39,19 +39,12 @@ def locate_model(path: str, *, weights: bool = True) -> Path:
 
 
 def _download(name: str, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from pepo_rl.data.hub import download_model
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
-    except errors.GatedRepoError:
-        raise UserError(
-            f"model.path: {name} is gated; accept its licence on the hub, and set HF_TOKEN"
-        ) from None
-    except (OSError, errors.HfHubHTTPError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise UserError(
-            f"model.path: {name} is not a folder, and the hub did not serve it ({cause})"
-        ) from error
+        return download_model(name, patterns)
+    except UserError as error:
+        raise UserError(f"model.path: {name} is not a folder, and {error}") from None
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,41 @@
-"""Downloads a hub dataset's files. They are read like local ones: `datasets` would turn 025 into 25."""
+"""Gets models and datasets from the hub, or from its cache where it does not answer.
+
+A dataset's files are read like local ones: `datasets` would turn 025 into 25.
+"""
 
 import contextlib
 import json
 import os
+import time
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
 
 from pepo_rl.errors import UserError
+from pepo_rl.redaction import redacted
 
-_PATIENCE = 10  # seconds
+_PATIENCE = 10.0  # seconds
+
+_silent: dict[str, Exception] = {}  # by endpoint: a firewall that drops packets is waited for only once
+
+
+def download_model(repository: str, patterns: list[str]) -> Path:
+    """The folder of its top-level files that match."""
+    failure = None
+    try:
+        _ask("model", repository, None)
+    except Exception as error:
+        failure = error
+    try:
+        return Path(
+            snapshot_download(
+                repository, allow_patterns=patterns, ignore_patterns=["*/*"], local_files_only=bool(failure)
+            )
+        )
+    except Exception as error:
+        raise UserError(_explain("model", failure or error)) from None
 
 
 class HubDataset:
@@ -21,13 +46,17 @@ class HubDataset:
         listing = Path(
             constants.HF_ASSETS_CACHE, "pepo", quote(f"{repository}@{revision or 'main'}", safe="")
         )
+        self._failure: Exception | None = None
         try:
-            info = HfApi().dataset_info(repository, revision=revision, timeout=_PATIENCE)
-        except Exception as error:  # the HTTP library's own errors come through too, and it has changed
+            info = _ask("dataset", repository, revision)
+        except Exception as error:
+            self._failure = error
             if isinstance(error, errors.RevisionNotFoundError):
                 raise UserError(f"the hub's dataset has no revision {revision!r}") from None
             if not listing.is_file():
-                raise UserError(f"there is no such file or folder, and {_explain(error)}") from None
+                raise UserError(
+                    f"there is no such file or folder, and {_explain('dataset', error)}"
+                ) from None
             self.commit, self.names = json.loads(listing.read_text())
             return
         self.commit, self.names = info.sha, [file.rfilename for file in info.siblings or ()]
@@ -39,15 +68,38 @@ class HubDataset:
 
     def download(self, name: str) -> str:
         try:
-            return hf_hub_download(self.repository, name, repo_type="dataset", revision=self.commit)
+            return hf_hub_download(
+                self.repository,
+                name,
+                repo_type="dataset",
+                revision=self.commit,
+                local_files_only=bool(self._failure),
+            )
         except Exception as error:
-            raise UserError(f"{name} is not in the cache, and {_explain(error)}") from None
+            cause = _explain("dataset", self._failure or error)
+            raise UserError(f"{name} is not in the cache, and {cause}") from None
 
 
-def _explain(error: Exception) -> str:
+def _ask(kind: str, repository: str, revision: str | None) -> Any:
+    """One try. It raises any kind, as the HTTP library's own errors come through, and that has changed."""
+    if constants.ENDPOINT in _silent:
+        raise _silent[constants.ENDPOINT]
+    began = time.monotonic()
+    try:
+        return HfApi().repo_info(repository, repo_type=kind, revision=revision, timeout=_PATIENCE)
+    except Exception as error:
+        if time.monotonic() - began > _PATIENCE / 2 and not isinstance(error, errors.HfHubHTTPError):
+            _silent[constants.ENDPOINT] = error
+        raise
+
+
+def _explain(kind: str, error: Exception) -> str:
     if isinstance(error, errors.GatedRepoError):
-        return "the hub's dataset is gated: accept its terms there, and run `hf auth login`"
+        return f"the hub's {kind} is gated: accept its terms there, then set HF_TOKEN or run `hf auth login`"
     if isinstance(error, errors.RepositoryNotFoundError):
-        return "the hub has no dataset of that name that you may read"
-    cause = str(error).strip().partition("\n")[0]
-    return f"the hub did not serve it ({type(error).__name__}: {cause})"
+        return f"the hub has no {kind} of that name that you may read"
+    cause = redacted(str(error)).strip().partition("\n")[0]
+    return (
+        f"the hub did not serve it ({type(error).__name__}: {cause}). "
+        "For a node with no network, run `pepo fetch` with the same settings on one that has it"
+    )

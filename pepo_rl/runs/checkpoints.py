@@ -1,5 +1,7 @@
 """Checkpoints that are complete or absent, checksummed, and free of pickles and of any worker layout."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 import logging
@@ -10,17 +12,19 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safetensors.numpy import save_file
 
 from pepo_rl.config import Config
 from pepo_rl.errors import UserError
-from pepo_rl.protocols import Pools
 from pepo_rl.runs.files import discard, replacing, write_json
 from pepo_rl.runs.folder import FORMAT, RunFolder, step_name
 from pepo_rl.runs.writer import Writer
-from pepo_rl.step.single_stream import SingleStream
+
+if TYPE_CHECKING:  # they load torch, which commands that only look at a run should not wait for
+    from pepo_rl.protocols import Pools
+    from pepo_rl.step.single_stream import SingleStream
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +70,10 @@ def saved_checkpoints(folder: RunFolder) -> list[Checkpoint]:
     names = (re.fullmatch(r"step-([0-9]+)", path.name) for path in folder.checkpoints.glob("step-*"))
     found = [Checkpoint(int(name[1]), folder.checkpoints / name[0]) for name in names if name]
     return sorted(found, key=lambda checkpoint: checkpoint.step)
+
+
+def was_set_aside(folder: RunFolder, step: int) -> bool:
+    return any(folder.checkpoints.glob(f"damaged-{step_name(step)}-*"))
 
 
 def checkpoint_to_read(path: Path) -> Checkpoint | None:

@@ -1,5 +1,6 @@
 """Files and folders that are complete or absent."""
 
+import errno
 import json
 import os
 import shutil
@@ -8,26 +9,32 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from pepo_rl.runs.lock import check_lease
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a draft path to write, as a file or a folder, which takes `path`'s place only on success."""
-    draft = path.with_name(f".{path.name}.partial")
+    # Named after the lease, so that a run which has lost it never writes in its successor's draft.
+    draft = path.with_name(f".{path.name}.partial{check_lease(path)}")
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove(draft)
     try:
         yield draft
         for written in [*draft.rglob("*"), draft] if draft.is_dir() else [draft]:
             _flush(written)
+        check_lease(path)
         if path.is_dir():
             discard(path)
         draft.replace(path)
+        _flush(path.parent)  # or a power cut could keep the removal of an older checkpoint, and lose this
     finally:
         _remove(draft)
 
 
 def discard(path: Path) -> None:
     """Renames first, so that a kill leaves no half-deleted folder under the real name."""
+    check_lease(path)
     doomed = path.with_name(f".{path.name}.partial-removal")
     _remove(doomed)
     _remove(path.rename(doomed))
@@ -35,6 +42,7 @@ def discard(path: Path) -> None:
 
 def remove_leftovers(folder: Path) -> None:
     """Of writes and removals that a kill broke off. Nothing may be writing in the folder."""
+    check_lease(folder)
     for path in list(folder.rglob(".*.partial*")):
         _remove(path)
 
@@ -48,6 +56,9 @@ def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL or not path.is_dir():  # some file systems cannot flush a folder
+            raise
     finally:
         os.close(descriptor)
 

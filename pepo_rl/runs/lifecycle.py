@@ -1,12 +1,13 @@
 """Claims a run folder, decides whether it may be resumed, and records how the run ended."""
 
-import fcntl
+import errno
 import json
 import logging
+import os
 import platform
 import subprocess
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib import metadata
@@ -16,10 +17,13 @@ from typing import Any
 import yaml
 
 from pepo_rl.config import Config
-from pepo_rl.errors import UserError
+from pepo_rl.errors import RunError, UserError
+from pepo_rl.redaction import redacted
+from pepo_rl.runs.changes import find_changes, obstacle
+from pepo_rl.runs.checkpoints import saved_checkpoints, was_set_aside
 from pepo_rl.runs.files import discard, remove_leftovers, replacing, write_json
 from pepo_rl.runs.folder import FORMAT, RunFolder
-from pepo_rl.settings_diff import decisive
+from pepo_rl.runs.lock import locked
 
 log = logging.getLogger(__name__)
 
@@ -34,113 +38,158 @@ _PACKAGES = (
     "math-verify",
     "peft",
 )
-_LOCK = ".lock"
+_NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT)]
 
 
 @contextmanager
 def claimed(folder: RunFolder) -> Iterator[None]:
-    """The kernel drops the lock with its holder, so a dead run never blocks the next."""
-    try:
-        folder.path.mkdir(parents=True, exist_ok=True)
-        visible = any(not entry.name.startswith(".") for entry in folder.path.iterdir())
-        if visible and not folder.run_file.exists():
-            raise UserError(f"run.dir: {folder.path} holds other files; name a new or empty folder")
-        lock = (folder.path / _LOCK).open("a")
-    except OSError as error:
-        raise UserError(f"run.dir: cannot write in {folder.path}: {error.strerror}") from error
-    with lock:
+    """Keeps other runs out. Whichever write finds the disk full, it ends with the same message."""
+    with ExitStack() as stack:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"run.dir: another run is using {folder.path}") from None
-        except OSError as error:  # as on Lustre mounted without flock
-            log.warning(
-                "%s cannot be locked (%s), so nothing keeps a second run out", folder.path, error.strerror
-            )
-        yield
+            folder.path.mkdir(parents=True, exist_ok=True)
+            visible = any(not entry.name.startswith(".") for entry in folder.path.iterdir())
+            if visible and not folder.run_file.exists():
+                raise UserError(f"run.dir: {folder.path} holds other files; name a new or empty folder")
+            stack.enter_context(locked(folder.path))
+        except OSError as error:
+            raise UserError(f"run.dir: cannot write in {folder.path}: {error.strerror}") from error
+        try:
+            yield
+        except Exception as error:
+            if message := _full_disk(folder, error):
+                raise RunError(message) from error
+            raise
 
 
 def check_resumable(folder: RunFolder, config: Config, fingerprints: Mapping[str, str] | None = None) -> None:
     """Refuses to go on with a run whose result the new settings, or changed inputs, would alter."""
     if folder.run_file.exists() and "evaluation_of" in folder.facts():
         raise UserError(f"run.dir: {folder.path} holds an evaluation; name a new or empty folder")
-    done = len(folder.metrics())
+    done = _steps_done(folder)
     if not done:
         return
     advice = "name another run.dir to start afresh"
-    before, now = decisive(folder.settings()), decisive(asdict(config))
-    changed = [
-        f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
-        for key in sorted(before.keys() | now.keys())
-        if before.get(key) != now.get(key) and (key in before or key.startswith("credit.args."))
-    ]
-    if changed:
-        raise UserError(f"{folder.path} holds a run with other settings ({'; '.join(changed)}); {advice}")
+    changes = find_changes(folder, config, fingerprints or {})
+    if cause := obstacle(changes, config):
+        raise UserError(f"{folder.path} cannot be resumed: {cause}; {advice}")
+    if changes and not config.run.allow_changes:
+        raise UserError(
+            f"{folder.path} holds a run with other settings or inputs ({'; '.join(map(str, changes))}); "
+            f"{advice}, or set run.allow_changes=true to go on with them"
+        )
     if config.run.steps < done:
         raise UserError(f"run.steps is {config.run.steps}, but {folder.path} has run {done} steps; {advice}")
-    for name, value in (fingerprints or {}).items():
-        if folder.facts()["fingerprints"].get(name) != value:
-            raise UserError(f"the {name} has changed since {folder.path} was started; {advice}")
 
 
 def is_finished(folder: RunFolder, steps: int) -> bool:
     return (
-        folder.run_file.exists() and folder.facts()["status"] == "finished" and len(folder.metrics()) == steps
+        folder.run_file.exists() and folder.facts()["status"] == "finished" and _steps_done(folder) == steps
     )
 
 
 def rewind(folder: RunFolder, step: int) -> None:
     """Removes what came after `step`, so that each step appears once."""
-    if folder.run_file.exists() and folder.facts()["status"] == "finished" and step < len(folder.metrics()):
-        raise UserError(
-            f"{folder.path} finished with no checkpoint of its last step (checkpoint.final); "
-            f"start a new run with model.path={folder.model}"
-        )
-    for path, records in ((folder.metrics_file, folder.metrics()), (folder.scores_file, folder.scores())):
+    remove_leftovers(folder.path)  # first, as a full disk needs their room
+    done = _steps_done(folder)
+    if is_finished(folder, done) and step < done:
+        if not (step and was_set_aside(folder, done)):
+            raise UserError(
+                f"{folder.path} finished with no checkpoint of its last step (checkpoint.final); "
+                f"start a new run with model.path={folder.model}"
+            )
+        write_json(folder.run_file, folder.facts() | {"status": "unfinished"})
+    scores = folder.scores()
+    # Samples are written before scores, so fewer scores than sets means that a kill cut them short.
+    if sum(score["step"] == step for score in scores) < len(list(folder.samples(step).glob("*.jsonl"))):
+        scores = [score for score in scores if score["step"] != step]
+    for path, records in ((folder.metrics_file, folder.metrics()), (folder.scores_file, scores)):
         if path.exists():
             with replacing(path) as draft:
                 # With no checkpoint the settings may be new, so even the first evaluation is made again.
                 draft.write_text("".join(json.dumps(r) + "\n" for r in records if step and r["step"] <= step))
-    for path in [*folder.path.glob("rollouts/step-*"), *folder.path.glob("eval/step-*")]:
-        if int(path.stem.removeprefix("step-")) > step:
+    for path in [*folder.path.glob("rollouts/step-*.parquet"), *folder.path.glob("eval/step-*")]:
+        number = path.name.removeprefix("step-").removesuffix(".parquet")
+        if number.isdecimal() and (int(number) > step or not step):
             discard(path)
-    remove_leftovers(folder.path)
 
 
 @contextmanager
 def running(folder: RunFolder, config: Config, facts: Mapping[str, Any]) -> Iterator[None]:
+    """Call it after `rewind`."""
+    before = folder.facts() if folder.run_file.exists() else {}
+    now, done = datetime.now(UTC).isoformat(timespec="seconds"), _steps_done(folder)
+    software = {"versions": versions(), "revision": revision(), "image": os.environ.get("PEPO_IMAGE") or None}
+    start = {"time": now, "after_step": done, "host": platform.node(), **software}
     record = {
         "format": FORMAT,
         "status": "running",
-        "started": datetime.now(UTC).isoformat(timespec="seconds"),
-        "versions": _versions(),
-        "revision": _revision(),
+        "started": before.get("started", now),
+        **software,
         **facts,
+        "changes": _history(folder, config, facts.get("fingerprints", {}), done),
+        "starts": [*before.get("starts", []), start],
     }
-    write_json(folder.run_file, record)
+    write_json(folder.run_file, redacted(record))
     with replacing(folder.config_file) as draft:
-        draft.write_text(
-            yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True), encoding="utf-8"
-        )
+        settings = yaml.safe_dump(redacted(asdict(config)), sort_keys=False, allow_unicode=True)
+        draft.write_text(settings, encoding="utf-8")
     try:
         yield
     except BaseException as error:
-        ending = {"status": "failed", "error": str(error)} if isinstance(error, Exception) else {}
-        with suppress(OSError):  # a full disk must not hide the error that it caused
-            write_json(folder.run_file, record | {"status": "unfinished"} | ending)
+        ending = {"status": "unfinished"}
+        if isinstance(error, Exception):
+            ending = {"status": "failed", "error": _full_disk(folder, error) or str(error)}
+        with suppress(
+            OSError, RunError
+        ):  # a full disk or a lost lease must not hide the error that it caused
+            write_json(folder.run_file, redacted(record | ending))
         raise
-    write_json(folder.run_file, record | {"status": "finished"})
+    write_json(folder.run_file, redacted(record | {"status": "finished"}))
 
 
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
+def _steps_done(folder: RunFolder) -> int:
+    """Checkpoints count too, or removing metrics.jsonl would let any settings resume them."""
+    saved = saved_checkpoints(folder)[-1:] if folder.run_file.exists() else []
+    return max([0, *(line["step"] for line in folder.metrics()[-1:]), *(last.step for last in saved)])
+
+
+def _history(folder: RunFolder, config: Config, fingerprints: Mapping[str, str], done: int) -> list[Any]:
+    """Every change that the steps so far, and the next, were made under."""
+    if not done:
+        return []
+    # Steps that were taken back are made again under the later settings.
+    history = [
+        old | {"after_step": min(old["after_step"], done)} for old in folder.facts().get("changes", [])
+    ]
+    for change in find_changes(folder, config, fingerprints):
+        log.warning("%s; that holds from step %d on (run.allow_changes)", change, done + 1)
+        entry = {"after_step": done, "name": change.name, "was": change.was, "now": change.now}
+        history += [entry] if entry not in history else []
+    return history
+
+
+def _full_disk(folder: RunFolder, error: BaseException | None) -> str | None:
+    """By the error's text, as safetensors, Arrow and Ray each wrap it in a kind of their own."""
+    while error and not any(words in str(error) for words in _NO_ROOM):
+        error = error.__cause__
+    if error is None:
+        return None
+    saved = saved_checkpoints(folder)
+    return (
+        f"a disk or a quota is full ({str(error).strip().splitlines()[-1]}). Make room for {folder.path}, "
+        f"and the same command {f'resumes after step {saved[-1].step}' if saved else 'starts again'}"
+    )
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    return versions
+            found[package] = metadata.version(package)
+    return found
 
 
-def _revision() -> str | None:
+def revision() -> str | None:
     checkout = Path(__file__).parents[2]
     if not (checkout / ".git").exists():
         direct = metadata.distribution("pepo-rl").read_text("direct_url.json")

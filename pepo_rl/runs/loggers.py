@@ -14,6 +14,7 @@ from typing import Any
 
 from pepo_rl.config import Config
 from pepo_rl.errors import UserError
+from pepo_rl.redaction import redacted
 from pepo_rl.runs.files import write_json
 from pepo_rl.runs.folder import RunFolder
 
@@ -56,7 +57,8 @@ class Loggers:
         try:
             yield
         except Exception as error:
-            log.warning("log.%s failed, and is now off; the run folder has every number (%r)", name, error)
+            cause = redacted(repr(error))
+            log.warning("log.%s failed, and is now off; the run folder has every number (%s)", name, cause)
             if broken := self._open.pop(name, None):
                 with suppress(Exception):
                     broken.close()
@@ -110,7 +112,7 @@ class _WandB:
             id=self._sent["id"],
             name=folder.path.resolve().name,
             dir=folder.path,
-            config=asdict(config),
+            config=redacted(asdict(config)),
             resume="allow",
             reinit="create_new",
             # Its monitor of the machine can ask a cloud's metadata address.

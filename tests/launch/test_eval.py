@@ -58,6 +58,21 @@ def test_a_run_is_scored_with_its_own_settings_and_left_alone(run, tmp_path, mon
     assert [row["settings"] for row in rows] == [{"method": "pepo", "command": c} for c in ("eval", "train")]
 
 
+def test_a_checkpoint_and_an_unfinished_run_score_as_they_did_in_training(train, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = train(
+        "data.eval=auto", "eval.every=1", "learner.lr=0.03", "run.steps=2", "rollout.max_new_tokens=6"
+    )
+    run.run_file.write_text(json.dumps(run.facts() | {"status": "unfinished"}))
+    assert samples(run, 1, "holdout") != samples(run, 2, "holdout")
+    for step, path in [(1, "run/checkpoints/step-000001"), (2, "run")]:
+        assert main(["eval", f"model.path={path}"]) == 0
+        [folder] = [RunFolder(p.parents[1]) for p in tmp_path.glob(f"runs/eval-run-*/eval/step-00000{step}")]
+        assert samples(folder, step, "holdout") == samples(run, step, "holdout")
+        assert folder.scores() == [run.scores()[step]]
+        assert not list(folder.path.rglob("*.safetensors"))
+
+
 def test_words_and_a_recipe_change_only_their_part_of_a_runs_settings(run):
     config, _ = settings([f"model.path={run.path}", "eval.temperature=0.5", "reward=math"])
     assert (config.eval.temperature, config.reward.spec, config.rollout.max_new_tokens) == (0.5, "math", 20)

@@ -1,8 +1,20 @@
+import json
+import shutil
+
 import pytest
 
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.lifecycle import claimed
-from tests.reference import assert_matches_plain_torch, relative_error, saved_rows, saved_tensors
+from tests.reference import (
+    assert_matches_plain_torch,
+    relative_error,
+    sampling_error,
+    saved_rows,
+    saved_tensors,
+)
+from tests.tiny import save_tiny
+
+SHORT = "rollout.max_new_tokens=4"
 
 
 def prompts_and_responses(run, steps):
@@ -31,6 +43,91 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(train, extra):
         ours, theirs = (saved_tensors(run.checkpoints / "step-000003", kind) for run in (resumed, unbroken))
         assert relative_error(ours, theirs) < 1e-4
     assert sorted(path.name for path in resumed.checkpoints.iterdir()) == ["step-000002", "step-000003"]
+
+
+def test_five_restarts_before_at_and_after_an_epochs_end(train, workshop, tmp_path):
+    (tmp_path / "few.jsonl").write_text("".join((workshop / "sums.jsonl").read_text().splitlines(True)[:6]))
+    # An epoch is three steps.
+    words = [SHORT, f"data.train={tmp_path / 'few.jsonl'}", "rollout.prompts_per_step=2", "checkpoint.keep=2"]
+    unbroken = train(*words, "learner.warmup_updates=9", "run.steps=6", name="unbroken")
+    for steps in range(1, 7):
+        run = train(*words, "learner.warmup_updates=9", f"run.steps={steps}")
+    assert prompts_and_responses(run, range(1, 7)) == prompts_and_responses(unbroken, range(1, 7))
+    assert [line["lr"] for line in run.metrics()] == [line["lr"] for line in unbroken.metrics()]
+    assert sorted(path.name for path in run.checkpoints.iterdir()) == ["step-000005", "step-000006"]
+    assert [start["after_step"] for start in run.facts()["starts"]] == list(range(6))
+    replay = assert_matches_plain_torch(run)
+    for step in range(2, 7):  # each is the first after a resume
+        assert sampling_error(replay.at(step - 1), saved_rows(run, step), 0.9).max() < 1e-3
+    assert sampling_error(replay.at(0), saved_rows(run, 6), 0.9).max() > 1e-2
+
+
+def test_a_last_evaluation_that_a_kill_prevented_or_cut_short_is_made(train, workshop):
+    sets = ",".join(f"{{path:{workshop / 'sums.jsonl'},name:{name}}}" for name in "ab")
+    words = [SHORT, f"data.eval=[{sets}]", "data.eval_limit=2"]
+    run = train(*words)
+    whole = run.scores_file.read_text()
+    for lines in (2, 3):
+        run.scores_file.write_text("".join(whole.splitlines(True)[:lines]) + '{"step": 1, "na')
+        run.run_file.write_text(json.dumps(run.facts() | {"status": "running"}))
+        shutil.rmtree(run.model)
+        train(*words)
+        assert run.scores_file.read_text() == whole and run.model.is_dir() and len(run.metrics()) == 1
+
+
+def test_a_finished_run_whose_last_checkpoint_is_damaged_goes_on_from_the_one_before(train, capsys):
+    run = train(SHORT, "run.steps=2")
+    (run.checkpoints / "step-000002" / "learner.json").unlink()
+    shutil.copytree(run.checkpoints / "step-000001", run.checkpoints / "step-000001-best")
+    train(SHORT, "run.steps=3")
+    assert "Resuming after step 1" in capsys.readouterr().err
+    assert [line["step"] for line in run.metrics()] == [1, 2, 3]
+    assert (run.checkpoints / "step-000001-best").is_dir()
+    run.metrics_file.unlink()
+    train(SHORT, "run.steps=4", "seed=1", status=2)
+    assert "seed was 0" in capsys.readouterr().err
+
+
+def test_allowed_changes_are_named_and_kept_on_record(train, workshop, tmp_path, monkeypatch, capsys):
+    data = shutil.copy(workshop / "sums.jsonl", tmp_path / "sums.jsonl")
+    words = [SHORT, f"data.train={data}"]
+    run = train(*words)
+    run.run_file.write_text(json.dumps(run.facts() | {"started": "long ago"}))
+    data.write_text(data.read_text().replace("What", "How much"))
+    monkeypatch.setenv("PEPO_IMAGE", "pepo-rl:cpu")
+    train(*words, "learner.lr=0.001", "run.steps=2", "run.allow_changes=true")
+    said = capsys.readouterr().err
+    assert (
+        "Warning: learner.lr was 0.003 and is now 0.001" in said and "Warning: the data has changed" in said
+    )
+    train(*words, "learner.lr=0.001", "run.steps=3")
+    facts = run.facts()
+    assert [(change["after_step"], change["name"]) for change in facts["changes"]] == [
+        (1, "learner.lr"),
+        (1, "data"),
+    ]
+    assert [line["lr"] for line in run.metrics()] == [0.003, 0.001, 0.001]
+    assert (facts["started"], facts["image"]) == ("long ago", "pepo-rl:cpu")
+
+
+def test_changes_that_cannot_work_are_refused_even_so(train, workshop, tmp_path, capsys):
+    words = [SHORT, "method=pespo", "advantage.first_pass=0", "learner.lora_rank=2"]
+    run = train(*words)
+    before = {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
+    for change, message in [
+        (f"model.path={save_tiny(tmp_path / 'other', seed=1)}", "adapters belong to the old one"),
+        ("learner.lora_rank=4", "learner.lora_rank was 2"),
+        ("method=pepo", "tracker throughout"),
+        ("data.max_prompt_tokens=30", "tracker's counts"),
+    ]:
+        train(*words, "run.steps=2", "run.allow_changes=true", change, status=2)
+        assert message in capsys.readouterr().err
+    assert before == {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
+
+    train(SHORT, name="full")
+    deeper = save_tiny(tmp_path / "deeper", num_hidden_layers=3)
+    train(SHORT, "run.steps=2", "run.allow_changes=true", f"model.path={deeper}", name="full", status=2)
+    assert "the architecture has changed" in capsys.readouterr().err
 
 
 def test_a_damaged_checkpoint_is_named_and_the_one_before_it_used(train, capsys):

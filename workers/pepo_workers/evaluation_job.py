@@ -1,13 +1,15 @@
 """One evaluation of a model, with engines and no learner. Its folder is laid out as a run's is."""
 
 import json
-from dataclasses import asdict, dataclass
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from pepo_rl.config import Config
 from pepo_rl.errors import UserError
 from pepo_rl.evaluation.evaluator import Evaluator, write_samples
 from pepo_rl.evaluation.scores import Score
+from pepo_rl.redaction import redacted
 from pepo_rl.rewards.pool import RewardPool
 from pepo_rl.runs import lifecycle
 from pepo_rl.runs.files import replacing
@@ -15,6 +17,7 @@ from pepo_rl.runs.folder import RunFolder
 from pepo_rl.settings_diff import decisive
 from pepo_rl.step.generation import Generator
 from pepo_workers.cluster.pools import open_engines
+from pepo_workers.export import model_folder
 from pepo_workers.inputs import load_inputs, settle
 
 
@@ -31,9 +34,13 @@ def run_evaluation(config: Config, subject: Subject) -> tuple[RunFolder, list[Sc
     folder = RunFolder(Path(config.run.dir).expanduser())
     config, placement = settle(config, trains=False)
     _check_free(folder, config, subject)
-    inputs = load_inputs(config, placement)
-    corpus = inputs.corpus
-    with RewardPool(config.reward, corpus.rewards) as rewards, lifecycle.claimed(folder):
+    with ExitStack() as stack:
+        # A checkpoint is converted beside the results, where every node of a cluster can read it.
+        model = stack.enter_context(model_folder(config.model.path, scratch=folder.path))
+        inputs = load_inputs(replace(config, model=replace(config.model, path=str(model))), placement)
+        corpus = inputs.corpus
+        rewards = stack.enter_context(RewardPool(config.reward, corpus.rewards))
+        stack.enter_context(lifecycle.claimed(folder))
         _check_free(folder, config, subject)
         facts = {"evaluation_of": asdict(subject), "data": corpus.counts, "placement": asdict(placement)}
         with lifecycle.running(folder, config, facts):
@@ -59,7 +66,7 @@ def _check_free(folder: RunFolder, config: Config, subject: Subject) -> None:
             f"run.dir: {folder.path} holds a training run, and an evaluation needs its own folder; {advice}"
         )
     if folder.scores_file.exists():
-        before, now = folder.settings(), asdict(config)
+        before, now = folder.settings(), redacted(asdict(config))
         same = decisive(before) == decisive(now) and before.get("eval") == now["eval"]
         if not same or facts["evaluation_of"] != asdict(subject):
             raise UserError(f"run.dir: {folder.path} holds an evaluation with other settings; {advice}")

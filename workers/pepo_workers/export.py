@@ -4,7 +4,7 @@ import json
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -36,10 +36,13 @@ def model_folder(path: str, scratch: Path | None = None) -> Iterator[Path]:
         run = RunFolder(given)
         yield locate_model(str(run.model) if run.run_file.is_file() else path)
         return
-    with tempfile.TemporaryDirectory(prefix=".pepo-model-", dir=scratch) as folder:
-        with _writing(Path(folder)):
-            _convert(checkpoint, Path(folder))
-        yield Path(folder).resolve()
+    parent = scratch or Path(tempfile.gettempdir())
+    with ExitStack() as stack:
+        with _writing(parent):
+            parent.mkdir(parents=True, exist_ok=True)
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".pepo-model-", dir=parent)))
+            _convert(checkpoint, folder)
+        yield folder.resolve()
 
 
 def export(source: Path, out: Path) -> Path:
@@ -76,7 +79,7 @@ def _convert(checkpoint: Checkpoint, out: Path) -> None:
     settings = run.settings()
     rank, alpha = settings["learner"]["lora_rank"], settings["learner"]["lora_alpha"]
     dtype = _dtype(checkpoint)
-    described = run.path / "tokenizer"
+    described = run.tokenizer
     model = (
         ModelFiles(described) if not rank and (described / "config.json").is_file() else _initial_model(run)
     )

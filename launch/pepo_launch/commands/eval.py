@@ -1,10 +1,11 @@
 """pepo eval key=value ...
 
-Scores model.path, which is a hub id, a model's folder or a run's folder, on data.eval, and saves every graded
-sample under run.dir. For example:
+Scores model.path, which is a hub id, a model's folder, a run's folder or a checkpoint, on data.eval, and
+saves every graded sample under run.dir. For example:
 
   pepo eval recipe=qwen3_4b                              the untrained model, beside the paper's scores
   pepo eval model.path=runs/mine                         a run's final model, with the run's own settings
+  pepo eval model.path=runs/mine/checkpoints/step-000100
   pepo eval model.path=runs/mine data.eval=[aime24,mine.jsonl] eval.samples=32 eval.temperature=0.6
 """
 
@@ -23,6 +24,7 @@ from pepo_rl.data.sources import find_files, on_hub, settle
 from pepo_rl.errors import UserError
 from pepo_rl.evaluation.published import BENCHMARKS, MEAN, UNTRAINED, papers_model, papers_scores
 from pepo_rl.evaluation.scores import Score
+from pepo_rl.runs.checkpoints import checkpoint_to_read
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.settings_diff import decisive, digest
 from pepo_rl.terminal import printable
@@ -54,10 +56,12 @@ def main(argv: list[str]) -> int:
 
 
 def settings(words: Sequence[str]) -> tuple[Config, Config | None]:
-    """The evaluation's settings and, where model.path is a run, that run's."""
+    """The evaluation's settings and, where model.path is a run or a checkpoint, that run's to that step."""
     keys = given(words)
     asked = load_config([f"{key}={keys[key]}" for key in ("model.path", "data.eval") if key in keys])
-    run = RunFolder(Path(asked.model.path).expanduser())
+    path = Path(asked.model.path).expanduser()
+    checkpoint = checkpoint_to_read(path)
+    run = checkpoint.run if checkpoint else RunFolder(path)
     if not run.run_file.is_file():
         named = {source.name or source.path for source in asked.data.sources("eval")}
         if "recipe" not in keys and named & {*BENCHMARKS, "livecodebench"}:
@@ -65,22 +69,23 @@ def settings(words: Sequence[str]) -> tuple[Config, Config | None]:
             words = ["recipe=paper", *words]
         return load_config(words), None
 
-    if (status := run.facts()["status"]) != "finished" or not run.model.is_dir():
-        cause = f"its status is {status}" if status != "finished" else "it has no model folder"
-        raise UserError(f"model.path: the run in {run.path} has no final model to evaluate: {cause}")
     if of_training := [key for key in keys if key.partition(".")[0] in ("method", "advantage", "credit")]:
         raise UserError(f"{of_training[0]} is a setting of training, and {run.path} is trained already")
     trained = saved_config(run.settings())
+    if checkpoint:
+        trained.run.steps = checkpoint.step
+        log.info("Evaluating %s", checkpoint.path)
     base = replace(
         trained,
         rollout=replace(trained.rollout, workers=None, tensor_parallel=1, gpu_memory=None),  # of that machine
         learner=replace(trained.learner, workers=None),
         run=replace(trained.run, dir=None),
+        cluster=replace(trained.cluster, address=None),
     )
     if "recipe" in keys:
         base = _with_protocol(base, load_config([f"recipe={keys['recipe']}"]))
     config = overridden(base, [word for word in words if "recipe" not in given([word])])
-    config.model.path = str(run.model)
+    config.model.path = str(checkpoint.path if checkpoint else run.model)
     return config, trained
 
 
@@ -102,7 +107,9 @@ def _with_protocol(run: Config, recipe: Config) -> Config:
 
 def _default_folder(config: Config, steps: int) -> str:
     path = Path(config.model.path)
-    name = re.sub(r"[^\w.-]+", "-", (path.resolve().parent if steps else path).name, flags=re.ASCII)[:100]
+    if steps:  # RUN/model or RUN/checkpoints/STEP
+        path = next(parent for parent in path.absolute().parents if RunFolder(parent).run_file.is_file())
+    name = re.sub(r"[^\w.-]+", "-", (path.resolve() if steps else path).name, flags=re.ASCII)[:100]
     return f"runs/eval-{name}-{digest([decisive(asdict(config)), asdict(config.eval), steps])}"
 
 

@@ -1,0 +1,33 @@
+"""pepo fetch key=value ...
+
+Downloads the model and the data that `pepo train` needs with the same keys, so that it then starts with no
+network. They go to Hugging Face's cache, which HF_HOME moves; the nodes that train must see that folder.
+
+  pepo fetch recipe=qwen3_4b
+"""
+
+from pepo_launch.compose import load_config
+from pepo_launch.console import show_messages
+from pepo_rl.data.settings import Role
+from pepo_rl.data.sources import check_sources, find_files, on_hub, settle
+from pepo_rl.model_files import locate_model
+from pepo_rl.terminal import printable
+
+_ROLES: tuple[Role, ...] = ("train", "eval")
+
+
+def main(argv: list[str]) -> int:
+    if {"-h", "--help"} & set(argv):
+        print(__doc__)
+        return 0
+    show_messages()
+    config = load_config(argv)
+    check_sources(config.data)
+    locate_model(config.model.path, weights=False)  # so that a gate is named before any long download
+    for role in _ROLES:
+        for source in settle(config.data, role, config.reward.spec):
+            files = find_files(source, role)
+            state = f"{len(files)} file(s) in the cache" if on_hub(source) else "needs no download"
+            print(printable(f"{source.key}: {source.path}: {state}"), flush=True)
+    print(printable(f"model.path: {config.model.path}: in {locate_model(config.model.path)}"))
+    return 0

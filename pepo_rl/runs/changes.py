@@ -1,0 +1,54 @@
+"""How a resumed run's settings and inputs differ from those that it had, and which of that it can survive."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from pepo_rl.config import Config
+from pepo_rl.redaction import redacted
+from pepo_rl.runs.folder import RunFolder
+from pepo_rl.settings_diff import decisive
+
+
+@dataclass(frozen=True)
+class Change:
+    name: str  # a key, or an input that has a fingerprint
+    was: Any
+    now: Any
+    is_input: bool = False
+
+    def __str__(self) -> str:
+        if self.is_input:
+            return f"the {self.name} has changed"
+        return f"{self.name} was {self.was!r} and is now {self.now!r}"
+
+
+def find_changes(folder: RunFolder, config: Config, fingerprints: Mapping[str, str]) -> list[Change]:
+    """A key or a fingerprint that is newer than the run is no change."""
+    before, now = decisive(folder.settings()), decisive(redacted(asdict(config)))
+    recorded = folder.facts().get("fingerprints", {})
+    return [
+        Change(key, before.get(key), now.get(key))
+        for key in sorted(before.keys() | now.keys())
+        if before.get(key) != now.get(key) and (key in before or key.startswith("credit.args."))
+    ] + [
+        Change(name, recorded[name], value, is_input=True)
+        for name, value in fingerprints.items()
+        if recorded.get(name, value) != value
+    ]
+
+
+def obstacle(changes: Sequence[Change], config: Config) -> str | None:
+    """Why the run's checkpoints cannot be resumed under these changes."""
+    for change in changes:
+        if change.name == "architecture":
+            return f"{change}, and the checkpoint's weights fit only the same sizes and vocabulary"
+        if change.name in ("learner.lora_rank", "learner.lora_alpha"):
+            return f"{change}, and the checkpoint holds another policy under that"
+        if change.name == "model" and config.learner.lora_rank:
+            return f"{change}, and the checkpoint's adapters belong to the old one"
+        if change.name == "advantage.name" and "tracker" in (change.was, change.now):
+            return f"{change}, and a run has the tracker throughout or not at all"
+        if change.name == "data" and config.advantage.name == "tracker":
+            return f"{change}, and the tracker's counts belong to the old problems"
+    return None
