@@ -29,6 +29,7 @@ def main(argv: list[str] | None = None) -> int:
     if not argv or argv[0] in ("-h", "--help"):
         print("usage: pepo COMMAND [--help] ...\n")
         print("\n".join(f"  {name:8}{meaning}" for name, meaning in COMMANDS.items()))
+        print("\n`pepo train --help` lists every key, and `pepo train --help WORD` those that match.")
         return 0
     try:
         if argv[0] not in COMMANDS:

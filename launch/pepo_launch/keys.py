@@ -1,25 +1,91 @@
-"""Every key with its default and meaning, read from the schema."""
+"""Every key with its default and meaning, read from the schema and configs/. Help cannot wait for Hydra."""
 
 import ast
+import difflib
 import inspect
 import json
-from collections.abc import Iterator
-from dataclasses import is_dataclass
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, is_dataclass
+from importlib import resources
 from itertools import pairwise
 from typing import Any
 
+import yaml
 
-def describe_keys(settings: Any, prefix: str = "") -> Iterator[str]:
+from pepo_rl.config import Config
+from pepo_rl.errors import UserError
+from pepo_rl.settings_diff import flatten
+
+_CONFIGS = resources.files("pepo_launch.configs")
+
+
+@dataclass(frozen=True)
+class Key:
+    name: str
+    default: str  # as it would be typed
+    meaning: str
+    quickstart: str | None = None  # the default recipe's value, where that differs
+    options: Mapping[str, str] = field(default_factory=dict)  # each with its meaning
+
+    def __str__(self) -> str:
+        first = f"{self.name}={self.default}" + f"  (quickstart: {self.quickstart})" * bool(self.quickstart)
+        options = [f"  {name:21}{meaning}" for name, meaning in self.options.items()]
+        return "\n    ".join([first, self.meaning, *options])
+
+
+def all_keys() -> list[Key]:
+    recipe = yaml.safe_load((_CONFIGS / "recipe" / "quickstart.yaml").read_text(encoding="utf-8"))
+    sweep = Key("sweep", "NAME", "With -m: a named set of runs.", options=_options("sweep"))
+    return [sweep, *_keys(Config(), "", flatten(recipe))]
+
+
+def look_up(words: Sequence[str]) -> list[Key]:
+    """For each word, the key of that name, or else the keys whose name or text has a word that starts so."""
+    keys, wanted = all_keys(), set()
+    names = [key.name for key in keys]
+    for word in words:
+        word = re.sub(r"(?<=^credit\.args)\..*", "", word.partition("=")[0].lstrip("+"))
+        start = re.compile(rf"(?<![a-z]){re.escape(word)}", re.IGNORECASE)
+        found = [word] if word in names else [key.name for key in keys if start.search(_text(key))]
+        if not found:
+            hint = "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(word, names, 1))
+            raise UserError(f"no key matches {word!r}{hint or '; `pepo train --help` lists them all'}")
+        wanted.update(found)
+    return [key for key in keys if key.name in wanted]
+
+
+def _text(key: Key) -> str:
+    return " ".join([key.name, key.meaning, *key.options])
+
+
+def _keys(settings: Any, prefix: str, recipe: Mapping[str, Any]) -> Iterator[Key]:
     [definition] = ast.parse(inspect.getsource(type(settings))).body
     assert isinstance(definition, ast.ClassDef)
     meanings = {
-        ast.unparse(field.target): ast.literal_eval(after.value)
-        for field, after in pairwise(definition.body)
-        if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr)
+        ast.unparse(line.target): ast.literal_eval(after.value)
+        for line, after in pairwise(definition.body)
+        if isinstance(line, ast.AnnAssign) and isinstance(after, ast.Expr)
     }
-    for name, value in vars(settings).items():
+    for last, value in vars(settings).items():
+        name = prefix + last
         if is_dataclass(value):
-            yield from describe_keys(value, f"{prefix}{name}.")
+            yield from _keys(value, f"{name}.", recipe)
         else:
-            shown = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
-            yield f"{prefix}{name}={shown}\n    {meanings[name]}"
+            changed = _typed(recipe[name]) if recipe.get(name, value) != value else None
+            options = _options(name) if name in ("recipe", "method") else {}
+            yield Key(name, _typed(value), meanings[last], changed, options)
+
+
+def _typed(value: Any) -> str:
+    return value if value and isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def _options(group: str) -> dict[str, str]:
+    """An option's meaning is its file's first comment, after Hydra's own."""
+    meanings = {}
+    for file in (_CONFIGS / group).iterdir():
+        if file.name.endswith(".yaml"):
+            comments = re.findall(r"^# (?!@)(.*)", file.read_text(encoding="utf-8"), re.MULTILINE)
+            meanings[file.name.removesuffix(".yaml")] = comments[0] if comments else ""
+    return dict(sorted(meanings.items()))

@@ -1,9 +1,11 @@
 import re
+import subprocess
+import sys
 
 import pytest
 
 from pepo_launch.cli import main
-from pepo_launch.compose import KEYS, load_config
+from pepo_launch.compose import GROUPS, KEYS, load_config, options
 from tests.tiny import save_tiny
 
 
@@ -66,3 +68,48 @@ def test_help_gives_every_key_a_meaning(capsys):
     assert main(["train", "--help"]) == 0
     text = capsys.readouterr().out
     assert all(re.search(rf"^{re.escape(key)}=.*\n    \S", text, re.MULTILINE) for key in KEYS)
+
+
+def looked_up(capsys, *words):
+    assert main(["train", *words, "--help"]) == 0
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("words", "keys"),
+    [
+        ("credit.window", "credit.window"),
+        ("method", "method"),
+        ("lr", "learner.lr"),
+        ("LoRA", "learner.lora_rank learner.lora_alpha"),
+        ("log.", "log.tensorboard log.wandb"),
+        ("perfetto", "run.trace"),
+        ("pespo", "method"),
+        ("-m seed=0,1 +credit.args.decay=1", "seed credit.args"),
+    ],
+)
+def test_help_with_a_word_shows_only_what_matches(capsys, words, keys):
+    assert re.findall(r"^\S+?(?==)", looked_up(capsys, *words.split()), re.MULTILINE) == keys.split()
+
+
+@pytest.mark.parametrize("group", [*GROUPS, "sweep"])
+def test_help_names_a_groups_options(capsys, group):
+    assert set(options(group)) <= set(re.findall(r"\w+", looked_up(capsys, group)))
+
+
+def test_help_gives_the_value_that_a_bare_command_takes(capsys):
+    taken = load_config([]).rollout.max_new_tokens
+    assert f"=4096  (quickstart: {taken})" in looked_up(capsys, "max_new_tokens")
+
+
+@pytest.mark.parametrize(("word", "hint"), [("learner.lrr", "did you mean learner.lr?"), ("[", "lists them")])
+def test_a_word_that_matches_nothing_is_a_mistake(capsys, word, hint):
+    assert main(["train", "--help", word]) == 2
+    assert hint in capsys.readouterr().err
+
+
+def test_help_loads_nothing_slow():
+    script = "import sys, pepo_launch.cli as c; c.main([]); c.main(['train', '-h']); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()[-1].split()
+    assert "pepo_launch.keys" in loaded
+    assert not {"hydra", "omegaconf", "numpy", "pyarrow", "torch"} & set(loaded)

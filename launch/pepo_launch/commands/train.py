@@ -3,25 +3,34 @@
 Trains a model. Run it again with the same run.dir, and it resumes. With -m it runs a sweep, such as
 `pepo train -m method=grpo,pepo seed=0,1,2` or `pepo train -m sweep=main_qwen3_4b`.
 
-The keys follow, with the paper's values. A recipe changes some of them, and the default recipe is quickstart.
+`pepo train --help WORD` shows only the keys that match, such as `lr`, `memory`, `loss` or `recipe`.
+All follow, with the paper's values. A recipe changes some of them, and the default recipe is quickstart.
 """
 
-from pepo_launch.cells import MULTIRUN
-from pepo_launch.compose import load_config, run_dir
-from pepo_launch.console import show_messages
-from pepo_launch.keys import describe_keys
-from pepo_launch.sweep import run_sweep
-from pepo_rl.config import Config
-from pepo_rl.data.sources import check_sources
-from pepo_rl.runs.folder import RunFolder
-from pepo_rl.runs.stop import Stop
+from typing import TYPE_CHECKING
+
 from pepo_rl.terminal import printable
+
+if TYPE_CHECKING:
+    from pepo_rl.runs.folder import RunFolder
 
 
 def main(argv: list[str]) -> int:
     if {"-h", "--help"} & set(argv):
-        print(__doc__, *describe_keys(Config()), sep="\n")
+        from pepo_launch.keys import all_keys, look_up
+
+        words = [word for word in argv if not word.startswith("-")]
+        print(*(look_up(words) if words else [__doc__, *all_keys()]), sep="\n")
         return 0
+
+    # These load Hydra and Arrow, which help should not wait for.
+    from pepo_launch.cells import MULTIRUN
+    from pepo_launch.compose import load_config, run_dir
+    from pepo_launch.console import show_messages
+    from pepo_launch.sweep import run_sweep
+    from pepo_rl.data.sources import check_sources
+    from pepo_rl.runs.stop import Stop
+
     show_messages()
     if MULTIRUN & set(argv):
         return run_sweep(argv)
@@ -36,7 +45,7 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def summary(folder: RunFolder) -> str:
+def summary(folder: "RunFolder") -> str:
     lines = []
     scores = folder.scores()
     for name in dict.fromkeys(score["name"] for score in scores):

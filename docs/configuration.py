@@ -1,0 +1,56 @@
+"""Writes configuration.md from the schema: `python docs/configuration.py`."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+
+from pepo_launch.keys import Key, all_keys
+from pepo_rl.settings_diff import decisive
+
+INTRODUCTION = """\
+<!-- Written by docs/configuration.py. Edit the schema, pepo_rl/config.py, and run that again. -->
+# Configuration
+
+Settings are `key=value` words, and any of them wins over the recipe. The same text is on the command line:
+
+```sh
+pepo train --help           # every key
+pepo train --help memory    # those that match a word
+pepo train --help recipe    # a group's options
+```
+
+- **Default** is the schema's value, after the paper. With no `recipe=`, **Quickstart**'s values apply.
+- `null` unsets a key, and a list is `[a,b]`. A misspelt key or a value out of range is refused by name.
+- † marks keys that may change when a run is [resumed](training.md#resuming)."""
+
+
+def page() -> str:
+    keys = all_keys()
+    parts = [INTRODUCTION]
+    for section, members in groupby(keys, key=lambda key: key.name.rpartition(".")[0]):
+        rows = [_row(key) for key in members if key.name != "sweep"]
+        parts += [f"## {section or 'Top level'}", _table("Key | Default | Quickstart | Meaning", *rows)]
+    return "\n\n".join([*parts, *_options(keys)]) + "\n"
+
+
+def _row(key: Key) -> str:
+    mark = "" if decisive({key.name: None}) else " †"
+    quickstart = f"`{key.quickstart}`" if key.quickstart else ""
+    return f"`{key.name}`{mark} | `{key.default}` | {quickstart} | {key.meaning}"
+
+
+def _options(keys: list[Key]) -> Iterator[str]:
+    yield "## Recipes, methods and sweeps"
+    for key in sorted(keys, key=lambda key: key.name == "sweep"):
+        if key.options:
+            rows = [f"`{name}` | {meaning}" for name, meaning in key.options.items()]
+            yield _table(f"`{key.name}=` | Is", *rows)
+
+
+def _table(header: str, *rows: str) -> str:
+    rule = "|" + "---|" * (header.count("|") + 1)
+    return "\n".join([f"| {header} |", rule, *(f"| {row} |" for row in rows)])
+
+
+if __name__ == "__main__":
+    Path(__file__).with_suffix(".md").write_text(page(), encoding="utf-8")
