@@ -17,7 +17,7 @@ from pepo_rl.records import Rollout
 
 _IDEAL_TOKENS = 250  # more than two windows, and less than a page
 _COLUMNS, _LINES = 60, 60  # of each panel, on a page
-_PROMPT = 200  # characters
+_PROMPT = 220  # characters
 _ADVANCE = 1233 / 2048  # the width of DejaVu Sans Mono's characters, in ems
 _GAP, _MARGIN = 0.2, 0.05  # inches, as are the rest
 _PANEL = (style.WIDTH - _GAP - 2 * _MARGIN) / 2
@@ -117,7 +117,7 @@ def _word_length(texts: Sequence[str], place: int) -> int:
 def _page(pieces: Sequence[_Piece], caption: str, prompt: str, window: int) -> Figure:
     first, last = pieces[0].line, pieces[-1].line
     text_height = _LINE * (last - first + 1)
-    prompt_lines = textwrap.wrap(prompt, 2 * _COLUMNS)
+    prompt_lines = textwrap.wrap(f"Prompt: {prompt}", 2 * _COLUMNS)
     height = _ABOVE + _LINE * len(prompt_lines) + text_height + _BELOW
     figure = Figure(figsize=(style.WIDTH, height))
 

@@ -52,7 +52,7 @@ def test_the_interventions_ends_are_pepo_evals_of_each_model_and_it_resumes(
 ):
     run, folder = train(*SMALL, "learner.lr=0.02"), tmp_path / "intervention"
     sampler = ["eval.temperature=0.9", "eval.samples=2"]
-    words = [run.path, *sampler, f"run.dir={folder}"]
+    words = [run.checkpoints / "step-000001", *sampler, f"run.dir={folder}"]
     with monkeypatch.context() as patch:
         patch.setattr(intervention, "CONDITIONS", intervention.CONDITIONS[:4])
         early = analyze("intervention", *words)
@@ -80,6 +80,26 @@ def test_the_intervention_needs_a_base_with_the_same_vocabulary(tiny_run, tmp_pa
     assert main(["analyze", "intervention", other, *tiny_run(tmp_path / "run", *SMALL)]) == 2
     assert "different vocabularies" in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.vllm
+def test_two_vllm_engines_in_one_process_are_refused(tiny_run, workshop, tmp_path, capsys):
+    words = tiny_run(tmp_path / "run", *SMALL, "rollout.engine=vllm")
+    assert main(["analyze", "intervention", str(workshop / "model"), *words]) == 2
+    assert "cannot share a process" in capsys.readouterr().err
+
+
+@pytest.mark.vllm
+@pytest.mark.cluster
+def test_vllm_on_ray_splices_as_the_transformers_engine_does(train, analyze, tmp_path):
+    run = train(*SMALL, "rollout.max_new_tokens=40", "rollout.cpu_cache_gib=0.2", "learner.lr=1e-4")
+    plain = analyze("intervention", run.path, f"run.dir={tmp_path / 'plain'}")
+    assert float(plain[-1]["changed_percent"]) > 0
+    words = [run.path, "cluster.mode=ray", "rollout.engine=vllm", f"run.dir={tmp_path / 'vllm'}"]
+    subprocess.run([sys.executable, "-m", "pepo_launch", "analyze", "intervention", *words], check=True)
+    for by, percent in intervention.CONDITIONS:
+        one, other = (responses(tmp_path / name / "eval" / f"{by}-{percent}") for name in ("plain", "vllm"))
+        assert one == other
 
 
 def test_curves_have_the_spread_over_seeds_of_finished_runs(train, analyze, tmp_path, capsys):

@@ -15,7 +15,7 @@ from pepo_rl.errors import UserError
 from pepo_rl.evaluation.evaluator import Evaluation, Evaluator, write_samples
 from pepo_rl.evaluation.scores import Score
 from pepo_rl.model.architecture import check_architecture
-from pepo_rl.model_files import ModelFiles, locate_model
+from pepo_rl.model_files import ModelFiles
 from pepo_rl.protocols import Engines
 from pepo_rl.records import CreditedGroup, Prompt
 from pepo_rl.rewards.pool import RewardPool
@@ -77,8 +77,8 @@ def run_intervention(
     config: Config, subject: Subject, checkpoint: str
 ) -> tuple[RunFolder, list[intervention.Point]]:
     """model.path is the base model. Points that an earlier try saved in run.dir are not measured again."""
-    with model_folder(checkpoint) as path:
-        trained = ModelFiles(locate_model(str(path)))
+    with model_folder(checkpoint, scratch=_folder(config).path) as path:
+        trained = ModelFiles(path)
         with _job(config, subject, trained) as job:
             return job.folder, _intervene(job, trained)
 
@@ -116,10 +116,9 @@ def _sharing(base: EngineSpec, trained: ModelFiles) -> list[EngineSpec]:
 
 @contextmanager
 def _job(config: Config, subject: Subject, trained: ModelFiles | None = None) -> Iterator[_Job]:
-    assert config.run.dir is not None
-    folder = RunFolder(Path(config.run.dir).expanduser())
+    folder = _folder(config)
     config, placement = settle(config, trains=False)
-    with model_folder(config.model.path) as path:
+    with model_folder(config.model.path, scratch=folder.path) as path:
         inputs = load_inputs(replace(config, model=replace(config.model, path=str(path))), placement)
         if trained:
             _check_pair(inputs, trained)
@@ -140,9 +139,19 @@ def _job(config: Config, subject: Subject, trained: ModelFiles | None = None) ->
                 yield _Job(inputs, folder, rewards, subject)
 
 
+def _folder(config: Config) -> RunFolder:
+    assert config.run.dir is not None
+    return RunFolder(Path(config.run.dir).expanduser())
+
+
 def _check_pair(inputs: Inputs, trained: ModelFiles) -> None:
     if inputs.config.rollout.engine == "transformers":
         check_architecture(trained.config)
+    elif inputs.config.cluster.mode == "inline":  # they share global state, and corrupt each other's memory
+        raise UserError(
+            "the intervention needs two engines, and two of vLLM's cannot share a process; "
+            "set cluster.mode=ray or rollout.engine=transformers"
+        )
     base = inputs.model
     same_size = base.config.vocab_size == trained.config.vocab_size
     if not same_size or base.tokenizer.get_vocab() != trained.tokenizer.get_vocab():

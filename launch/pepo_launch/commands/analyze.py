@@ -100,6 +100,7 @@ def _span(text: str) -> range:
 
 def _of_rollouts(asked: _Asked) -> None:
     folder = _named_folder(asked) if asked.paths else _sampled_folder(asked)
+    _out(asked, folder.path)  # refused now, and not after reading a long run
     credit = replace(saved_config(folder.settings()).credit, **asked.measure)
 
     from pepo_rl.analysis.saved import Census, read_steps, saved_steps
@@ -179,9 +180,9 @@ def _heat_map(asked: _Asked, folder: RunFolder, steps: Sequence[int], credit: Cr
 def _intervention(asked: _Asked) -> None:
     if len(asked.paths) != 1:
         raise UserError("intervention needs one CHECKPOINT: a run, a run's checkpoint, or a model")
-    [checkpoint] = asked.paths
     others = [word for word in asked.words if "model.path" not in given([word])]
-    config, trained = evaluation.settings([*others, f"model.path={checkpoint}"])
+    config, trained = evaluation.settings([*others, f"model.path={asked.paths[0]}"])
+    checkpoint = config.model.path  # of a live run, the one that is newest now
     if trained and others == asked.words:
         config.model.path = trained.model.path
     elif given(asked.words).keys() & {"model.path", "recipe"}:
@@ -226,10 +227,18 @@ def _default_folder(kind: str, config: Config, *more: str) -> str:
     return f"runs/{kind}-{digest([decisive(asdict(config)), asdict(config.eval), *more])}"
 
 
+def _out(asked: _Asked, home: Path) -> Path:
+    out = Path(asked.out or home / "analysis").expanduser()
+    existing = next(path for path in (out, *out.absolute().parents) if os.path.lexists(path))
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise UserError(f"cannot write in {out}; choose another --out")
+    return out
+
+
 def _save(asked: _Asked, home: Path, rows: Sequence[Any], draw: Callable[[], Iterable[Any]]) -> None:
     from pepo_rl.analysis import style
 
-    stem = Path(asked.out or home / "analysis").expanduser() / asked.analysis
+    stem = _out(asked, home) / asked.analysis
     with style.paper_look():
         style.save(stem, [asdict(row) for row in rows], draw())
     print(printable(f"Wrote {stem}.csv, .png and .pdf"))
