@@ -38,9 +38,9 @@ from pepo_rl.page.report import write_page
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.rollouts import read_rollouts
 from pepo_rl.token_text import run_tokenizer
-path, began = Path(sys.argv[1]), time.perf_counter()
+path, began = Path(sys.argv[1]), time.process_time()
 {work}
-print(time.perf_counter() - began, re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+print(time.process_time() - began, re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 """
 
 
@@ -90,23 +90,27 @@ def write_run(folder: RunFolder, step_file: Path, method: str, seed: int) -> Non
 def cost(work: str, path: Path) -> dict[str, float]:
     command = [sys.executable, "-c", _MEASURED.format(work=work), str(path)]
     seconds, kib = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.split()
-    return {"seconds": round(float(seconds), 1), "peak_mb": round(int(kib) * 1024 / 1e6)}
+    return {"cpu_seconds": round(float(seconds), 1), "peak_mb": round(int(kib) * 1024 / 1e6)}
 
 
 def opening_seconds(page: Path) -> dict[str, float]:
     """From asking for the file until the first problem is drawn, each time in a new browser context."""
-    times = []
+    times, work = [], []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
         for _ in range(5):
             tab = browser.new_page()
+            session = tab.context.new_cdp_session(tab)
+            session.send("Performance.enable", {"timeDomain": "threadTicks"})
             began = time.perf_counter()
             tab.goto(page.as_uri())
             tab.wait_for_selector("#responses[aria-busy=false]")
             tab.evaluate("new Promise((done) => requestAnimationFrame(() => setTimeout(done)))")
             times.append(time.perf_counter() - began)
+            metrics = {m["name"]: m["value"] for m in session.send("Performance.getMetrics")["metrics"]}
+            work.append(metrics["TaskDuration"])  # CPU time, which other programs disturb far less
             tab.close()
-    return {"median": round(statistics.median(times), 2), "slowest": round(max(times), 2)}
+    return {"wall": round(statistics.median(times), 2), "main_thread": round(statistics.median(work), 2)}
 
 
 def main() -> None:

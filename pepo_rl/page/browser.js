@@ -1,7 +1,7 @@
 // The rollout browser. A problem stays compressed until it is chosen.
 
 const STATUSES = { no_answer: "no answer found", timeout: "the verifier timed out", error: "the verifier failed" };
-const TOKENS_LAID_OUT_AT_ONCE = 4000;
+const TOKENS_DRAWN_AT_ONCE = 4000;
 
 const sampled = byId("problems").textContent.split("\n").filter(Boolean).map((line) => JSON.parse(line));
 const browsing = { run: null, ofRun: [], ofStep: [], problem: null, repaint: () => {} };
@@ -73,13 +73,15 @@ async function showProblem() {
   const { settings } = browsing.run;
   const credit = { window: Number(settings["credit.window"]) || 101, tau: Number(settings["credit.tau"]) || 1 };
   const threshold = Number(settings["credit.success_threshold"]) || 0;
-  const views = responses.map((response) => drawTokens(response, `Response ${response.sample + 1}`, credit));
   let tokens = 0;
-  const articles = responses.map((response, at) => {
-    const article = html("article", tokens > TOKENS_LAID_OUT_AT_ONCE ? { class: "far" } : {});
+  const views = responses.map((response) => {
+    const deferred = tokens > TOKENS_DRAWN_AT_ONCE;
     tokens += response.tokens.length;
+    return drawTokens(response, `Response ${response.sample + 1}`, credit, deferred);
+  });
+  const articles = responses.map((response, at) => {
     const text = response.text && html("p", { class: "text", tabindex: 0 }, response.text);
-    return filled(article, {}, [heading(response, threshold), text, views[at].box]);
+    return html("article", {}, heading(response, threshold), text, views[at].box);
   });
   browsing.repaint = () => {
     const colouring = COLOURINGS[byId("colouring").querySelector(":checked").value];

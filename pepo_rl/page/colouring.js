@@ -46,14 +46,14 @@ function shade(strength) {
   return `rgb(${end.map((channel) => Math.round(255 + (channel - 255) * Math.min(Math.abs(strength), 1)))})`;
 }
 
-// Each response's colours, on one scale that ends at the problem's 99th percentile, and that scale's key.
+// For each response, a token's colour by its place; and the key. One scale ends at their 99th percentile.
 function colours(responses, { measure, spelt, stops }, credit) {
   const values = responses.map((response) => response.tokens.map((_, at) => measure(response, at, credit)));
-  const sizes = Float64Array.from(values.flat().map(Math.abs).filter((size) => size > 1e-9)).sort();
+  const sizes = new Float64Array([].concat(...values)).map(Math.abs).filter((size) => size > 1e-9).sort();
   const reach = sizes[Math.floor(0.99 * sizes.length)];
   const beyond = (stop) => (sizes.at(-1) > reach && { "-1": "≤", 1: "≥" }[stop]) || "";
   return {
-    tokens: values.map((own) => own.map((value) => shade(reach ? value / reach : 0))),
+    tokens: values.map((own) => (at) => shade(reach ? own[at] / reach : 0)),
     key: reach ? stops.map((stop) => [beyond(stop) + spelt(stop * reach), shade(stop)]) : [[`all ${spelt(0)}`, shade(0)]],
   };
 }

@@ -48,10 +48,10 @@ function showRuns() {
     const warnings = run.findings.filter(({ level }) => level === "warning").map(({ title }) => title);
     const health = warnings.length ? html("span", { class: "warning" }, `▲ ${warnings.join(", ")}`) : run.steps ? "none" : "";
     const status = html("span", run.status === "failed" ? { class: "warning" } : {}, run.status);
-    return [link, status, progress(run), ...sets.map(change), health];
+    return [link, status, progress(run), health, ...sets.map(change)];
   });
-  const header = ["run", "status", "steps", ...sets.map((name) => `${name}, first → latest`), "warnings"];
-  byId("runs").append(table(header, rows, (column) => column >= 2 && column < header.length - 1));
+  const header = ["run", "status", "steps", "warnings", ...sets];
+  byId("runs").append(table(header, rows, (column) => column === 2 || column > 3));
 }
 
 function showCurves() {

@@ -14,7 +14,7 @@ from pepo_rl.page.markup import embedded
 from pepo_rl.page.overview import Overview, SetBy, read_overview
 from pepo_rl.page.sampling import sample_lines
 
-MAX_BYTES = 16_000_000
+MAX_BYTES = 12_000_000
 
 _SCRIPTS = ("elements.js", "charts.js", "colouring.js", "tokens.js", "browser.js", "page.js")
 

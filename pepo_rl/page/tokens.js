@@ -43,30 +43,48 @@ function tokenNumbers(response, members, credit) {
   ];
 }
 
-function drawTokens(response, label, credit) {
+// A `deferred` response is plain text until it comes into view, as an element for each token is slow to make.
+function drawTokens(response, label, credit, deferred) {
   const cells = cellsOf(response.tokens);
-  const elements = cells.map((members) => tokenElement(response.tokens[members.at(-1)]));
-  const box = html("div", { class: "text", role: "group", "aria-label": label, "aria-describedby": "keys" });
-  for (const element of elements) box.append(element);
+  const box = html("div", { class: "text plain", role: "group", "aria-label": label, "aria-describedby": "keys" });
+  let elements = [];
+  let colourOf = () => "white";
+
+  const paint = (colouring) => {
+    colourOf = colouring;
+    elements.forEach(({ style }, at) => {
+      const members = cells[at];
+      const stripe = (token, n) => `${colourOf(token)} 0 ${(100 * (n + 1)) / members.length}%`;
+      if (members.length === 1) style.backgroundColor = colourOf(members[0]);
+      else style.backgroundImage = `linear-gradient(to right, ${members.map(stripe)})`;
+    });
+  };
+  const watcher = new IntersectionObserver((entries) => entries.some((e) => e.isIntersecting) && expand());
+  const expand = () => {
+    if (elements.length) return;
+    watcher.disconnect();
+    elements = cells.map((members) => tokenElement(response.tokens[members.at(-1)]));
+    paint(colourOf);
+    box.classList.remove("plain");
+    box.replaceChildren();
+    for (const element of elements) box.append(element);
+  };
+  if (deferred) {
+    box.textContent = response.tokens.join("");
+    watcher.observe(box);
+  } else expand();
 
   const under = (event) => {
     const element = event.target.closest(".token");
     return element ? elements.indexOf(element) : undefined;
   };
   explorable(box, cells.length, under, (at, byKey) => {
+    expand();
     const element = elements[at];
     if (byKey) element.scrollIntoView({ block: "nearest" });
     const place = () => element.getClientRects()[0] ?? box.getBoundingClientRect();
     tip.show(place, () => element.classList.remove("pointed"), ...tokenNumbers(response, cells[at], credit));
     element.classList.add("pointed");
   });
-
-  const paint = (shades) =>
-    cells.forEach((members, at) => {
-      const { style } = elements[at];
-      const stripe = (token, n) => `${shades[token]} 0 ${(100 * (n + 1)) / members.length}%`;
-      if (members.length === 1) style.backgroundColor = shades[members[0]];
-      else style.backgroundImage = `linear-gradient(to right, ${members.map(stripe)})`;
-    });
   return { box, paint };
 }

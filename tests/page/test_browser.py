@@ -213,7 +213,12 @@ def test_long_responses_are_all_there_and_the_page_says_what_it_left_out(show, t
     )
     tab.locator("article .text").last.press("End")
     expect(tab.locator("#tip")).to_contain_text("Token 2500 of 2,500")
-    assert tab.locator(".token").count() == 10_000
+    tab.get_by_label("Proximal entropy", exact=True).check()
+    for place in (2, 3):  # these are drawn only as they come into view
+        tab.locator("article").nth(place).scroll_into_view_if_needed()
+        expect(tab.locator("article").nth(place).locator(".token")).to_have_count(2500)
+        red, _, blue = painted(tab, place).T
+        assert (red > blue).any() and (red < blue).any()
 
 
 @pytest.mark.slow
