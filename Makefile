@@ -14,6 +14,11 @@ quickstart: install
 test: $(VENV)/.dev vllm
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
+QUICK := tests/algorithm tests/docs/test_pages.py tests/test_promises.py
+
+test-quick: $(VENV)/.dev
+	$(BIN)/pytest $(QUICK) $(ARGS)
+
 test-gpu: $(VENV)/.dev vllm
 	$(BIN)/pytest -m gpu $(ARGS)
 
