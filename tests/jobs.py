@@ -42,21 +42,21 @@ class Job:
     def output(self):
         return self._output.read_text()
 
-    def watch(self, until=lambda: False):
+    def watch(self, until=lambda: False, sockets=False):
         while self.driver.poll() is None and not until():
             with suppress(psutil.NoSuchProcess):
                 self.processes.update(self.driver.children(recursive=True))
             for process in [self.driver, *self.processes]:
                 with suppress(psutil.Error):
-                    self._inspect(process)
+                    self._inspect(process, sockets)
             time.sleep(1.5)
         return self.driver.poll()
 
-    def _inspect(self, process):
+    def _inspect(self, process, sockets):
         self.cores.update(process.cpu_affinity())
         if process.name() == "gcs_server" and (home := process.environ().get("HOME")):
             self.homes.setdefault(home, os.listdir(home))
-        for socket in process.net_connections("inet"):
+        for socket in process.net_connections("inet") if sockets else ():
             self.listening |= {socket.laddr.ip} if socket.status == "LISTEN" else set()
             self.peers |= {socket.raddr.ip} if socket.raddr else set()
 

@@ -24,7 +24,7 @@ def full_job(tiny_run, tmp_path_factory):
         "learner.max_tokens_per_micro_batch=150",
     ]
     with started(tiny_run, tmp_path_factory.mktemp("ray"), *settings, "cluster.share_devices=false") as job:
-        assert job.watch() == 0, job.output
+        assert job.watch(sockets=True) == 0, job.output
         yield job
 
 

@@ -7,12 +7,16 @@ Trains a model. Run it again with the same run.dir, and it resumes. With -m it r
 All follow, with the paper's values. A recipe changes some of them, and the default recipe is quickstart.
 """
 
+import logging
 from typing import TYPE_CHECKING
 
+from pepo_rl.errors import UserError
 from pepo_rl.terminal import printable
 
 if TYPE_CHECKING:
     from pepo_rl.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 
 def main(argv: list[str]) -> int:
@@ -41,7 +45,15 @@ def main(argv: list[str]) -> int:
     with Stop() as stop, stop.at_once():
         from pepo_workers.job import run_job  # loads torch, which a misspelt key should not wait for
 
-    print(printable(summary(run_job(config))))
+    folder = run_job(config)
+    print(printable(summary(folder)), flush=True)
+
+    from pepo_rl.page.report import write_page
+
+    try:
+        print(printable(f"Its report is {write_page(folder.path)}"))
+    except (UserError, OSError) as error:  # the run is finished, and a scheduler must hear that
+        log.warning("no report was written: %s", error)
     return 0
 
 
