@@ -16,6 +16,8 @@ from pepo_rl.model.flops import training_flops
 from pepo_rl.model.head import Head
 from pepo_rl.model.packing import Family, pack
 from pepo_rl.model.token_stats import token_stats
+from pepo_workers.determinism import avoid_unsuitable_kernels
+from pepo_workers.learner import peak
 
 TOKENS, WORDS = 16_384, 151_936
 Clock = Callable[[], float]
@@ -52,11 +54,10 @@ def training_dtype(device: torch.device) -> torch.dtype:
 
 
 def matrix_peak(device: torch.device | str, clock: Clock = time.perf_counter) -> dict[str, Any]:
-    device, rates = torch.device(device), []
-    for size in (4096, 8192) if device.type == "cuda" else (768, 1024, 1536, 2048):
-        a, b, out = torch.randn(3, size, size, device=device, dtype=training_dtype(device))
-        rates.append(2 * size**3 / best_seconds(partial(torch.mm, a, b, out=out), device, 8, clock))
-    return {"flops_per_second": max(rates), "dtype": str(a.dtype), "threads": torch.get_num_threads()}
+    """As the learner measures it for its utilisation."""
+    device = torch.device(device)
+    rate = peak.matrix_peak(device, dtype := training_dtype(device), clock)
+    return {"flops_per_second": rate, "dtype": str(dtype), "threads": torch.get_num_threads()}
 
 
 def head_memory(device: torch.device | str) -> dict[str, Any]:
@@ -66,8 +67,8 @@ def head_memory(device: torch.device | str) -> dict[str, Any]:
     head = Head(torch.nn.Parameter(torch.randn(WORDS, width, device=device, dtype=dtype) / width**0.5))
     hidden = torch.randn(TOKENS, width, device=device, dtype=dtype, requires_grad=True)
     targets = torch.randint(WORDS, (TOKENS,), device=device)
-    peak = peak_allocated(lambda: torch.stack(head(hidden, targets, 0.6)).sum().backward(), device)
-    extra = (peak - head.weight.nbytes) / 2**30
+    most = peak_allocated(lambda: torch.stack(head(hidden, targets, 0.6)).sum().backward(), device)
+    extra = (most - head.weight.nbytes) / 2**30
     return {"extra_gib": extra, "tokens": TOKENS, "words": WORDS, "hidden_size": width, "dtype": str(dtype)}
 
 
@@ -87,6 +88,7 @@ def learner_pass(
     """Forward and backward, without DeepSpeed, on one row of groups of eight random responses."""
     from pepo_rl.model.policy import load_policy
 
+    avoid_unsuitable_kernels()
     device, rng = torch.device(device), np.random.default_rng(0)
     policy = load_policy(path, dtype=training_dtype(device)).to(device)
 

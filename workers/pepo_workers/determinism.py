@@ -1,8 +1,16 @@
-"""What `run.deterministic` asks of a worker's process."""
+"""Which of torch's kernels a worker's process may use."""
 
 import os
 
 import torch
+
+
+def avoid_unsuitable_kernels() -> None:
+    """Two of torch's defaults on a GPU. Neither changes anything on a CPU."""
+    # The head's products sum over the vocabulary and over tokens, which must not be rounded on the way.
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    # cuDNN's attention builds a plan for each new length, and every segment and decoding step has one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def set_deterministic(wanted: bool, device: str) -> None:

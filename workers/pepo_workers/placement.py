@@ -95,6 +95,12 @@ def resolve(config: Config, placement: Placement) -> Config:
         engine = "vllm" if installed else "transformers"
     if engine != "vllm" and config.rollout.tensor_parallel > 1:
         raise UserError("rollout.tensor_parallel above 1 needs rollout.engine=vllm")
+    beside_learner = config.cluster.mode == "inline" and placement.learners
+    if engine == "vllm" and placement.device == "cuda" and config.run.deterministic and beside_learner:
+        raise UserError(
+            "run.deterministic with vLLM on a GPU needs cluster.mode=ray: vLLM replaces torch's kernels "
+            "throughout its process, the learner's too. Inline, use rollout.engine=transformers"
+        )
     if dtype == "auto":
         dtype = "bf16" if placement.device == "cuda" else "fp32"
     rollout = replace(

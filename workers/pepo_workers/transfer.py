@@ -46,6 +46,8 @@ class Channel:
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = TIMEOUT
             self._group = dist.ProcessGroupNCCL(store, rank, link.size, options)
+            # NCCL reads its settings, finds its peers and fails only at the first collective.
+            self._group.broadcast(torch.zeros(1, device=device), 0).wait()
         else:
             self._group = dist.ProcessGroupGloo(store, rank, link.size, TIMEOUT)
         self._sums: list[Tensor] = []

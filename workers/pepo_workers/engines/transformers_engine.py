@@ -13,6 +13,7 @@ from pepo_rl.errors import RunError
 from pepo_rl.model.architecture import head_size
 from pepo_rl.model.token_stats import token_stats, warm_up
 from pepo_rl.records import Completion, FinishReason, Floats, Ids, Request
+from pepo_workers.determinism import avoid_unsuitable_kernels
 from pepo_workers.engines.protocol import Finished, check_fits
 from pepo_workers.engines.sampling import sample_tokens
 from pepo_workers.engines.slot_cache import ATTENTION, Decode, Prefill
@@ -54,6 +55,7 @@ class _Response:
 class TransformersEngine:
     def __init__(self, spec: EngineSpec) -> None:
         self._spec, self._device, self._version = spec, torch.device(spec.device), 0
+        avoid_unsuitable_kernels()
         self.model = AutoModelForCausalLM.from_pretrained(
             spec.path, dtype=DTYPES[spec.dtype], attn_implementation=ATTENTION
         )

@@ -19,6 +19,8 @@ os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
 os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # or it looks up a route to a public address
 os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # or every engine binds to the same cores
+os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # it is set up at the start, but takes no seeds
+os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # or fp32 attention on a GPU rounds to 10 bits
 
 from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.sampling_params import RequestOutputKind
@@ -153,7 +155,11 @@ def _arguments(spec: EngineSpec) -> dict[str, Any]:
         "use_tqdm_on_load": False,
     }
     if spec.device == "cuda":
-        return arguments | {"gpu_memory_utilization": spec.gpu_memory, "enable_sleep_mode": spec.sleeps}
+        return arguments | {
+            "gpu_memory_utilization": spec.gpu_memory,
+            "enable_sleep_mode": spec.sleeps,
+            "max_num_batched_tokens": max(spec.max_sequences, 2048),  # it refuses fewer than the sequences
+        }
     return arguments | {
         "enforce_eager": True,
         # After a partial prefill vLLM rewinds a seeded request's generator, which a CPU's cannot do.

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from vllm.utils.nccl import unpinned_nccl_env
 from vllm.v1.outputs import LogprobsTensors
 
 from pepo_rl.errors import RunError
@@ -103,7 +104,9 @@ class WorkerExtension:
         return "V2" if second else "V1"
 
     def pepo_connect(self, link: Link, first_rank: int) -> None:
-        self._pepo_channel = open_link(link, first_rank + self.rank, self.device)
+        # Batch invariance pins NCCL's channels and protocol here but not in the learner, and NCCL would hang.
+        with unpinned_nccl_env():
+            self._pepo_channel = open_link(link, first_rank + self.rank, self.device)
 
     def pepo_receive(self, version: int) -> list[int]:
         self.pepo_load(self._pepo_channel.receive(), version)

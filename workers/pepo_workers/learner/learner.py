@@ -16,7 +16,7 @@ from pepo_rl.errors import RunError
 from pepo_rl.model.packing import PackedRow, filler_row
 from pepo_rl.model.policy import load_policy
 from pepo_rl.records import Floats, MicroBatch, Sums
-from pepo_workers.determinism import set_deterministic
+from pepo_workers.determinism import avoid_unsuitable_kernels, set_deterministic
 from pepo_workers.learner.peak import matrix_peak
 from pepo_workers.learner.state import load_state, save_state
 from pepo_workers.learner.weights import gather_buckets, weight_sources
@@ -35,7 +35,7 @@ class Learner:
         set_deterministic(spec.config.run.deterministic, spec.device)
         self._device = torch.device("cuda", 0) if spec.device == "cuda" else torch.device("cpu")
         os.environ["LOCAL_RANK"] = "0"  # each learner sees only its own device
-        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False  # the head sums over tokens
+        avoid_unsuitable_kernels()
         join_ranks(spec.store, spec.rank, spec.ranks, self._device)
         self.policy = load_policy(
             spec.path,

@@ -96,10 +96,22 @@ class Zero:
         return utils.safe_get_full_optimizer_state(parameter, moment)
 
     def write(self, parameter: nn.Parameter, value: Tensor, moment: str | None = None) -> None:
-        if moment is None:
+        if self._config.zero_stage == 3:
+            self._write_shard(parameter, value, moment)
+        elif moment is None:
             utils.safe_set_full_fp32_param(parameter, value)
         else:
             utils.safe_set_full_optimizer_state(parameter, value, moment)
+
+    def _write_shard(self, parameter: nn.Parameter, value: Tensor, moment: str | None) -> None:
+        """DeepSpeed's setters of whole tensors overrun one that the ranks do not divide evenly."""
+        size = -(-value.numel() // dist.get_world_size())
+        shard = value.flatten()[dist.get_rank() * size :][:size]
+        shard = nn.functional.pad(shard, (0, size - len(shard)))
+        if moment is None:
+            utils.safe_set_local_fp32_param(parameter, shard)
+        else:
+            utils.safe_set_local_optimizer_state(parameter, shard, moment)
 
     def close(self) -> None:
         """Lets this process start another run."""
