@@ -20,16 +20,21 @@ def _run(method, *args):
     return method(_shell.target, *args) if callable(method) else _shell.run(method, *args)
 
 
+def visible_gpus():
+    """Their names for CUDA_VISIBLE_DEVICES, within those that this job was given."""
+    from tests.devices import GPUS  # not at the top, as a child must choose its GPU before it looks for any
+
+    return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(GPUS)))).split(",")[:GPUS]
+
+
 class ProcessWorker:
     """Its `call` also takes a function, which is given the worker's object."""
 
     def __init__(self, kind, index, folder, **variables):
-        import torch
-
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        variables = worker_environment(device, "/tmp") | variables
-        if device == "cuda":
-            variables["CUDA_VISIBLE_DEVICES"] = str(index)
+        gpus = visible_gpus()
+        variables = worker_environment("cuda" if gpus else "cpu", "/tmp") | variables
+        if gpus:
+            variables["CUDA_VISIBLE_DEVICES"] = gpus[index % len(gpus)]
         context = multiprocessing.get_context("spawn")
         self._pool = ProcessPoolExecutor(1, context, _prepare, (Role(kind, index, folder), variables))
 

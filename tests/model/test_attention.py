@@ -85,3 +85,22 @@ def test_a_device_without_the_kernel_falls_back_with_a_warning(monkeypatch):
 def test_both_paths_on_a_gpu(window):
     assert_matches_a_dense_mask(attend_varlen, window, torch.device("cuda"), torch.bfloat16, 0.05)
     assert_matches_a_dense_mask(attend_by_segment, window, torch.device("cuda"), tolerance=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_long_segments_on_a_gpu_are_right_and_repeat_exactly_when_asked(request):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(True)
+    layout = Layout(np.array([(700, 0, 0), (2000, 0, 700), (1, 0, 700), (900, 0, 700)]), torch.device("cuda"))
+    torch.manual_seed(0)
+    *inputs, upstream = (torch.randn(3601, heads, 128).to("cuda", torch.bfloat16) for heads in (16, 8, 8, 16))
+
+    def results(path, dtype):
+        leaves = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
+        output = path(*leaves, layout, None)
+        return [output, *torch.autograd.grad(output, leaves, upstream.to(dtype))]
+
+    first, again = (results(attend_varlen, torch.bfloat16) for _ in range(2))
+    for ours, repeat, exact in zip(first, again, results(attend_by_segment, torch.float32), strict=True):
+        assert torch.equal(ours, repeat) and (ours - exact).norm() < 0.02 * exact.norm()

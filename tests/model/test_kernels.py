@@ -8,8 +8,10 @@ import pytest
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import create_function_from_signature
 
 from pepo_rl.model import head, kernels, token_stats
+from pepo_workers.determinism import avoid_unsuitable_kernels
 from tests.model.logit_checks import check_head, check_token_stats
 
 CPU = torch.device("cpu")
@@ -46,28 +48,48 @@ def test_kernels_match_fp64_in_the_interpreter():
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_kernels_match_fp64_on_a_gpu():
+    avoid_unsuitable_kernels()
     check_kernels(torch.device("cuda", 0))
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_kernels_reach_rows_beyond_32_bit_offsets():
+    rows, words = 2**31 // 151_936 + 8, 151_936
+    logits = torch.randn(rows, words, device="cuda", dtype=torch.bfloat16)
+    last, targets = logits[-2:].clone(), torch.randint(words, (rows,), device="cuda")
+    stats = kernels.token_stats(logits, None, 0.6)
+    expected = token_stats.plain_token_stats(last, None, 0.6)
+    torch.testing.assert_close([x[-2:] for x in stats], list(expected), atol=1e-4, rtol=0)
+    terms = torch.ones(rows, 4, device="cuda")
+    terms[:, 0] = stats[1]
+    kernels.logit_gradient_(logits, targets, terms, 0.6)
+    head.plain_logit_gradient_(last, targets[-2:], terms[-2:], 0.6)
+    torch.testing.assert_close(logits[-2:], last, atol=1e-8, rtol=0.02)
+
+
 @pytest.mark.parametrize(
-    ("kernel", "types", "constants"),
-    [
-        ("tile_stats_kernel", "*bf16 *fp32 *fp32 i32 i32 i32 fp32", (True, kernels.TILE)),
-        ("tile_stats_kernel", "*fp32 *fp32 *fp32 i32 i32 i32 fp32", (False, kernels.TILE)),
-        ("merge_stats_kernel", "*fp32 *fp32 *fp32 *fp32 i32 fp32", (True, 64)),
-        ("merge_stats_kernel", "*fp32 *fp32 *fp32 *fp32 i32 fp32", (False, 64)),
-        ("logit_gradient_kernel", "*bf16 *i64 *fp32 i32 fp32", (kernels.TILE,)),
-    ],
+    ("capability", "dtype", "words"),
+    [(80, torch.bfloat16, 151_936), (90, torch.bfloat16, 151_936), (90, torch.float32, 1)],
 )
-def test_kernels_compile_ahead_of_time(monkeypatch, tmp_path, capability, kernel, types, constants):
+def test_real_launches_compile_ahead_of_time(monkeypatch, tmp_path, capability, dtype, words):
+    """Triton specialises on the arguments: a last block of one word turns its integers into constants."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    kernel, types = getattr(kernels, kernel), types.split()
-    signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
-    values = dict(zip(kernel.arg_names[len(types) :], constants, strict=True))
-    source = triton.compiler.ASTSource(kernel, signature, values)
-    compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
-    assert f".target sm_{capability}" in compiled.asm["ptx"] and compiled.asm["cubin"]
+    target, compiled = GPUTarget("cuda", capability, 32), []
+    backend = triton.compiler.make_backend(target)
+
+    def compile_instead(kernel, *arguments, grid, warmup):
+        bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments)
+        _, *specialised = kernel._pack_args(backend, {}, *bound)
+        compiled.append(triton.compile(triton.compiler.ASTSource(kernel, *specialised), target=target).asm)
+
+    monkeypatch.setattr(triton.JITFunction, "run", compile_instead)
+    logits = torch.zeros(2, words, dtype=dtype)
+    for temperatures in (torch.ones(2), None):
+        kernels.token_stats(logits, temperatures, 0.6)
+    kernels.logit_gradient_(logits, torch.zeros(2, dtype=torch.int64), torch.zeros(2, 4), 0.6)
+    assert len(compiled) == 5
+    assert all(f".target sm_{capability}" in asm["ptx"] and asm["cubin"] for asm in compiled)
 
 
 def slightly_wrong(logits, temperatures, entropy_temperature):

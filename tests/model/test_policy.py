@@ -15,6 +15,7 @@ from pepo_rl.model.architecture import check_architecture
 from pepo_rl.model.flops import training_flops
 from pepo_rl.model.packing import Family, filler_row, pack
 from pepo_rl.model.policy import Policy, load_policy, probe
+from pepo_workers.determinism import avoid_unsuitable_kernels
 from tests.model.test_attention import flash_rules
 from tests.tiny import VOCABULARY, plain_scores, save_tiny, tiny_model
 
@@ -100,6 +101,7 @@ def test_only_selected_tokens_are_scored():
 def test_bf16_is_close_to_fp32(device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    avoid_unsuitable_kernels()
     reference = tiny_model(**SLIDING)
     for parameter in reference.parameters():
         parameter.data = parameter.data.bfloat16().float()

@@ -2,8 +2,11 @@
 
 import itertools
 import json
+import os
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -16,12 +19,12 @@ from pepo_rl.records import Request, Sampling
 from pepo_workers.mailbox import open_link
 from pepo_workers.specs import EngineSpec, Link
 from pepo_workers.transfer import plan_buckets
+from tests.devices import ALSO_ON_A_GPU, DEVICE
 from tests.processes import ProcessWorker
 from tests.reference import load, sampling_error
 from tests.tiny import END, EOS, plain_scores, save_tiny, tiny_model
 
-pytestmark = pytest.mark.slow
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+pytestmark = [pytest.mark.slow, *ALSO_ON_A_GPU]
 PROMPT = np.random.default_rng(0).integers(0, 256, 150, dtype=np.int32)  # several cache blocks
 ODD_DEFAULTS = {
     "do_sample": True,
@@ -44,6 +47,8 @@ class Bench:
         self.model, stop_ids = load(path), ModelFiles(path).stop_ids
         spec = EngineSpec(kind, str(path), "fp32", DEVICE, stop_ids, 200, 0.8, 24, 1, 0.3, 0.05, sleeps=True)
         worker.call(_start, spec).result()
+        self.runs_ahead = (kind, DEVICE) == ("vllm", "cuda")  # by one step, whose tokens a sync drops
+        assert not self.runs_ahead or self.do("model_runner") == "V2"
         # One tensor per bucket, so that q, k and v arrive apart.
         buckets = plan_buckets(((n, tuple(p.shape)) for n, p in self.model.named_parameters()), "fp32", 1)
         link = Link(str(folder / "link"), 2, "gloo" if tied else "memory", "fp32", buckets)
@@ -88,6 +93,7 @@ def _start(_, spec):
     from pepo_workers.engines.protocol import start_engine
 
     _engine = start_engine(spec)
+    assert spec.device == "cpu" or torch.cuda.memory_allocated()
 
 
 def _do(_, method, *args):
@@ -106,8 +112,6 @@ def _drain(_):
 
 def _pretend_triton_has_a_cpu_backend(_):
     """vLLM then picks its second model runner, whose kernels Triton's interpreter runs."""
-    from types import SimpleNamespace
-
     from triton.backends import backends
 
     backends["cpu"] = SimpleNamespace(driver=SimpleNamespace(is_active=lambda: False))
@@ -139,7 +143,11 @@ def worker(tmp_path_factory):
     ],
 )
 def bench(request, worker, tmp_path_factory):
-    bench = Bench(worker, *request.param, tmp_path_factory.mktemp("bench"))
+    folder = tmp_path_factory.mktemp("bench")
+    if DEVICE == "cuda":  # the allocator that lets vLLM sleep serves one engine per process
+        worker = ProcessWorker("engine", 0, folder)
+        request.addfinalizer(worker.end)
+    bench = Bench(worker, *request.param, folder)
     yield bench
     bench.do("close")
 
@@ -210,7 +218,8 @@ def test_a_sync_in_mid_response_keeps_each_tokens_own_numbers(bench):
     running = bench.submit(PROMPT[:40], range(24), Sampling(12, 0.7))
     queued = bench.submit(PROMPT[:9], [0], Sampling(4, 0.7))
     old = bench.model
-    assert bench.do("step") == []
+    for _ in range(1 + bench.runs_ahead):
+        assert bench.do("step") == []
     bench.sync()
     probe = bench.do("score", PROMPT[:20], PROMPT[20:30])
     assert_allclose(probe, plain_scores(bench.model, PROMPT[:20], PROMPT[20:30])[0].detach(), atol=1e-3)
@@ -249,6 +258,56 @@ def test_a_sync_that_misses_a_weight_is_refused(bench):
     ]
     with pytest.raises(RunError, match=r"model\.norm\.weight"):
         bench.do("load", weights, bench.version)
+
+
+def _connect_under_batch_invariance(_):
+    """NCCL's settings as vLLM leaves them, and as the sync's group then meets them."""
+    from vllm.model_executor.determinism.batch_invariant import override_envs_for_invariance
+    from vllm.utils import nccl
+
+    from pepo_workers.engines import vllm_worker
+
+    def settings(*_):
+        return {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
+
+    worker = SimpleNamespace(rank=0, device=None)
+    with (
+        patch.dict(os.environ),
+        patch.multiple(nccl, _unpinned_env=None, _nccl_has_no_cache=lambda: True),
+        patch.object(vllm_worker, "open_link", settings),
+    ):
+        learners = settings()
+        override_envs_for_invariance()
+        vllm_worker.WorkerExtension.pepo_connect(worker, None, 1)
+        return learners, settings(), worker._pepo_channel
+
+
+@pytest.mark.vllm
+def test_the_syncs_group_gets_none_of_the_nccl_settings_that_vllm_pins(worker):
+    learners, pinned, used = worker.call(_connect_under_batch_invariance).result()
+    assert pinned["NCCL_MAX_NCHANNELS"] == "1"
+    local = {"NCCL_NO_CACHE", "NCCL_LAUNCH_MODE"}  # the ends of a group need not agree on these
+    assert {name: value for name, value in used.items() if name not in local} == learners
+
+
+def _gpu_settings(_, spec):
+    import triton
+    from vllm import envs
+
+    from pepo_workers.engines import vllm_engine
+
+    arguments = vllm_engine.EngineArgs(**vllm_engine._arguments(spec))
+    return (
+        arguments.max_num_batched_tokens,
+        envs.VLLM_USE_FLASHINFER_SAMPLER,
+        triton.knobs.language.fp32_default,
+    )
+
+
+@pytest.mark.vllm
+def test_vllm_and_triton_know_the_settings_for_a_gpu(worker, workshop):
+    spec = EngineSpec("vllm", str(workshop / "model"), "fp32", "cuda", (), 200, 1.0, 4096, 2, 0.6, 0, True)
+    assert worker.call(_gpu_settings, spec).result() == (4096, False, "ieee")
 
 
 @pytest.mark.vllm

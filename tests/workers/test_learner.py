@@ -19,13 +19,19 @@ from pepo_rl.step.updates import Updates
 from pepo_workers.cluster.learner_pool import LearnerPool
 from pepo_workers.cluster.workers import results
 from pepo_workers.specs import LearnerSpec
+from tests.devices import ALSO_ON_A_GPU, DEVICE, GPUS
 from tests.processes import ProcessWorker
 from tests.reference import load, plain_loss, relative_error, saved_tensors
-from tests.tiny import plain_scores
+from tests.tiny import plain_scores, save_tiny
 
-pytestmark = pytest.mark.slow
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+pytestmark = [pytest.mark.slow, *ALSO_ON_A_GPU]
+RANKS = 1 if GPUS == 1 else 2  # for what is worth testing on one rank where two cannot be had
+EXACT = DEVICE == "cuda"  # its atomic sums differ from run to run, unless torch is told otherwise
 _names = itertools.count()
+
+
+def _device(learner):
+    return learner.policy.head.weight.device.type
 
 
 @pytest.fixture(scope="module")
@@ -34,20 +40,22 @@ def learners(workshop, tmp_path_factory):
     workers = [ProcessWorker("learner", rank, folder) for rank in range(2)]
 
     @contextmanager
-    def start(ranks, dtype="fp32", **settings):
-        if DEVICE == "cuda" and torch.cuda.device_count() < ranks:
+    def start(ranks, dtype="fp32", path=workshop / "model", deterministic=False, **settings):
+        if ranks > RANKS:
             pytest.skip(f"needs {ranks} GPUs")
         defaults = {"warmup_updates": 0, "max_grad_norm": 1e9, "lr": 1e-3, "eps": 1e-4}
         config = Config(model=ModelConfig(dtype=dtype), learner=LearnerConfig(**defaults | settings))
+        config.run.deterministic = deterministic
         # ZeRO 3 numbers modules per process, so a spare process starts a pool of its own to keep count.
-        members = workers[: ranks if DEVICE == "cuda" and torch.cuda.device_count() == 1 else 2]
-        name, path = next(_names), str(workshop / "model")
+        members = workers[:RANKS]
+        name, path = next(_names), str(path)
         specs = [
             LearnerSpec(config, path, DEVICE, i % ranks, ranks, str(folder / f"store-{name}-{i // ranks}"))
             for i in range(len(members))
         ]
         results([worker.call("start", spec) for worker, spec in zip(members, specs, strict=True)])
         try:
+            assert members[0].call(_device).result() == DEVICE
             yield LearnerPool(members[:ranks])
         finally:
             results([worker.call("close") for worker in members])
@@ -125,10 +133,12 @@ def test_the_gradient_ignores_packing_ranks_and_stage(learners, model, tmp_path,
 @pytest.mark.parametrize("place", [0, 3])
 def test_signal_in_only_the_first_or_last_micro_batch(learners, model, tmp_path, place, stage, offload):
     groups, loss = make_groups(model, signal=[place]), Config().loss
-    with learners(2, zero_stage=stage, offload_optimizer=offload) as pool:
+    with learners(RANKS, zero_stage=stage, offload_optimizer=offload) as pool:
         for group in groups:  # packed as if every token counted, so that the silent ones still run
             pool.accumulate(
-                micro_batches([group], replace(loss, kl=1), max_tokens=999, ranks=2, anchors=None, version=0)
+                micro_batches(
+                    [group], replace(loss, kl=1), max_tokens=999, ranks=RANKS, anchors=None, version=0
+                )
             )
         pool.apply(sum(len(r.response_ids) for group in groups for r in group.rollouts))
         gradient = {name: 10 * value for name, value in state(pool, tmp_path, "exp_avg").items()}
@@ -146,7 +156,7 @@ def test_bf16_master_weights_track_fp32_at_a_tiny_rate(learners, workshop, tmp_p
     model = load(workshop / "model").bfloat16().float()
     groups, start = make_groups(model), {name: p.detach().clone() for name, p in model.named_parameters()}
     adamw = torch.optim.AdamW(model.parameters(), lr=1e-6, eps=1e-4, weight_decay=0)
-    with learners(2, "bf16", zero_stage=stage, lr=1e-6, offload_optimizer=offload) as pool:
+    with learners(RANKS, "bf16", zero_stage=stage, lr=1e-6, offload_optimizer=offload) as pool:
         for _ in range(3):
             update(pool, groups, max_tokens=999)
             plain_gradient(model, groups)
@@ -163,7 +173,7 @@ def test_bf16_master_weights_track_fp32_at_a_tiny_rate(learners, workshop, tmp_p
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights(learners, model, tmp_path, stage, dtype):
     groups = make_groups(model, signal=[0], samples=1)
     groups[0].token_advantages[0][:] = np.nan
-    with learners(2, dtype, zero_stage=stage) as pool:
+    with learners(RANKS, dtype, zero_stage=stage) as pool:
         before = state(pool, tmp_path, "weights")
         with pytest.raises(RunError, match="not finite"):
             update(pool, groups)
@@ -183,12 +193,12 @@ def test_a_loss_that_is_not_finite_is_not_applied(learners, model):
 )
 def test_a_checkpoint_resumes_on_other_ranks_and_stages(learners, model, tmp_path, before, after, dtype):
     groups = make_groups(model)
-    with learners(before[0], dtype, zero_stage=before[1]) as pool:
+    with learners(min(before[0], RANKS), dtype, zero_stage=before[1], deterministic=EXACT) as pool:
         update(pool, groups)
         checkpoint = state(pool, tmp_path, None)
         update(pool, groups)
         expected = state(pool, tmp_path, "weights")
-    with learners(after[0], dtype, zero_stage=after[1]) as pool:
+    with learners(min(after[0], RANKS), dtype, zero_stage=after[1], deterministic=EXACT) as pool:
         pool.restore(checkpoint)
         update(pool, groups)
         resumed = state(pool, tmp_path, "weights")
@@ -196,10 +206,22 @@ def test_a_checkpoint_resumes_on_other_ranks_and_stages(learners, model, tmp_pat
     assert relative_error(*({k: v - start[k] for k, v in end.items()} for end in (resumed, expected))) < 1e-3
 
 
+def test_zero_3_restores_tensors_that_the_ranks_do_not_divide(learners, tmp_path):
+    path = save_tiny(tmp_path / "odd", hidden_size=65, num_attention_heads=1, num_key_value_heads=1)
+    with learners(2, path=path, zero_stage=3) as pool:
+        update(pool, make_groups(load(path)))
+        checkpoint = state(pool, tmp_path, None)
+    with learners(2, path=path, zero_stage=3) as pool:
+        pool.restore(checkpoint)
+        restored = state(pool, tmp_path, None)
+    for kind in ("weights", "exp_avg", "exp_avg_sq"):
+        assert relative_error(saved_tensors(restored, kind), saved_tensors(checkpoint, kind)) == 0
+
+
 def test_scoring_between_updates_under_zero_3(learners, model, tmp_path):
     groups = make_groups(model)
     families = [Family(g.rollouts[0].prompt_ids, tuple(r.response_ids for r in g.rollouts)) for g in groups]
-    with learners(2, zero_stage=3) as pool:
+    with learners(RANKS, zero_stage=3) as pool:
         for chosen in (families, [Family(families[0].prompt_ids, families[0].responses[:1])]):
             scores = learner_logprobs(pool, chosen, 0.6, max_tokens=64)
             assert len(scores) == sum(len(family.responses) for family in chosen)
@@ -211,19 +233,20 @@ def test_scoring_between_updates_under_zero_3(learners, model, tmp_path):
 
 def _offload_and_reload(learner):
     learner.zero.offload_state()
-    weights = dict(learner.weights())
+    assert all(weight.isfinite().all() for _, weight in learner.weights())
     learner.zero.reload_state()
-    return weights
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_training_goes_on_after_the_state_has_left_the_device(learners, model, tmp_path, stage):
     groups, ends = make_groups(model), []
     for sleeps in (False, True):
-        with learners(1, "bf16", zero_stage=stage) as pool:
+        with learners(1, "bf16", zero_stage=stage, deterministic=EXACT) as pool:
             for _ in range(2):
                 if sleeps:
                     results(pool.call(_offload_and_reload))
                 update(pool, groups, max_tokens=999)
+            if sleeps:  # a checkpoint is saved straight after waking
+                results(pool.call(_offload_and_reload))
             ends.append(state(pool, tmp_path, "weights"))
     assert relative_error(*ends) < 1e-6

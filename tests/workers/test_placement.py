@@ -1,8 +1,10 @@
+import importlib.util
+
 import pytest
 
 from pepo_launch.compose import load_config
 from pepo_rl.errors import UserError
-from pepo_workers.placement import Placement, place
+from pepo_workers.placement import Placement, place, resolve
 
 
 @pytest.mark.parametrize(
@@ -21,6 +23,19 @@ from pepo_workers.placement import Placement, place
 )
 def test_placement_follows_the_devices(words, gpus, expected):
     assert place(load_config(words.split()), gpus, cores=8) == Placement(*expected)
+
+
+def test_vllms_batch_invariant_kernels_are_kept_from_the_learners_process(monkeypatch):
+    def engine(*words, gpus=1, trains=True):
+        config = load_config(["run.deterministic=true", "cluster.mode=inline", *words])
+        with monkeypatch.context() as patch:
+            patch.setattr(importlib.util, "find_spec", lambda _: "installed")
+            return resolve(config, place(config, gpus, cores=8, trains=trains)).rollout.engine
+
+    with pytest.raises(UserError, match=r"needs cluster\.mode=ray"):
+        engine()
+    assert engine("rollout.engine=transformers") == "transformers"
+    assert engine(gpus=0) == engine(trains=False) == "vllm"
 
 
 def test_more_workers_than_gpus_are_refused():

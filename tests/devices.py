@@ -1,0 +1,12 @@
+"""Which device the tests use, and the marks that make `pytest -m gpu` the exactness suite for a GPU."""
+
+import pytest
+import torch
+
+GPUS = torch.cuda.device_count() if torch.cuda.is_available() else 0
+DEVICE = "cuda" if GPUS else "cpu"
+ALSO_ON_A_GPU = [pytest.mark.gpu] if GPUS else []  # for tests that a CPU can pass too
+
+
+def needs_gpus(count=1):
+    return [pytest.mark.gpu, pytest.mark.skipif(count > GPUS, reason=f"needs {count} GPU(s)")]

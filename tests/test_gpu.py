@@ -1,0 +1,208 @@
+"""Real workers and whole runs on GPUs. `pytest -m gpu` adds the kernels, the engines and the learner."""
+
+import importlib.util
+import os
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from benchmarks.sabotage import Fault
+from pepo_rl.config import Config, LearnerConfig, ModelConfig
+from pepo_rl.records import Request, Sampling
+from pepo_workers.cluster.learner_pool import LearnerPool
+from pepo_workers.cluster.workers import results
+from pepo_workers.specs import EngineSpec, LearnerSpec, Link
+from pepo_workers.transfer import Channel, checksum, verify
+from tests.devices import DEVICE, GPUS, needs_gpus
+from tests.jobs import started
+from tests.processes import ProcessWorker, visible_gpus
+from tests.reference import assert_matches_plain_torch, load, sampling_error, saved_rows, saved_tensors
+from tests.tiny import END, EOS
+from tests.workers.test_learner import make_groups, update
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.timeout(1800)]  # vLLM compiles at each start
+PROMPT = np.random.default_rng(0).integers(0, 256, 150, dtype=np.int32)
+BF16_ERROR = 0.25  # nats, for the worst token. On a CPU rounding gives 0.07, and one missed update 4.5
+INLINE, VLLM = "cluster.mode=inline", "rollout.engine=vllm"
+
+
+def case(gpus, *values):
+    words = " ".join(map(str, values))
+    vllm = [pytest.mark.vllm] if "vllm" in words else []
+    return pytest.param(gpus, *values, id=f"{gpus} {words}", marks=needs_gpus(gpus) + vllm)
+
+
+def test_the_gpu_suite_does_not_pass_by_skipping_everything(request):
+    if not GPUS and request.config.option.markexpr != "gpu":
+        pytest.skip("needs a GPU")
+    assert GPUS, "torch finds no GPU"
+
+
+@pytest.mark.skipif(not GPUS, reason="needs a GPU")
+def test_an_nccl_group_of_one(tmp_path, monkeypatch):
+    """All of NCCL that a single GPU allows."""
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    weight = torch.randn(1000, 1000).bfloat16()
+    link = Link(str(tmp_path / "store"), 1, "nccl", "bf16", ((("weight", (1000, 1000)),),))
+    channel = Channel(link, 0, torch.device("cuda", 0))
+    [kept] = channel.send([[weight.cuda()]], keep=True)
+    assert torch.equal(kept, weight.flatten()) and channel.checksums() == [int(checksum(weight))]
+
+
+class Pair:
+    """A bf16 learner and engine in processes of their own, with no Ray."""
+
+    def __init__(self, learner, engine, workshop, folder, kind, backend, deterministic):
+        self.learner, self.engine, self.folder, self.backend = learner, engine, folder, backend
+        self.model, path = load(workshop / "model").bfloat16().float(), str(workshop / "model")
+        config = Config(model=ModelConfig(dtype="bf16"), learner=LearnerConfig(lr=1e-2, warmup_updates=0))
+        learner.start(LearnerSpec(config, path, DEVICE, 0, 1, str(folder / "ranks")))
+        sleeps = backend != "nccl"
+        engine.start(
+            EngineSpec(
+                kind, path, "bf16", DEVICE, (EOS, END), 200, 1.0, 4096, 1, 0.3, 0.05, sleeps, deterministic
+            )
+        )
+        self.pool, self.groups = LearnerPool([learner]), make_groups(self.model)
+
+    def connect(self, name):
+        self.link = Link(str(self.folder / name), 2, self.backend, "bf16", self.learner.layout())
+        results([self.engine.call("connect", self.link, 1), self.learner.call("connect", self.link)])
+
+    def sync(self, version, how="send"):
+        received, sent = results([self.engine.call("receive", version), self.learner.call(how)])
+        verify(self.link, sent, [received])
+
+    def adopt_the_learners_weights(self):
+        self.learner.export(self.folder)
+        self.model.load_state_dict(load_file(self.folder / "model.safetensors"), strict=False)
+
+    def error(self):
+        """Of fresh samples, against plain transformers in fp32 on a CPU."""
+        self.engine.submit([Request(0, PROMPT, tuple(range(8)), Sampling(20, 0.8, 0.9))])
+        while not (finished := self.engine.poll()):
+            pass
+        rows = [vars(completion) | {"prompt_ids": PROMPT} for completion in finished[0][1]]
+        return sampling_error(self.model, rows, 0.8).max()
+
+
+@contextmanager
+def pair(gpus, workshop, folder, *settings):
+    with ExitStack() as stack:
+        workers = ProcessWorker("learner", 0, folder), ProcessWorker("engine", gpus - 1, folder)
+        for worker in workers:
+            stack.callback(worker.end)
+        yield Pair(*workers, workshop, folder, *settings)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "kind", "backend", "deterministic"),
+    [
+        *(
+            case(gpus, kind, backend, False)
+            for kind in ("transformers", "vllm")
+            for gpus, backend in ((1, "memory"), (1, "gloo"), (2, "nccl"))
+        ),
+        case(2, "vllm", "nccl", True),  # batch invariance changes NCCL's settings at one end only
+    ],
+)
+def test_a_sync_and_its_repeat_over_a_new_link(workshop, tmp_path, gpus, kind, backend, deterministic):
+    with pair(gpus, workshop, tmp_path, kind, backend, deterministic) as both:
+        both.connect("first")
+        assert both.error() < BF16_ERROR
+        update(both.pool, both.groups)
+        both.adopt_the_learners_weights()
+        assert both.error() > 3 * BF16_ERROR
+        both.sync(1)
+        assert both.error() < BF16_ERROR
+        update(both.pool, both.groups)
+        both.connect("second")  # as for a replaced engine, which gets the last sync and not that update
+        both.sync(1, "resend")
+        assert both.error() < BF16_ERROR
+
+
+def _allocated(_):
+    return torch.cuda.memory_allocated()
+
+
+@pytest.mark.parametrize(("gpus", "kind"), [case(1, "transformers"), case(1, "vllm")])
+def test_each_turn_frees_the_others_memory(workshop, tmp_path, gpus, kind):
+    with pair(gpus, workshop, tmp_path, kind, "memory", False) as both:
+        both.connect("link")
+        for version in (1, 2):
+            free = torch.cuda.mem_get_info()[0]
+            both.engine.sleep()
+            assert torch.cuda.mem_get_info()[0] - free > 2**29  # the cache
+            both.learner.wake()
+            update(both.pool, both.groups)
+            awake = both.learner.call(_allocated).result()
+            both.learner.sleep()
+            assert awake - both.learner.call(_allocated).result() >= 12 * both.model.num_parameters()
+            both.engine.wake()
+            both.sync(version)
+            both.adopt_the_learners_weights()
+            assert both.error() < BF16_ERROR
+
+
+@pytest.fixture
+def run(tiny_run, tmp_path, monkeypatch, gpus):
+    """`pepo train` in a process of its own, which sees only that many GPUs."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(visible_gpus()[:gpus]))
+
+    def run(words, name="run", faults=None):
+        if INLINE not in words and not importlib.util.find_spec("ray"):
+            (pytest.fail if os.environ.get("CI") else pytest.skip)("Ray is not installed")
+        with started(tiny_run, tmp_path / name, *words.split(), faults=faults) as job:
+            assert job.watch() == 0, job.output
+        assert job.folder.facts()["placement"]["device"] == DEVICE
+        logs = [log.read_text(errors="replace") for log in job.folder.logs.glob("*.log")]
+        assert not any("failed its self-check" in text for text in (job.output, *logs))
+        assert faults is None or job.output.count("Replacing it") == len(faults)
+        return job.folder
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("gpus", "words"),
+    [
+        case(1, INLINE),
+        case(1, f"{INLINE} learner.offload_optimizer=true"),
+        case(1, f"{INLINE} {VLLM}"),
+        case(1, VLLM),
+        case(2, VLLM),
+        case(4, f"{VLLM} rollout.tensor_parallel=2 learner.zero_stage=3"),
+        case(8, f"{VLLM} rollout.tensor_parallel=2 learner.zero_stage=3"),
+    ],
+)
+def test_a_resumed_fp32_run_matches_plain_torch(run, words):
+    run(f"{words} run.steps=2")
+    folder = run(f"{words} run.steps=3")
+    replay = assert_matches_plain_torch(folder)
+    for step in (1, 3):
+        assert sampling_error(replay.at(step - 1), saved_rows(folder, step), 0.9).max() < 1e-3
+
+
+@pytest.mark.parametrize(("gpus", "words"), [case(1, INLINE), case(1, VLLM), case(2, VLLM)])
+def test_engines_sample_from_the_merged_lora_weights_that_are_exported(run, words):
+    words += " learner.lora_rank=4 learner.lr=3e-2"
+    exported = load(run(f"{words} run.steps=1").model)
+    folder = run(f"{words} run.steps=2")
+    assert sampling_error(exported, saved_rows(folder, 2), 0.9).max() < 1e-3
+    assert sampling_error(exported, saved_rows(folder, 1), 0.9).max() > 0.01
+
+
+@pytest.mark.parametrize(("gpus", "words"), [case(1, INLINE), case(1, VLLM), case(2, VLLM), case(4, VLLM)])
+def test_a_deterministic_bf16_run_repeats_despite_a_resume_and_a_lost_engine(run, words):
+    words += " run.deterministic=true model.dtype=bf16"
+    unbroken = run(f"{words} run.steps=3", "unbroken")
+    run(f"{words} run.steps=1")
+    broken = run(
+        f"{words} run.steps=3", faults=None if INLINE in words else [Fault("engine", "generation", 3)]
+    )
+    assert all(line["grad_norm"] for line in unbroken.metrics())
+    ends = (saved_tensors(folder.checkpoints / "step-000003", "weights") for folder in (broken, unbroken))
+    torch.testing.assert_close(*ends, rtol=0, atol=0)
