@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from pathlib import Path
 
 from pepo_rl.config import Config
+from pepo_rl.errors import UserError
 from pepo_workers.cluster.engine_pool import EnginePool
 from pepo_workers.cluster.inline import inline_cluster
 from pepo_workers.cluster.joined_ray import joined_ray
@@ -73,6 +74,8 @@ def open_engine_pools(
     config: Config, placement: Placement, specs: Sequence[EngineSpec], logs: Path
 ) -> Iterator[list[EnginePool]]:
     """One pool per model, all on the same devices."""
+    if len(specs) > 1 and placement.device == "cuda" and config.rollout.tensor_parallel > 1:
+        raise UserError("two models share each engine's GPU here, so rollout.tensor_parallel must be 1")
     with _open_cluster(config, placement, len(specs)) as cluster, ExitStack() as stack:
         pools = []
         for number, spec in enumerate(specs):
