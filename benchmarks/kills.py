@@ -11,17 +11,19 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+import torch
+
 from benchmarks.sabotage import Fault, read_plan, write_plan
 from tests.jobs import Job
 from tests.reference import assert_matches_plain_torch, saved_rows
 from tests.workshop import build_workshop, tiny_words
 
 VICTIMS, PHASES = ("driver", "engine", "learner", "reward"), ("generation", "sync", "save")
-KILLS_PER_RUN, STEPS = 6, 30
+KILLS_PER_RUN, STEPS = 6, 20
 RUNS = {
     "shared": "",
     "streamed": "cluster.share_devices=false learner.updates_per_step=2",
-    "stale_tracker": "run.max_staleness=1 method=pespo advantage.first_pass=0 rollout.prompts_per_step=8",
+    "stale_tracker": "run.max_staleness=1 method=pespo advantage.first_pass=0 rollout.group_size=1",
     "two_by_two": "cluster.share_devices=false rollout.workers=2 learner.workers=2 learner.zero_stage=3",
     "vllm": "cluster.share_devices=false rollout.engine=vllm",
 }
@@ -36,7 +38,7 @@ def plans(seed: int) -> dict[str, list[Fault]]:
     return {
         name: [
             Fault(*pairs.pop(), step, rng.random(), rng.randrange(2 if name == "two_by_two" else 1))
-            for step in sorted(rng.sample(range(3, STEPS - 8), KILLS_PER_RUN))
+            for step in sorted(rng.sample(range(3, STEPS - 6), KILLS_PER_RUN))
         ]
         for name in RUNS
     }
@@ -71,6 +73,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
     arguments = parser.parse_args()
+    torch.set_num_threads(1)  # for the reference
     with tempfile.TemporaryDirectory() as scratch:
         workshop = build_workshop(Path(scratch))
         for name in arguments.runs:
@@ -81,7 +84,14 @@ def main() -> None:
                 "checkpoint.every=2",
                 f"run.steps={STEPS}",
             ]
-            words = tiny_words(workshop, folder / "run", *settings, "learner.lr=3e-4", *RUNS[name].split())
+            words = tiny_words(
+                workshop,
+                folder / "run",
+                *settings,
+                "learner.lr=3e-4",
+                "rollout.group_size=4",
+                *RUNS[name].split(),
+            )
             print(name, json.dumps(survive(words, plans(arguments.seed)[name], folder)), flush=True)
 
 
