@@ -24,11 +24,11 @@ def test_after_a_fetch_training_starts_however_the_network_is_missing(
 ):
     assert main(["fetch", *tiny_run(tmp_path / "run", *WORDS)]) == 0
     assert not (tmp_path / "run").exists() and not any("onnx" in path for path in hub.asked)
-    monkeypatch.setattr(client, "_PATIENCE", 0.2)
     # One try for each of three sources and never a second, and only one wait.
     for fault, most in (("hangs up", 3), ("proxy refuses", 3), ("silent", 1), ("offline", 0)):
         hub.fault, hub.asked = fault, []
         monkeypatch.setattr(client, "_silent", {})
+        monkeypatch.setattr(client, "_PATIENCE", 0.2 if fault == "silent" else 60)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", fault == "offline")
         assert len(train(*WORDS).scores()) == 2
         assert len(hub.asked) <= most

@@ -138,7 +138,7 @@ class Evidence:
         rows = self._rows(step)
         oldest = max(step - 1 - self._config.run.max_staleness, 0)
         models = [self._model(v) for v in (range(oldest, step) if version is None else [version])]
-        errors = defaultdict(list)
+        errors: dict[int, list[float]] = defaultdict(list)
         for row in rows:
             plain = np.array([_scores(model, row, self._configs[step])[kind].numpy() for model in models])
             errors[row["group"]] += np.abs(plain - row[kind]).min(0).tolist()

@@ -89,7 +89,8 @@ def _convert(checkpoint: Checkpoint, out: Path) -> None:
     whole = _homes(_weight_files(model.folder)) if rank else trained
     shards = plan_buckets(((name, _shape(whole, name)) for name in whole), dtype, _SHARD_BYTES)
     unmerged = {name.removesuffix(_LORA_A) for name in trained if name.endswith(_LORA_A)}
-    homes, size = {}, 0
+    homes: dict[str, str] = {}
+    size = 0
     for number, shard in enumerate(shards, 1):
         tensors = {name: _read(whole, name, dtype) for name, _ in shard}
         for layer in [layer for layer in unmerged if f"{layer}.weight" in tensors]:
@@ -149,7 +150,7 @@ def _weight_files(model: Path) -> list[Path]:
 
 def _homes(files: list[Path]) -> dict[str, Path]:
     """Each tensor's file."""
-    homes = {}
+    homes: dict[str, Path] = {}
     for path in files:
         with safe_open(path, "pt") as file:
             homes |= dict.fromkeys(file.keys(), path)
