@@ -36,7 +36,7 @@ def ray_head(ip: str, nodes: int, to_others: BinaryIO) -> Iterator[str]:
         ray_home = {"HOME": variables.pop("HOME")}
         stack.enter_context(environment(variables))
         with environment(ray_home):
-            # Unlike `ray start --head`, this opens no fixed port and posts no report.
+            # Unlike `ray start --head`, this needs no fixed port and posts no report.
             stack.enter_context(
                 connected(
                     address="local",

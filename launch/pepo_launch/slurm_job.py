@@ -25,6 +25,7 @@ def run_job(words: Sequence[str], nodes: int) -> int:
     folders = [RunFolder(Path(run_dir(config)).expanduser()) for config in configs]
     saved_before = _saved(folders)
     with ExitStack() as stack:
+        requests = stack.enter_context(stop_requests())
         if nodes > 1:
             if any(config.cluster.address or config.cluster.mode != "ray" for config in configs):
                 raise UserError(
@@ -36,7 +37,6 @@ def run_job(words: Sequence[str], nodes: int) -> int:
             os.dup2(2, 1)
             address = stack.enter_context(ray_head(os.environ["PEPO_HEAD_IP"], nodes, to_others))
             words = [*words, f"cluster.address='{address}'"]
-        requests = stack.enter_context(stop_requests())
         process = stack.enter_context(training(words))
         pass_on(requests, process)
         while not ends_within(process, 0.1):

@@ -17,6 +17,7 @@ from pepo_rl.errors import RunError, Stopped, UserError
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.lifecycle import check_resumable, is_finished
 from pepo_rl.runs.loggers import check_loggers
+from pepo_rl.runs.stop import Stop
 from pepo_rl.terminal import printable
 from pepo_rl.user_code import source_digest
 
@@ -26,7 +27,8 @@ log = logging.getLogger(__name__)
 def run_sweep(words: Sequence[str]) -> int:
     sweep = expand(words)
     slurm = launcher_settings(sweep.launcher, sweep.folder)
-    finished = [_check(cell, runs_here=slurm is None) for cell in sweep.cells]
+    with Stop() as stop, stop.at_once():
+        finished = [_check(cell, runs_here=slurm is None) for cell in sweep.cells]
     cells = [cell for cell, skip in zip(sweep.cells, finished, strict=True) if not skip]
     if any(finished):
         log.info("%d of %d cells are finished already", sum(finished), len(finished))

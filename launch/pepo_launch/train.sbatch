@@ -39,6 +39,7 @@ trap 'kill -TERM $driver 2>/dev/null' TERM
 while kill -0 "$driver" 2>/dev/null; do wait "$driver"; done # a signal ends a wait early
 wait "$driver"
 status=$?
+if ((others)); then timeout 10 tail --pid="$nodes" -s 0.2 -f /dev/null; fi # they clear up after Ray
 
 if ((status == 75)); then
     # `scontrol requeue` would bring a cancelled job back, and the bare id of an array's last task is the array's.
@@ -49,5 +50,4 @@ if ((status == 75)); then
         fi
     done < <(squeue --noheader --jobs="$SLURM_JOB_ID" --format='%A %i %T %r')
 fi
-if ((others)); then wait "$nodes" 2>/dev/null; fi
 exit "$status"

@@ -29,7 +29,7 @@ class Gate:
         self._folder, self.file = folder, folder / "functions.py"
         self.file.write_text(FUNCTIONS.format(folder=str(folder)))
         (folder / "hold").touch()
-        common = ["run.steps=4", "checkpoint.every=0"]
+        common = ["run.steps=4", "checkpoint.every=0", "checkpoint.final=true"]
         self.in_grading = [*common, f"reward.function={self.file}:reward", "reward.timeout=600"]
         self.in_credit = [*common, "credit=custom", f"credit.function={self.file}:rule"]
 

@@ -13,6 +13,14 @@ from tests.reference import assert_matches_plain_torch
 
 pytestmark = pytest.mark.cluster
 
+# As another job on the node would. A `sleep` inherits the sockets.
+TAKE_PORTS = """
+import socket, subprocess
+ports = [socket.create_server(("", port)) for port in (6379, 8265, 44217, 44227, 52365, *range(10001, 10010))]
+quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+subprocess.Popen(["sleep", "inf"], pass_fds=[port.fileno() for port in ports], **quiet)
+"""
+
 
 @pytest.fixture(scope="module")
 def one_node(tmp_path_factory):
@@ -28,7 +36,7 @@ def assert_resumed_and_right(job, run, output):
 
 
 def nothing_left(cluster):
-    daemons = {"bash", "munged", "slurmctld", "slurmd", "slurmscriptd"}
+    daemons = {"bash", "munged", "slurmctld", "slurmd", "slurmscriptd", "sleep"}
 
     def others():
         return [p["cmdline"] for node in cluster.nodes for p in node.described() if p["name"] not in daemons]
@@ -101,10 +109,12 @@ def test_a_sweep_is_an_array_whose_cells_requeue_one_by_one(one_node, tiny_run, 
     ]
 
 
-def test_a_job_on_two_nodes(tiny_run, gate, tmp_path):
+def test_a_job_on_two_nodes_where_rays_usual_ports_are_taken(tiny_run, gate, tmp_path):
     run = RunFolder(tmp_path / "run")
     (tmp_path / "slurm").mkdir()
     with slurm(2, 1, tmp_path / "slurm") as cluster:
+        for node in cluster.nodes:
+            node.run("python3", "-c", TAKE_PORTS)
         job = cluster.submit(
             tmp_path, ["--nodes=2"], tiny_run(run.path, *gate.in_grading, "cluster.mode=ray")
         )
@@ -122,8 +132,6 @@ def test_a_job_on_two_nodes(tiny_run, gate, tmp_path):
         searched = [tmp_path, *map(os.path.dirname, homes)]
         found = subprocess.run(["grep", "-rlF", "-f", "-", *searched], input=token, text=True)
         assert found.returncode == 1
-        for node in cluster.nodes:  # none of Ray's usual ports, which a second job would need too
-            assert not re.search(r":(6379|8265|52365|1000\d)\b", node.run("ss", "-ltn"))
 
         cluster.run("scancel", "--full", "--signal=USR1", job)  # every node gets it
         cluster.wait(job, until=requeued(cluster, job))
