@@ -42,6 +42,9 @@ campaign: $(VENV)/.dev vllm
 	$(BIN)/python -m benchmarks.kills $(ARGS)
 	$(BIN)/python -m benchmarks.soak
 
+study: install
+	PATH="$(abspath $(BIN)):$$PATH" sh docs/study.sh
+
 install: $(VENV)/.pepo
 vllm: $(VENV)/.vllm
 

@@ -19,7 +19,7 @@ from pepo_launch.child import stop_requests
 from pepo_rl.errors import RunError
 from pepo_rl.runs.stop import signals_blocked
 from pepo_workers.cluster.environment import environment
-from pepo_workers.cluster.local_ray import _OBJECT_STORE_BYTES, ray_environment
+from pepo_workers.cluster.local_ray import OBJECT_STORE_BYTES, ray_environment
 from pepo_workers.cluster.ray_cluster import connected
 from pepo_workers.cluster.reaper import reaped_scratch
 from pepo_workers.placement import count_cores
@@ -41,7 +41,7 @@ def ray_head(ip: str, nodes: int, to_others: BinaryIO) -> Iterator[str]:
                 connected(
                     address="local",
                     num_cpus=_cores(),
-                    object_store_memory=_OBJECT_STORE_BYTES,
+                    object_store_memory=OBJECT_STORE_BYTES,
                     include_dashboard=False,
                     _node_ip_address=ip,
                     _temp_dir=str(scratch),
@@ -81,7 +81,7 @@ def join() -> int:
             "address": address,
             "node-ip-address": _own_ip(address),
             "num-cpus": _cores(),
-            "object-store-memory": _OBJECT_STORE_BYTES,
+            "object-store-memory": OBJECT_STORE_BYTES,
             "temp-dir": scratch,
             # 0 is any free port. The defaults are fixed, so two jobs on a node would collide.
             **dict.fromkeys(["min-worker-port", "max-worker-port", "dashboard-agent-listen-port"], 0),

@@ -14,7 +14,7 @@ from pepo_workers.cluster.ray_cluster import DRIVER_ENVIRONMENT, RayCluster, con
 from pepo_workers.cluster.reaper import reaped_scratch
 from pepo_workers.placement import Placement, count_gpus
 
-_OBJECT_STORE_BYTES = 2 << 30  # only token arrays pass through it
+OBJECT_STORE_BYTES = 2 << 30  # only token arrays pass through it
 _TOKEN = secrets.token_hex(32)  # Ray reads it once per process
 
 
@@ -50,7 +50,7 @@ def local_ray(config: Config, placement: Placement, models: int) -> Iterator[Ray
                     address="local",
                     num_cpus=0,  # Ray then keeps no idle workers
                     num_gpus=count_gpus() if placement.device == "cuda" else 0,
-                    object_store_memory=_OBJECT_STORE_BYTES,
+                    object_store_memory=OBJECT_STORE_BYTES,
                     include_dashboard=False,
                     _temp_dir=str(scratch),
                 )

@@ -38,7 +38,7 @@ def connected(**options: Any) -> Iterator[None]:
         terminated = False
         with signals_blocked():
             try:
-                ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
+                _init(options | {"log_to_driver": False, "logging_level": logging.ERROR})
             except SystemExit:  # from the SIGTERM handler that Ray puts in place of ours
                 terminated = True
             finally:
@@ -48,6 +48,20 @@ def connected(**options: Any) -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
+
+
+def _init(options: dict[str, Any], tries: int = 3) -> None:
+    import ray
+
+    try:
+        ray.init(**options)
+    except Exception as error:  # Ray gives its parts 30 seconds, which a busy node can miss
+        if options["address"] != "local":
+            raise
+        if tries == 1:
+            raise RunError("Ray did not start: " + str(error).strip().partition("\n")[0]) from error
+        ray.shutdown()
+        _init(options, tries - 1)
 
 
 class _Actor(Shell):

@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Callable
+from functools import cache
 
 import torch
 
 
+@cache
 def matrix_peak(
     device: torch.device, dtype: torch.dtype, clock: Callable[[], float] = time.perf_counter
 ) -> float:
