@@ -4,7 +4,9 @@ import difflib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from functools import cache
 from importlib import resources
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -108,6 +110,15 @@ def launcher_settings(words: Sequence[str], folder: Path) -> DictConfig | None:
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(_message(error)) from error
     return composed
+
+
+@cache
+def set_by(method: str) -> dict[str, Any]:
+    """The settings that choosing this method implies."""
+    if method not in options("method"):
+        return {}
+    config = load_config([f"method={method}"])
+    return {key: attrgetter(key)(config) for key in METHOD_KEYS}
 
 
 def overridden(base: Config, words: Sequence[str]) -> Config:

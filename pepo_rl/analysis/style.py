@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import findfont, get_font
 
 from pepo_rl.errors import UserError
-from pepo_rl.evaluation.tables import _spreadsheet_cell
+from pepo_rl.evaluation.tables import spreadsheet_cell
 from pepo_rl.runs.files import replacing
 
 WIDTH = 7.0  # inches: the text of a two-column page
@@ -113,4 +113,4 @@ def save(stem: Path, rows: Sequence[Row], pages: Iterable[Figure]) -> None:
 def _cell(value: Any) -> Any:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
-    return f"{value:.8g}" if isinstance(value, float) else _spreadsheet_cell(value)
+    return f"{value:.8g}" if isinstance(value, float) else spreadsheet_cell(value)

@@ -75,7 +75,7 @@ def as_csv(report: Report) -> str:
         rows.append([*cells, "finished"])
     rows += [[*[""] * len(header), f"left out: {run.path}: {run.reason}"] for run in report.left_out]
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([map(_spreadsheet_cell, row) for row in rows])
+    csv.writer(text, lineterminator="\n").writerows([map(spreadsheet_cell, row) for row in rows])
     return text.getvalue().rstrip("\n")
 
 
@@ -116,7 +116,7 @@ def _difference(row: Row, escaped: Callable[[str], str]) -> str:
     return f"{gap.mean:+.2f}{interval} vs {escaped(row.baseline.removeprefix('method='))}"
 
 
-def _spreadsheet_cell(value: Any) -> Any:
+def spreadsheet_cell(value: Any) -> Any:
     if type(value) in (int, float):
         return value
     text = _line(as_text(value))

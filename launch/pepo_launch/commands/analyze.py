@@ -22,12 +22,11 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from pepo_launch.commands import eval as evaluation
-from pepo_launch.compose import METHOD_KEYS, given, load_config, options, saved_config
+from pepo_launch.compose import given, load_config, saved_config, set_by
 from pepo_launch.console import show_messages
 from pepo_rl.config import Config, CreditConfig
 from pepo_rl.errors import UserError
@@ -210,11 +209,7 @@ def _curves(asked: _Asked) -> None:
     from pepo_rl.evaluation.results import read_results
 
     results, left_out = read_results(asked.paths)
-    used = {result.settings["method"] for result in results}
-    configs = {method: load_config([f"method={method}"]) for method in options("method") if method in used}
-    methods = {
-        name: {key: attrgetter(key)(config) for key in METHOD_KEYS} for name, config in configs.items()
-    }
+    methods = {result.settings["method"]: set_by(result.settings["method"]) for result in results}
     points, unused = curves.measure(results, methods)
     for run in [*left_out, *unused]:
         log.warning("%s is left out: %s", run.path, run.reason)

@@ -1,12 +1,9 @@
 """`pepo report`: a table over runs, sweeps and evaluations, or a page about one of them."""
 
 import argparse
-from functools import cache
-from operator import attrgetter
 from pathlib import Path
-from typing import Any
 
-from pepo_launch.compose import METHOD_KEYS, load_config, options
+from pepo_launch.compose import set_by
 from pepo_rl.evaluation.report import build_report
 from pepo_rl.evaluation.results import read_results
 from pepo_rl.evaluation.tables import FORMATS
@@ -42,17 +39,9 @@ def main(argv: list[str]) -> int:
         from pepo_rl.page.report import write_page  # loads pyarrow, which a table should not wait for
 
         for path in arguments.paths:
-            print(printable(str(write_page(Path(path), _set_by, baseline))))
+            print(printable(str(write_page(Path(path), set_by, baseline))))
         return 0
     results, left_out = read_results(arguments.paths)
-    methods = {result.settings["method"]: _set_by(result.settings["method"]) for result in results}
+    methods = {result.settings["method"]: set_by(result.settings["method"]) for result in results}
     print(FORMATS[arguments.format](build_report(results, left_out, methods, baseline)))
     return 0
-
-
-@cache
-def _set_by(method: str) -> dict[str, Any]:
-    if method not in options("method"):
-        return {}
-    config = load_config([f"method={method}"])
-    return {key: attrgetter(key)(config) for key in METHOD_KEYS}

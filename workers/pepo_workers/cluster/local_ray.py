@@ -31,6 +31,7 @@ def ray_environment(scratch: Path) -> dict[str, str]:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": _TOKEN,
         "RAY_enable_metrics_collection": "0",
+        "RAY_worker_niceness": "0",  # at its 15, any other job on the node starves the workers
         "SPT_NOENV": "1",  # or Ray's agents write their titles over the environment that the reaper reads
     }
 
