@@ -130,6 +130,14 @@ def test_a_second_difference_is_shown_and_prevents_the_comparison(save, report, 
     assert not any(row["baseline"] for row in made["rows"])
 
 
+def test_a_run_whose_settings_changed_on_the_way_is_not_one_more_seed(save, report):
+    save("", 0, 10)
+    facts = save("", 1, 20) / "run.json"
+    change = {"after_step": 3, "name": "learner.lr", "was": 0.1, "now": 1e-5}
+    facts.write_text(json.dumps(json.loads(facts.read_text()) | {"changes": [change]}))
+    assert len(report()["rows"]) == 2 and "run.changes" in report()["keys"]
+
+
 def test_a_setting_that_changes_no_result_splits_only_runs_of_one_seed(save, report):
     save("learner.zero_stage=1", 0, 10)
     save("learner.zero_stage=2", 1, 20)

@@ -1,0 +1,2 @@
+def parity(response, problem):
+    return float(sum(response.encode()) % 2)

@@ -1,0 +1,85 @@
+"""What a release has promised. Names may be added here, but none may be changed or taken away."""
+
+import inspect
+import json
+import shutil
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+import pepo_rl
+from pepo_launch.cli import COMMANDS, main
+from pepo_launch.compose import GROUPS, KEYS, options
+from pepo_rl.runs.folder import RunFolder
+from pepo_rl.runs.rollouts import SCHEMA, read_rollouts
+from tests.reference import assert_matches_plain_torch, load, saved_tensors
+
+HERE = Path(__file__).parent / "promises"
+PROMISED = json.loads((HERE / "names.json").read_text())
+
+
+def test_the_python_interface():
+    assert sorted(pepo_rl.__all__) == sorted(PROMISED["functions"] | PROMISED["records"])
+    for name, promised in PROMISED["functions"].items():
+        signature = inspect.signature(getattr(pepo_rl, name))
+        bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+        assert str(inspect.Signature(bare)) == promised
+    for name, promised in PROMISED["records"].items():
+        assert [field.name for field in fields(getattr(pepo_rl, name))] == promised.split()
+
+
+@pytest.mark.parametrize("command", sorted(COMMANDS | PROMISED["commands"]))
+def test_commands_and_flags(command, capsys):
+    try:
+        status = main([command, "--help"])
+    except SystemExit as ending:
+        status = ending.code
+    words = set(capsys.readouterr().out.translate(str.maketrans("[]{},|`.:;=", " " * 11)).split())
+    promised = set(PROMISED["commands"][command].split())
+    assert status == 0 and promised <= words
+    assert {word for word in words if word.startswith("--")} - {"--help"} <= promised
+
+
+def test_keys_and_options():
+    assert sorted(KEYS) == PROMISED["keys"]
+    assert {group: " ".join(options(group)) for group in (*GROUPS, "sweep")} == PROMISED["options"]
+
+
+def test_what_a_run_writes(train):
+    assert set(PROMISED["metrics"].split()) == set(train().metrics()[0])
+    assert PROMISED["rollout_columns"].split() == SCHEMA.names
+
+
+class TestFormat1:
+    """The folder was written once, by the first release, with the words in its command.txt."""
+
+    @pytest.fixture
+    def run(self, tmp_path, monkeypatch):
+        monkeypatch.chdir(shutil.copytree(HERE / "format_1", tmp_path / "copy"))
+        return RunFolder(Path("run"))
+
+    def test_it_opens(self, run):
+        assert run.facts()["format"] == 1 and [line["step"] for line in run.metrics()] == [1, 2]
+        assert [score["step"] for score in run.scores()] == [0, 2]
+        assert len(read_rollouts(run.rollouts_file(2))) == 8
+        assert main(["replay", "run", "--step", "1", "credit=uniform"]) == 0
+
+    def test_it_reports(self, run, capsys):
+        assert main(["report", "run", "--format", "json"]) == 0
+        [row] = json.loads(capsys.readouterr().out)["rows"]
+        assert "holdout" in json.dumps(row)
+        assert main(["report", "run", "--format", "html"]) == 0
+        assert "What is" in Path("run/report.html").read_text()
+
+    def test_it_exports(self, run):
+        assert main(["export", "run/checkpoints/step-000002", "out"]) == 0
+        exported, saved = load("out").state_dict(), saved_tensors(run.checkpoints / "step-000002", "weights")
+        assert all(exported[name].equal(saved[name]) for name in saved)
+
+    def test_it_resumes_and_ends_where_plain_adamw_does(self, run, capsys):
+        before = run.metrics()
+        assert main([*Path("command.txt").read_text().split()[1:], "run.steps=3"]) == 0
+        assert "Resuming after step 2" in capsys.readouterr().err
+        assert run.metrics()[:2] == before and len(run.metrics()) == 3
+        assert_matches_plain_torch(run)
