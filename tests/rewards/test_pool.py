@@ -123,7 +123,8 @@ def test_failures_shift_no_other_verdict(obeys):
 
 
 def test_a_worker_killed_in_mid_response_costs_no_verdict(obeys, tmp_path):
-    once = f"1 if os.path.exists(mark := {str(tmp_path / 'mark')!r}) else (os.mkdir(mark), os.kill(os.getpid(), 9))"
+    mark = repr(str(tmp_path / "mark"))
+    once = f"1 if os.path.exists({mark}) else (os.mkdir({mark}), os.kill(os.getpid(), 9))"
     with custom(obeys) as pool:
         assert pool.submit(prompt("1"), once, False).result() == Verdict(1.0, "ok")
 
