@@ -42,6 +42,8 @@ def whole_step(engine: str, data: str, steps: int, scratch: Path) -> dict[str, A
     means = {name: fmean(line[name] for line in lines) for name in names}
     return means | {
         "each_step_seconds": [line["step_seconds"] for line in lines],
+        "each_sync_seconds": [line["sync_seconds"] for line in lines],
+        "each_driver_share": [line["driver_cpu_seconds"] / line["step_seconds"] for line in lines],
         "tokens_per_second": means["response_tokens"] / means["step_seconds"],
         "driver_share": means["driver_cpu_seconds"] / means["step_seconds"],
     }

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from benchmarks.sabotage import Fault, read_plan
+from pepo_rl.runs.folder import RunFolder
 from tests.jobs import on_cpus_or, started
 from tests.reference import Replay, assert_matches_plain_torch, sampling_error, saved_rows, saved_tensors
 
@@ -90,6 +91,20 @@ def test_a_frozen_worker_is_given_up_on(tiny_run, tmp_path, victim):
     assert_matches_plain_torch(job.folder)
 
 
+@pytest.mark.cluster
+def test_killing_one_job_leaves_its_neighbour(tiny_run, tmp_path):
+    with (
+        started(tiny_run, tmp_path / "a", "run.steps=10000") as first,
+        started(tiny_run, tmp_path / "b", "run.steps=10000") as second,
+    ):
+        assert all(job.watch(until=job.folder.metrics) is None for job in (first, second))
+        first.driver.kill()
+        assert not first.survivors(seconds=30)
+        done = len(second.folder.metrics())
+        assert second.watch(until=lambda: len(second.folder.metrics()) > done + 2) is None
+        assert "Warning" not in second.output
+
+
 @pytest.mark.vllm
 @pytest.mark.cluster
 def test_a_vllm_run_starts_with_no_network_a_read_only_home_and_one_core(tiny_run, tmp_path):
@@ -114,3 +129,22 @@ def test_a_vllm_run_starts_with_no_network_a_read_only_home_and_one_core(tiny_ru
         assert job.watch() == 0, job.output
     assert job.cores == {core} and job.folder.facts()["placement"]["engine_threads"] == 1
     assert sampling_error(Replay(job.folder).at(0), saved_rows(job.folder, 1), 0.9).max() < 1e-3
+
+
+@pytest.mark.vllm
+@pytest.mark.cluster
+def test_a_deterministic_vllm_run_repeats_across_a_kill(tiny_run, tmp_path):
+    settings = [
+        "rollout.engine=vllm",
+        "run.deterministic=true",
+        "run.steps=5",
+        "data.eval=auto",
+        "eval.every=2",
+    ]
+    settings += [f"data.system_prompt={'Think. ' * 12}"]  # which the prefix cache shares between problems
+    for name, faults, status in (("a", [], 0), ("b", [Fault("driver", "sync", 3)], -9), ("b", [], 0)):
+        with started(tiny_run, tmp_path / name, *settings, faults=faults) as job:
+            assert job.watch() == status, job.output
+    assert "Resuming after step 2" in job.output
+    ours, theirs = (final_weights(RunFolder(tmp_path / name / "run")) for name in "ab")
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)

@@ -70,7 +70,8 @@ class TestFormat1:
         [row] = json.loads(capsys.readouterr().out)["rows"]
         assert "holdout" in json.dumps(row)
         assert main(["report", "run", "--format", "html"]) == 0
-        assert "What is" in Path("run/report.html").read_text()
+        page = Path("run/report.html").read_text()
+        assert all(f'"{saved.rollout.problem_id}"' in page for saved in read_rollouts(run.rollouts_file(2)))
 
     def test_it_exports(self, run):
         assert main(["export", "run/checkpoints/step-000002", "out"]) == 0

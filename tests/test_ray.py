@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import shutil
 import signal
 
 import pytest
@@ -41,6 +42,20 @@ class TestTwoEnginesAndTwoLearnersUnderZero3:
         assert sampling_error(replay.at(1), rows, 0.9)[0] < 1e-3
         assert all(sampling_error(replay.at(0), [row], 0.9)[0] > 0.01 for row in rows)
         assert {row["policy_version"] for row in rows} == {1}
+
+    def test_one_learner_resumes_it_with_the_same_prompts_and_plain_adamws_result(
+        self, full_job, train, tmp_path
+    ):
+        shutil.copytree(full_job.folder.path, tmp_path / "run")
+        settings = ["run.steps=3", "rollout.top_p=0.6", "data.eval=auto"]
+        resumed, unbroken = train(*settings), train(*settings, name="unbroken")
+        assert resumed.metrics()[:2] == full_job.folder.metrics()
+        for step in (1, 2, 3):
+            ours, theirs = (
+                [row["problem_id"] for row in saved_rows(run, step)] for run in (resumed, unbroken)
+            )
+            assert ours == theirs
+        assert_matches_plain_torch(resumed)
 
     def test_it_keeps_to_loopback(self, full_job):
         addresses = [ipaddress.ip_address(ip) for ip in full_job.listening | full_job.peers]

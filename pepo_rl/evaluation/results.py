@@ -57,10 +57,9 @@ def compared_settings(folder: RunFolder) -> dict[str, Any]:
             del settings["data.train"]
     if subject:  # by the model that training began from, so that a sweep's seeds fall in one row
         settings |= {"model.path": subject["model"], "run.steps": subject["steps"]}
-    if changes := folder.facts().get("changes"):  # its config.yaml holds only the last of its settings
-        settings["run.changes"] = "; ".join(
-            f"{c['name']} was {c['was']} to step {c['after_step']}" for c in changes
-        )
+    changes = folder.facts().get("changes", [])  # its config.yaml holds only the last of its settings
+    history = [f"{change['name']} was {change['was']} to step {change['after_step']}" for change in changes]
+    settings["run.changes"] = "; ".join(history) or None
     return settings | {"command": "eval" if subject else "train"}
 
 
