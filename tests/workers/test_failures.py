@@ -1,0 +1,59 @@
+import os
+import socket
+import subprocess
+from concurrent.futures import Future
+
+import pytest
+import torch
+
+from pepo_rl.errors import RunError
+from pepo_workers.cluster.reaper import reaped_scratch
+from pepo_workers.cluster.workers import Role, WorkerLost, results
+from pepo_workers.learner.learner import Learner
+
+
+def test_running_out_of_memory_names_the_key_to_lower(train, monkeypatch, capsys):
+    monkeypatch.setattr(Learner, "accumulate", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    assert train(status=1).facts()["status"] == "failed"
+    assert "lower learner.max_tokens_per_micro_batch" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("cause", "starting", "tried_again"),
+    [
+        ("RuntimeError: CUDA error: an illegal memory access was encountered", False, True),
+        ("OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB", False, False),
+        ("ValueError: unknown architecture", True, False),
+    ],
+)
+def test_only_what_a_fresh_worker_may_survive_is_tried_again(tmp_path, cause, starting, tried_again):
+    assert isinstance(Role("engine", 0, tmp_path).failed(cause, starting=starting), WorkerLost) == tried_again
+
+
+def test_the_dead_worker_is_named_and_not_the_peer_that_noticed(tmp_path):
+    peer, dead, stuck = Future(), Future(), Future()
+    peer.set_exception(Role("learner", 0, tmp_path).failed("Connection closed by peer", starting=False))
+    dead.set_exception(Role("learner", 1, tmp_path).killed())
+    with pytest.raises(RunError, match="learner 1 failed"):
+        results([peer, dead, stuck])
+
+
+def test_the_reaper_ends_only_its_own_jobs_processes():
+    def sleeper(folder):
+        return subprocess.Popen(["sleep", "100"], env=os.environ | {"HOME": str(folder / "home")})
+
+    with reaped_scratch() as other:
+        neighbour = sleeper(other)
+        with reaped_scratch() as own:
+            ours = sleeper(own)
+        assert ours.wait(5) == -9 and neighbour.poll() is None and not own.exists()
+    assert neighbour.wait(5) == -9
+
+
+def test_an_address_with_no_ray_behind_it_is_refused(train, capsys):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        port = closed.getsockname()[1]
+        for address, message in ((f"127.0.0.1:{port}", "nothing answers"), ("ray://head:10001", "host:port")):
+            train("cluster.mode=ray", f"cluster.address={address}", status=2)
+            assert message in capsys.readouterr().err
