@@ -39,6 +39,7 @@ def main(*extra: str) -> int:
             "learner.lr=1e-5",
         ]
         settings += ["checkpoint.every=10", "data.eval=auto", "eval.every=20", "log.tensorboard=true", *extra]
+        settings = ["rollout.group_size=4", "rollout.max_new_tokens=10", *settings]
         job = Job(tiny_words(build_workshop(Path(scratch)), Path(scratch, "run"), *settings), Path(scratch))
 
         def sample() -> bool:
