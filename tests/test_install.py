@@ -64,7 +64,7 @@ def test_it_trains_from_another_folder(home, tiny_run, tmp_path, source, mode):
     words = tiny_run("run", f"cluster.mode={mode}", "rollout.engine=auto", "run.steps=2", "data.eval=auto")
     assert "Engine: transformers" in run(home / "venv/bin/pepo", "train", *words, cwd=tmp_path)
     facts = json.loads((tmp_path / "run" / "run.json").read_text())
-    commit = run("git", "rev-parse", "HEAD", cwd=ROOT).strip()
+    commit = run("git", "rev-parse", "HEAD", cwd=home / "clone").strip()
     assert (facts["status"], facts["revision"]) == ("finished", commit if source == "git" else None)
     assert "<script" in (tmp_path / "run" / "report.html").read_text()
     assert "pepo" in run(home / "venv/bin/pepo", "report", "run", cwd=tmp_path)
