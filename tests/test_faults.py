@@ -83,8 +83,9 @@ def test_a_replaced_engine_samples_from_the_last_sync_though_the_learner_has_mov
 @pytest.mark.cluster
 @pytest.mark.parametrize("victim", ["engine", "learner"])
 def test_a_frozen_worker_is_given_up_on(tiny_run, tmp_path, victim):
+    """Within the minute after which Ray itself would notice, as it would not if only a thread were stuck."""
     faults = [Fault(victim, "generation", 2, signal="SIGSTOP")]
-    with started(tiny_run, tmp_path, "run.steps=3", "cluster.timeout_minutes=1.5", faults=faults) as job:
+    with started(tiny_run, tmp_path, "run.steps=3", "cluster.timeout_minutes=0.75", faults=faults) as job:
         assert job.watch() == 0, job.output
         assert not job.survivors()
     assert f"{victim} 0 failed: it did not answer" in job.output

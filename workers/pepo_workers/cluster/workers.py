@@ -58,7 +58,7 @@ class Role:
     def killed(self) -> WorkerLost:
         # The kernel ends a process that takes too much with no message of any kind.
         return self.lost(
-            f"its process ended; if it ran short of memory, {_MEMORY_ADVICE[self.kind]}", gone=True
+            f"its process ended or froze; if it ran short of memory, {_MEMORY_ADVICE[self.kind]}", gone=True
         )
 
     def failed(self, cause: str, *, starting: bool) -> RunError:
