@@ -113,3 +113,10 @@ def test_help_loads_nothing_slow():
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()[-1].split()
     assert "pepo_launch.keys" in loaded
     assert not {"hydra", "omegaconf", "numpy", "pyarrow", "torch"} & set(loaded)
+
+
+def test_a_run_ends_with_a_report_which_only_more_steps_replace(train):
+    page = train().path / "report.html"
+    first = page.stat().st_ino
+    assert (train().path / "report.html").stat().st_ino == first
+    assert (train("run.steps=2").path / "report.html").stat().st_ino != first

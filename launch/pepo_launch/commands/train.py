@@ -8,6 +8,7 @@ All follow, with the paper's values. A recipe changes some of them, and the defa
 """
 
 import logging
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pepo_rl.errors import UserError
@@ -47,14 +48,20 @@ def main(argv: list[str]) -> int:
 
     folder = run_job(config)
     print(printable(summary(folder)), flush=True)
-
-    from pepo_rl.page.report import write_page
-
     try:
-        print(printable(f"Its report is {write_page(folder.path)}"))
+        print(printable(f"Its report is {_report(folder)}"))
     except (UserError, OSError) as error:  # the run is finished, and a scheduler must hear that
         log.warning("no report was written: %s", error)
     return 0
+
+
+def _report(folder: "RunFolder") -> Path:
+    """The page is dated, so a run that was finished already keeps the one it has."""
+    from pepo_rl.page.report import write_page
+
+    page = folder.path / "report.html"
+    is_current = page.exists() and page.stat().st_mtime_ns >= folder.run_file.stat().st_mtime_ns
+    return page if is_current else write_page(folder.path)
 
 
 def summary(folder: "RunFolder") -> str:
