@@ -1,6 +1,5 @@
 """A folder's saved rollouts, one step at a time, so that memory does not grow with the run."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -16,8 +15,7 @@ Step = Sequence[Sequence[Rollout]]  # by prompt
 
 
 def saved_steps(folder: RunFolder, span: range | None = None) -> list[int]:
-    names = (re.fullmatch(r"step-(\d+)\.parquet", path.name) for path in folder.path.glob("rollouts/*"))
-    saved = sorted(int(name[1]) for name in names if name)
+    saved = folder.saved_steps()
     if not saved:
         raise UserError(
             f"{folder.path} has no saved rollouts (run.save_rollouts_every); "

@@ -13,7 +13,6 @@ from pepo_rl.evaluation.tables import LEGEND, as_cells, as_text
 from pepo_rl.page.curves import Chart, charts
 from pepo_rl.page.health import Finding, findings
 from pepo_rl.page.history import History, read_histories
-from pepo_rl.page.sampling import saved_steps
 from pepo_rl.page.timing import Timing, timing
 from pepo_rl.runs.folder import RunFolder
 
@@ -65,7 +64,7 @@ def read_overview(
     keys, groups, repeats = group_runs([run.identity for run in histories], methods)
     by_path = {run.identity.path: run for run in histories}
     points = min(max(_POINTS_OVER_RUNS // len(histories), 5), _POINTS_PER_LINE)
-    saved = [saved_steps(run.folder) for run in histories]
+    saved = [run.folder.saved_steps() for run in histories]
     repeats = [LeftOut(run.path, f"{run.reason}, so the curves leave it out too") for run in repeats]
     reasons = {run.path: run.reason for run in [*report.left_out, *damaged, *repeats]}
     overview = Overview(

@@ -1,6 +1,5 @@
 """Chooses the runs, steps and problems whose rollouts fit in the page."""
 
-import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -19,11 +18,6 @@ _FIRST_PROBLEM_BYTES = 1_000_000  # a run may take this much for one problem, ho
 _NOTES_BYTES = 10_000  # the most that a run's notes can take
 _LONGEST_NOTE = 200
 _DAMAGED_NAMED = 3
-
-
-def saved_steps(folder: RunFolder) -> list[int]:
-    names = (re.fullmatch(r"step-(\d+)\.parquet", path.name) for path in folder.path.glob("rollouts/*"))
-    return sorted({int(name[1]) for name in names if name})
 
 
 def sample_lines(runs: Mapping[int, tuple[RunFolder, Sequence[int]]], room: int) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The run folder's layout, and reading it."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,11 @@ class RunFolder:
 
     def rollouts_file(self, step: int) -> Path:
         return self.path / "rollouts" / f"{step_name(step)}.parquet"
+
+    def saved_steps(self) -> list[int]:
+        """Those that have a rollouts file, in order."""
+        names = (re.fullmatch(r"step-(\d+)\.parquet", path.name) for path in self.path.glob("rollouts/*"))
+        return sorted({int(name[1]) for name in names if name})
 
     def samples(self, step: int) -> Path:
         return self.path / "eval" / step_name(step)

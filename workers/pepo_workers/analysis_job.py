@@ -65,7 +65,7 @@ def sample_rollouts(config: Config, subject: Subject) -> RunFolder:
             evaluations = job.evaluate(engines, inputs.corpus.evals)
         write_rollouts(folder.rollouts_file(subject.steps), _uncredited(inputs, evaluations))
         write_samples(folder.samples(subject.steps), evaluations)
-        with replacing(folder.path / "tokenizer") as draft:
+        with replacing(folder.tokenizer) as draft:
             inputs.model.tokenizer.save_pretrained(draft)
         job.add_scores([evaluation.score for evaluation in evaluations])
         for evaluation in evaluations:

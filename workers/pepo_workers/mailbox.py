@@ -1,6 +1,5 @@
 """The weight sync between pools that take turns on one machine: through memory that both map."""
 
-import math
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from pepo_workers.rendezvous import open_store
 from pepo_workers.specs import Link
-from pepo_workers.transfer import DTYPES, Channel, Weight, checksum
+from pepo_workers.transfer import DTYPES, Channel, Weight, checksum, sizes
 
 
 class Mailbox:
@@ -18,21 +17,21 @@ class Mailbox:
 
     def __init__(self, link: Link, rank: int, device: torch.device) -> None:
         self._link, self._device, self._store = link, device, open_store(link.store, link.size)
-        self._sizes = [[math.prod(shape) for _, shape in bucket] for bucket in link.buckets]
-        size, dtype = sum(map(sum, self._sizes)), DTYPES[link.dtype]
+        lengths = [sum(sizes(bucket)) for bucket in link.buckets]
+        size, dtype = sum(lengths), DTYPES[link.dtype]
         if rank == 0:  # unlike a file in /dev/shm, it has no quota and ends with its processes
             descriptor = os.memfd_create("pepo-weights")
             weakref.finalize(self, os.close, descriptor)
             os.ftruncate(descriptor, size * dtype.itemsize)
             self._store.set("path", f"/proc/{os.getpid()}/fd/{descriptor}")
         memory = torch.from_file(self._store.get("path").decode(), shared=True, size=size, dtype=dtype)
-        self._flats = list(memory.split([sum(sizes) for sizes in self._sizes]))
+        self._flats = list(memory.split(lengths))
         self._syncs = 0
         self._sums: list[Tensor] = []
 
     def send(self, buckets: Iterable[Sequence[Tensor]], *, keep: bool = False) -> list[Tensor]:
-        for tensors, flat, sizes in zip(buckets, self._flats, self._sizes, strict=True):
-            for tensor, piece in zip(tensors, flat.split(sizes), strict=True):
+        for tensors, flat, bucket in zip(buckets, self._flats, self._link.buckets, strict=True):
+            for tensor, piece in zip(tensors, flat.split(sizes(bucket)), strict=True):
                 piece.copy_(tensor.flatten())
                 self._sums.append(checksum(tensor))
         self._syncs += 1
@@ -42,8 +41,8 @@ class Mailbox:
     def receive(self) -> Iterator[Weight]:
         self._syncs += 1
         self._store.wait([str(self._syncs)])
-        for bucket, flat, sizes in zip(self._link.buckets, self._flats, self._sizes, strict=True):
-            for (name, shape), piece in zip(bucket, flat.to(self._device).split(sizes), strict=True):
+        for bucket, flat in zip(self._link.buckets, self._flats, strict=True):
+            for (name, shape), piece in zip(bucket, flat.to(self._device).split(sizes(bucket)), strict=True):
                 self._sums.append(checksum(piece))
                 yield name, piece.view(shape)
 

@@ -32,6 +32,11 @@ def plan_buckets(shapes: Iterable[tuple[str, tuple[int, ...]]], dtype: str, limi
     return tuple(buckets)
 
 
+def sizes(bucket: Bucket) -> list[int]:
+    """Each tensor's number of elements."""
+    return [math.prod(shape) for _, shape in bucket]
+
+
 class LinkBroken(Exception):
     """A receiver is gone."""
 
@@ -80,7 +85,7 @@ class Channel:
             work.wait()
             if place + 1 < len(buckets):
                 arriving = self._expect(buckets[place + 1])
-            pieces = flat.to(self._device).split([math.prod(shape) for _, shape in bucket])
+            pieces = flat.to(self._device).split(sizes(bucket))
             for (name, shape), piece in zip(bucket, pieces, strict=True):
                 self._sums.append(checksum(piece))
                 yield name, piece.view(shape)
@@ -92,8 +97,7 @@ class Channel:
 
     def _expect(self, bucket: Bucket) -> tuple[Tensor, Any]:
         # Never a reused buffer: vLLM holds on to q and k until v arrives, which may be a bucket later.
-        size = sum(math.prod(shape) for _, shape in bucket)
-        flat = torch.empty(size, dtype=DTYPES[self._link.dtype], device=self._wire)
+        flat = torch.empty(sum(sizes(bucket)), dtype=DTYPES[self._link.dtype], device=self._wire)
         return flat, self._group.broadcast(flat, 0)
 
 

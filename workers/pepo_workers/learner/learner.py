@@ -1,6 +1,5 @@
 """One rank of the learner pool. All ranks run each method together, but `layout`, `connect` and `resend`."""
 
-import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -23,7 +22,7 @@ from pepo_workers.learner.weights import gather_buckets, weight_sources
 from pepo_workers.learner.zero import Zero, join_ranks
 from pepo_workers.mailbox import open_link
 from pepo_workers.specs import BUCKET_BYTES, Bucket, LearnerSpec, Link
-from pepo_workers.transfer import DTYPES, LinkBroken, Weight, plan_buckets
+from pepo_workers.transfer import DTYPES, LinkBroken, Weight, plan_buckets, sizes
 
 _SHARD_BYTES = 1 << 30
 
@@ -139,8 +138,7 @@ class Learner:
     def resend(self) -> list[int]:
         with suppress(LinkBroken):
             self._channel.send(
-                flat.split([math.prod(shape) for _, shape in bucket])
-                for flat, bucket in zip(self._sent, self._buckets, strict=True)
+                flat.split(sizes(bucket)) for flat, bucket in zip(self._sent, self._buckets, strict=True)
             )
             return self._channel.checksums()
         return []
