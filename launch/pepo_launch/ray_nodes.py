@@ -11,16 +11,14 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from pepo_launch.child import stop_requests
 from pepo_rl.errors import RunError
 from pepo_rl.runs.stop import signals_blocked
-from pepo_workers.cluster.environment import environment
-from pepo_workers.cluster.local_ray import OBJECT_STORE_BYTES, ray_environment
-from pepo_workers.cluster.ray_cluster import connected
+from pepo_workers.cluster.local_ray import OBJECT_STORE_BYTES, own_head, ray_environment
 from pepo_workers.cluster.reaper import reaped_scratch
 from pepo_workers.placement import count_cores
 
@@ -30,24 +28,9 @@ _JOIN_MINUTES = 10
 @contextmanager
 def ray_head(ip: str, nodes: int, to_others: BinaryIO) -> Iterator[str]:
     """Yields the cluster's address once every node has joined, with its token in the environment."""
-    with ExitStack() as stack:
-        scratch = stack.enter_context(reaped_scratch())
+    with reaped_scratch() as scratch:
         variables = _variables(scratch)
-        ray_home = {"HOME": variables.pop("HOME")}
-        stack.enter_context(environment(variables))
-        with environment(ray_home):
-            # Unlike `ray start --head`, this needs no fixed port and posts no report.
-            stack.enter_context(
-                connected(
-                    address="local",
-                    num_cpus=_cores(),
-                    object_store_memory=OBJECT_STORE_BYTES,
-                    include_dashboard=False,
-                    _node_ip_address=ip,
-                    _temp_dir=str(scratch),
-                )
-            )
-        with to_others:
+        with own_head(scratch, variables, num_cpus=_cores(), _node_ip_address=ip), to_others:
             yield _gather(nodes, to_others, variables["RAY_AUTH_TOKEN"])
 
 

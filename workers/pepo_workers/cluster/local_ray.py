@@ -3,9 +3,10 @@
 import secrets
 import site
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 from pepo_rl.config import Config
 from pepo_rl.redaction import redacted
@@ -37,24 +38,30 @@ def ray_environment(scratch: Path) -> dict[str, str]:
 
 
 @contextmanager
-def local_ray(config: Config, placement: Placement, models: int) -> Iterator[RayCluster]:
+def own_head(scratch: Path, variables: Mapping[str, str], **options: Any) -> Iterator[None]:
+    """Starts Ray under `ray_environment`'s variables. Unlike `ray start --head`, it posts no report."""
     with ExitStack() as stack:
-        scratch = stack.enter_context(reaped_scratch())
-        for_workers = worker_environment(placement.device, scratch)
-        variables = ray_environment(scratch)
-        ray_home = {"HOME": variables.pop("HOME")}
-        stack.enter_context(environment(variables))
+        stack.enter_context(environment({name: value for name, value in variables.items() if name != "HOME"}))
         redacted("")  # learns the token, which is gone from the environment when an error is printed
-        with environment(ray_home):
+        with environment({"HOME": variables["HOME"]}):  # only Ray's own processes get this one
             stack.enter_context(
                 connected(
                     address="local",
-                    num_cpus=0,  # Ray then keeps no idle workers
-                    num_gpus=count_gpus() if placement.device == "cuda" else 0,
                     object_store_memory=OBJECT_STORE_BYTES,
                     include_dashboard=False,
                     _temp_dir=str(scratch),
+                    **options,
                 )
             )
-        cluster = RayCluster(config, placement, models, for_workers, lambda: str(scratch / uuid.uuid4().hex))
-        yield stack.enter_context(closing(cluster))
+        yield
+
+
+@contextmanager
+def local_ray(config: Config, placement: Placement, models: int) -> Iterator[RayCluster]:
+    gpus = count_gpus() if placement.device == "cuda" else 0
+    # With no CPUs, Ray keeps no idle workers.
+    with reaped_scratch() as scratch, own_head(scratch, ray_environment(scratch), num_cpus=0, num_gpus=gpus):
+        variables = worker_environment(placement.device, scratch)
+        cluster = RayCluster(config, placement, models, variables, lambda: str(scratch / uuid.uuid4().hex))
+        with closing(cluster):
+            yield cluster
