@@ -7,10 +7,10 @@ from typing import Any
 
 from benchmarks import work
 from pepo_launch.compose import load_config
+from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.records import Request
 from pepo_rl.step.sampler import training_sampling
 from pepo_workers.inputs import load_inputs, settle
-from pepo_workers.transfer import DTYPES
 
 
 def engine_costs(data: str) -> dict[str, Any]:

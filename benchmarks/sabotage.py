@@ -89,11 +89,11 @@ class Saboteur:
 
 def main(plan: str, *words: str) -> int:
     from pepo_launch.cli import main as pepo
-    from pepo_launch.compose import given
-    from pepo_rl.runs.checkpoints import Checkpointer
+    from pepo_launch.words import given
+    from pepo_rl.runs.checkpointer import Checkpointer
     from pepo_rl.step.sampler import Sampler
     from pepo_workers.cluster.learner_pool import LearnerPool
-    from pepo_workers.cluster.sync import WeightSync
+    from pepo_workers.cluster.weight_sync import WeightSync
 
     saboteur = Saboteur(Path(plan), Path(given(words)["run.dir"], "logs"))
     groups, arrivals = Sampler.groups, Sampler._arrivals

@@ -10,9 +10,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks import work
-from pepo_workers.mailbox import open_link
-from pepo_workers.specs import BUCKET_BYTES, Link
-from pepo_workers.transfer import checksum, plan_buckets
+from pepo_workers.specs import Link
+from pepo_workers.sync.buckets import BUCKET_BYTES, plan_buckets
+from pepo_workers.sync.channel import Channel, checksum
 
 
 def sync_parts(scratch: Path) -> dict[str, float]:
@@ -26,7 +26,7 @@ def sync_parts(scratch: Path) -> dict[str, float]:
     def transfer_seconds(backend: str) -> float:
         link = Link(str(scratch / backend), 2, backend, "fp32", buckets)
         with ThreadPoolExecutor(2) as threads:
-            sender, receiver = threads.map(lambda rank: open_link(link, rank, torch.device("cpu")), (0, 1))
+            sender, receiver = threads.map(lambda rank: Channel(link, rank, torch.device("cpu")), (0, 1))
 
             def transfer() -> None:
                 received = threads.submit(lambda: sum(1 for _ in receiver.receive()))

@@ -4,7 +4,7 @@ from pepo_rl.config import Config
 from pepo_rl.errors import Stopped
 from pepo_rl.evaluation.evaluator import Evaluator
 from pepo_rl.protocols import Pools
-from pepo_rl.runs.checkpoints import Checkpointer
+from pepo_rl.runs.checkpointer import Checkpointer
 from pepo_rl.runs.clock import Clock
 from pepo_rl.runs.recorder import Recorder
 from pepo_rl.runs.stop import Stop

@@ -92,8 +92,10 @@ class ModelFiles:
 
     def describe(self, folder: Path, dtype: str) -> None:
         """Writes all of a model's folder but its weights, which are in `dtype`: bf16 or fp32."""
+        from pepo_rl.model.dtypes import DTYPES  # loads torch
+
         config = copy.deepcopy(self.config)
-        config.dtype = {"bf16": "bfloat16", "fp32": "float32"}[dtype]
+        config.dtype = DTYPES[dtype]
         config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
         if (defaults := self.folder / "generation_config.json").is_file():

@@ -3,7 +3,10 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
+
+from pepo_rl.config import Config
 
 _NEUTRAL_GROUPS = ("checkpoint", "cluster", "eval", "log")
 _NEUTRAL_KEYS = frozenset(
@@ -30,6 +33,12 @@ def decisive(settings: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in flatten(settings).items()
         if key not in _NEUTRAL_KEYS and key.partition(".")[0] not in _NEUTRAL_GROUPS
     }
+
+
+def chosen(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The decisive settings that are not the schema's default. A key that a later release adds is not one."""
+    defaults = flatten(asdict(Config()))
+    return {key: value for key, value in decisive(settings).items() if (key, value) not in defaults.items()}
 
 
 def digest(value: Any) -> str:

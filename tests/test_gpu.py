@@ -15,7 +15,7 @@ from pepo_rl.records import Request, Sampling
 from pepo_workers.cluster.learner_pool import LearnerPool
 from pepo_workers.cluster.workers import results
 from pepo_workers.specs import EngineSpec, LearnerSpec, Link
-from pepo_workers.transfer import Channel, checksum, verify
+from pepo_workers.sync.channel import Channel, checksum, verify
 from tests.devices import DEVICE, GPUS, needs_gpus
 from tests.jobs import started
 from tests.processes import ProcessWorker, visible_gpus

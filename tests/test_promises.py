@@ -10,7 +10,8 @@ import pytest
 
 import pepo_rl
 from pepo_launch.cli import COMMANDS, main
-from pepo_launch.compose import GROUPS, KEYS, options
+from pepo_launch.config_files import GROUPS, options
+from pepo_launch.words import KEYS
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.rollouts import SCHEMA, read_rollouts
 from tests.reference import assert_matches_plain_torch, load, saved_tensors

@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from pepo_workers.cluster.local_ray import ray_environment
+from pepo_workers.cluster.ray_session import ray_environment
 from tests.jobs import on_cpus_or, started
 from tests.reference import Replay, assert_matches_plain_torch, sampling_error, saved_rows
 

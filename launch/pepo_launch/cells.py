@@ -4,14 +4,14 @@ import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override
 
-from pepo_launch.compose import CONFIGS, GROUPS, given, is_hydras, normalise, options
+from pepo_launch.config_files import GROUPS, option_text, options
+from pepo_launch.words import given, is_hydras, normalise
 from pepo_rl.errors import UserError
 from pepo_rl.settings_diff import decisive, digest
 
@@ -85,7 +85,7 @@ def _label(text: str) -> str:
 def _shipped(name: str) -> list[str]:
     if name not in options("sweep"):
         raise UserError(f"there is no sweep {name!r}; choose from {', '.join(options('sweep'))}")
-    text = (resources.files(CONFIGS) / "sweep" / f"{name}.yaml").read_text(encoding="utf-8")
+    text = option_text("sweep", name)
     return [f"{key}={value}" for key, value in yaml.load(text, yaml.BaseLoader).items()]
 
 

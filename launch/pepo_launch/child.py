@@ -8,23 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from pepo_rl.runs.stop import SIGNALS
-
 # Without -P, a user's random.py in the working folder would shadow the standard library's.
 _TRAIN = (sys.executable, "-P", "-m", "pepo_launch", "train")
 _PR_SET_PDEATHSIG = 1
-
-
-@contextmanager
-def stop_requests() -> Iterator[list[int]]:
-    """Lists each SIGTERM, SIGUSR1 and SIGUSR2 as it arrives, in place of dying of it."""
-    received: list[int] = []
-    before = {number: signal.signal(number, lambda number, _: received.append(number)) for number in SIGNALS}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 @contextmanager

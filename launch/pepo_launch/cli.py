@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from collections.abc import Callable
 
 from pepo_rl.errors import RunError, Stopped, UserError
 from pepo_rl.redaction import redacted
@@ -31,10 +32,19 @@ def main(argv: list[str] | None = None) -> int:
         print("\n".join(f"  {name:8}{meaning}" for name, meaning in COMMANDS.items()))
         print("\n`pepo train --help` lists every key, and `pepo train --help WORD` those that match.")
         return 0
+    return exit_status(lambda: _run(argv[0], argv[1:]))
+
+
+def _run(command: str, words: list[str]) -> int:
+    if command not in COMMANDS:
+        raise UserError(f"there is no command {command!r}; the commands are {', '.join(COMMANDS)}")
+    return importlib.import_module(f"pepo_launch.commands.{command}").main(words)
+
+
+def exit_status(program: Callable[[], int]) -> int:
+    """Runs it, and turns each ending that is no fault of the code into one message."""
     try:
-        if argv[0] not in COMMANDS:
-            raise UserError(f"there is no command {argv[0]!r}; the commands are {', '.join(COMMANDS)}")
-        return importlib.import_module(f"pepo_launch.commands.{argv[0]}").main(argv[1:])
+        return program()
     except (UserError, RunError) as error:
         print(f"pepo: {printable(redacted(str(error)))}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1

@@ -7,17 +7,15 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass
-from importlib import resources
 from itertools import pairwise
 from typing import Any
 
 import yaml
 
+from pepo_launch.config_files import option_text, options
 from pepo_rl.config import Config
 from pepo_rl.errors import UserError
 from pepo_rl.settings_diff import flatten
-
-_CONFIGS = resources.files("pepo_launch.configs")
 
 
 @dataclass(frozen=True)
@@ -35,8 +33,8 @@ class Key:
 
 
 def all_keys() -> list[Key]:
-    recipe = yaml.safe_load((_CONFIGS / "recipe" / "quickstart.yaml").read_text(encoding="utf-8"))
-    sweep = Key("sweep", "NAME", "With -m: a named set of runs.", options=_options("sweep"))
+    recipe = yaml.safe_load(option_text("recipe", "quickstart"))
+    sweep = Key("sweep", "NAME", "With -m: a named set of runs.", options=_meanings("sweep"))
     return [sweep, *_keys(Config(), "", flatten(recipe))]
 
 
@@ -73,19 +71,15 @@ def _keys(settings: Any, prefix: str, recipe: Mapping[str, Any]) -> Iterator[Key
             yield from _keys(value, f"{name}.", recipe)
         else:
             changed = _typed(recipe[name]) if recipe.get(name, value) != value else None
-            options = _options(name) if name in ("recipe", "method") else {}
-            yield Key(name, _typed(value), meanings[last], changed, options)
+            choices = _meanings(name) if name in ("recipe", "method") else {}
+            yield Key(name, _typed(value), meanings[last], changed, choices)
 
 
 def _typed(value: Any) -> str:
     return value if value and isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
-def _options(group: str) -> dict[str, str]:
+def _meanings(group: str) -> dict[str, str]:
     """An option's meaning is its file's first comment, after Hydra's own."""
-    meanings = {}
-    for file in (_CONFIGS / group).iterdir():
-        if file.name.endswith(".yaml"):
-            comments = re.findall(r"^# (?!@)(.*)", file.read_text(encoding="utf-8"), re.MULTILINE)
-            meanings[file.name.removesuffix(".yaml")] = comments[0] if comments else ""
-    return dict(sorted(meanings.items()))
+    comments = {name: re.findall(r"(?m)^# (?!@)(.*)", option_text(group, name)) for name in options(group)}
+    return {name: found[0] if found else "" for name, found in comments.items()}

@@ -15,10 +15,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from pepo_launch.child import stop_requests
 from pepo_rl.errors import RunError
-from pepo_rl.runs.stop import signals_blocked
-from pepo_workers.cluster.local_ray import OBJECT_STORE_BYTES, own_head, ray_environment
+from pepo_rl.runs.stop import signals_blocked, stop_requests
+from pepo_workers.cluster.ray_session import OBJECT_STORE_BYTES, own_head, ray_environment
 from pepo_workers.cluster.reaper import reaped_scratch
 from pepo_workers.placement import count_cores
 
@@ -30,7 +29,7 @@ def ray_head(ip: str, nodes: int, to_others: BinaryIO) -> Iterator[str]:
     """Yields the cluster's address once every node has joined, with its token in the environment."""
     with reaped_scratch() as scratch:
         variables = _variables(scratch)
-        with own_head(scratch, variables, num_cpus=_cores(), _node_ip_address=ip), to_others:
+        with own_head(scratch, variables, cpus=_cores(), ip=ip), to_others:
             yield _gather(nodes, to_others, variables["RAY_AUTH_TOKEN"])
 
 

@@ -100,9 +100,8 @@ def _wait(jobs: set[str]) -> None:
 
 def _queued() -> set[str]:
     command = ["squeue", "--me", "--all", "--array", "--noheader", "--format=%i"]
-    variables = {
-        name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")
-    }  # filters
+    # Those would filter the answer.
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     reply = subprocess.run(command, capture_output=True, text=True, env=variables)
     if reply.returncode:
         raise RunError(f"squeue failed: {reply.stderr.strip()}")

@@ -8,21 +8,21 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from pepo_launch.cells import MULTIRUN, expand
-from pepo_launch.child import ends_within, pass_on, stop_requests, training
-from pepo_launch.cli import UNFINISHED
-from pepo_launch.compose import load_config, run_dir
+from pepo_launch.child import ends_within, pass_on, training
+from pepo_launch.cli import UNFINISHED, exit_status
+from pepo_launch.compose import load_config
 from pepo_launch.ray_nodes import ray_head
 from pepo_rl.config import Config
 from pepo_rl.errors import RunError, UserError
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.terminal import printable
+from pepo_rl.runs.stop import stop_requests
 
 _LAST_SECONDS = 10  # of the 30 that Slurm usually leaves between SIGTERM and SIGKILL
 
 
 def run_job(words: Sequence[str], nodes: int) -> int:
     configs = _configs(words)
-    folders = [RunFolder(Path(run_dir(config)).expanduser()) for config in configs]
+    folders = [RunFolder.of(config) for config in configs]
     saved_before = _saved(folders)
     with ExitStack() as stack:
         requests = stack.enter_context(stop_requests())
@@ -73,8 +73,4 @@ def _saved(folders: Sequence[RunFolder]) -> set[Path]:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(run_job(sys.argv[1:], int(os.environ["SLURM_JOB_NUM_NODES"])))
-    except (UserError, RunError) as error:
-        print(f"pepo: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UserError) else 1)
+    sys.exit(exit_status(lambda: run_job(sys.argv[1:], int(os.environ["SLURM_JOB_NUM_NODES"]))))

@@ -5,19 +5,19 @@ import shlex
 import signal
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from pepo_launch.cells import Cell, expand
-from pepo_launch.child import pass_on, stop_requests, training
+from pepo_launch.child import pass_on, training
 from pepo_launch.cli import UNFINISHED
-from pepo_launch.compose import launcher_settings, load_config, run_dir
+from pepo_launch.compose import load_config
+from pepo_launch.launcher import launcher_settings
 from pepo_rl.config import Config
 from pepo_rl.data.sources import check_sources
 from pepo_rl.errors import RunError, Stopped, UserError
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.runs.lifecycle import check_resumable, is_finished
 from pepo_rl.runs.loggers import check_loggers
-from pepo_rl.runs.stop import Stop
+from pepo_rl.runs.resume import check_resumable, is_finished
+from pepo_rl.runs.stop import Stop, stop_requests
 from pepo_rl.terminal import printable
 from pepo_rl.user_code import source_digest
 
@@ -55,7 +55,7 @@ def _check(cell: Cell, *, runs_here: bool) -> bool:
         check_sources(config.data)
         check_loggers(config)
         _check_resumable(config, runs_here=runs_here and not config.cluster.address)
-        return is_finished(_folder(config), config.run.steps)
+        return is_finished(RunFolder.of(config), config.run.steps)
     except UserError as error:
         raise UserError(f"no cell was started, because of {cell.name}: {error}") from error
 
@@ -65,7 +65,7 @@ def _check_resumable(config: Config, *, runs_here: bool) -> None:
     from pepo_rl.algorithm.rules import CreditRule
     from pepo_workers.inputs import settle
 
-    folder = _folder(config)
+    folder = RunFolder.of(config)
     if runs_here:
         config, _ = settle(config, trains=True)
     elif config.model.dtype == "auto" and folder.metrics():  # this machine's devices say nothing of the job's
@@ -74,13 +74,9 @@ def _check_resumable(config: Config, *, runs_here: bool) -> None:
     check_resumable(folder, config, {"credit": source_digest(config.credit.function or config.credit.name)})
 
 
-def _folder(config: Config) -> RunFolder:
-    return RunFolder(Path(run_dir(config)).expanduser())
-
-
 def _is_finished(cell: Cell) -> bool:
     config = load_config(cell.words)
-    return is_finished(_folder(config), config.run.steps)
+    return is_finished(RunFolder.of(config), config.run.steps)
 
 
 def _run_in_turn(cells: Sequence[Cell]) -> list[str]:

@@ -13,6 +13,7 @@ from pepo_rl.errors import UserError
 from pepo_rl.model.architecture import check_architecture, head_size
 from pepo_rl.model.decoder import Decoder, indices
 from pepo_rl.model.head import Head
+from pepo_rl.model.lora import add_adapters
 from pepo_rl.model.norm import replace_norms
 from pepo_rl.model.packing import Family, PackedRow, filler_row, pack
 
@@ -72,14 +73,7 @@ def load_policy(
     if missing := sorted(report["missing_keys"]):  # transformers fills them at random, and only warns
         raise UserError(f"model.path lacks {len(missing)} of the model's weights, such as {missing[0]}")
     if lora_rank:
-        from peft import LoraConfig, inject_adapter_in_model
-
-        alpha = lora_rank if lora_alpha is None else lora_alpha
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            inject_adapter_in_model(
-                LoraConfig(r=lora_rank, lora_alpha=alpha, target_modules="all-linear"), model
-            )
+        add_adapters(model, lora_rank, lora_alpha, seed)
     return Policy(model, activation_checkpointing)
 
 

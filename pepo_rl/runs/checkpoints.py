@@ -1,30 +1,19 @@
 """Checkpoints that are complete or absent, checksummed, and free of pickles and of any worker layout."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import logging
 import re
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from safetensors.numpy import save_file
-
-from pepo_rl.config import Config
 from pepo_rl.errors import UserError
-from pepo_rl.runs.files import discard, replacing, write_json
+from pepo_rl.runs.files import write_json
 from pepo_rl.runs.folder import FORMAT, RunFolder, step_name
-from pepo_rl.runs.writer import Writer
-
-if TYPE_CHECKING:  # they load torch, which commands that only look at a run should not wait for
-    from pepo_rl.protocols import Pools
-    from pepo_rl.step.single_stream import SingleStream
 
 log = logging.getLogger(__name__)
 
@@ -119,53 +108,10 @@ def drop_optimizer_state(folder: RunFolder) -> None:
             path.unlink()
 
 
-class Checkpointer:
-    def __init__(
-        self,
-        config: Config,
-        folder: RunFolder,
-        pools: Pools,
-        single_stream: SingleStream | None,
-        writer: Writer,
-    ) -> None:
-        self._config, self._folder, self._pools = config, folder, pools
-        self._single_stream, self._writer = single_stream, writer
-        self._saved_at = time.monotonic()
-        self._prune()  # a kill can fall between a save and its pruning
-
-    def if_due(self, step: int) -> None:
-        settings = self._config.checkpoint
-        by_steps = settings.every and step % settings.every == 0
-        by_time = settings.minutes and time.monotonic() - self._saved_at >= 60 * settings.minutes
-        if by_steps or by_time or (settings.final and step == self._config.run.steps):
-            self.save(step)
-
-    def save(self, step: int) -> None:
-        """Unless that step is saved already, or is step 0."""
-        self._writer.flush()
-        if not step or (self._folder.checkpoints / step_name(step)).exists():
-            return
-        with ExitStack() as stack:
-            draft = stack.enter_context(replacing(self._folder.checkpoints / step_name(step)))
-            draft.mkdir()
-            self._pools.learners_turn()
-            self._pools.learners.save(draft)
-            self._pools.engines_turn()
-            if self._single_stream:
-                save_file(self._single_stream.state(), draft / TRACKER_FILE)
-            # The writer seals it after the step's metrics, so no checkpoint is ever ahead of them.
-            self._writer.submit(self._seal, step, draft, stack.pop_all())
-        self._saved_at = time.monotonic()
-
-    def _seal(self, step: int, draft: Path, commit: ExitStack) -> None:
-        with commit:
-            checksums = {path.name: _checksum(path) for path in sorted(draft.iterdir())}
-            write_json(draft / _MANIFEST, {"format": FORMAT, "step": step, "sha256": checksums})
-        self._prune()
-
-    def _prune(self) -> None:
-        for old in saved_checkpoints(self._folder)[: -self._config.checkpoint.keep]:
-            discard(old.path)
+def seal(draft: Path, step: int) -> None:
+    """Writes the manifest of a checkpoint whose other files are complete."""
+    checksums = {path.name: _checksum(path) for path in sorted(draft.iterdir())}
+    write_json(draft / _MANIFEST, {"format": FORMAT, "step": step, "sha256": checksums})
 
 
 def _checksum(path: Path) -> str:

@@ -2,13 +2,15 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import yaml
 
+from pepo_rl.config import Config
 from pepo_rl.errors import UserError
+from pepo_rl.settings_diff import chosen, digest
 
 FORMAT = 1
 
@@ -20,6 +22,12 @@ def step_name(step: int) -> str:
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        """With no run.dir it is named after the settings, so that the same command finds it again."""
+        name = f"{config.recipe}-{config.method}-{digest(chosen(asdict(config)))}"
+        return cls(Path(config.run.dir or f"runs/{name}").expanduser())
 
     @property
     def run_file(self) -> Path:

@@ -8,8 +8,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from pepo_rl.config import Config
 from pepo_rl.evaluation.evaluator import Evaluation, write_samples
 from pepo_rl.records import Group
@@ -18,6 +16,7 @@ from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.lock import check_lease
 from pepo_rl.runs.loggers import Loggers
 from pepo_rl.runs.metrics import step_metrics
+from pepo_rl.runs.progress import Progress
 from pepo_rl.runs.rollouts import write_rollouts
 from pepo_rl.runs.writer import Writer
 from pepo_rl.step.updates import Updates
@@ -32,10 +31,7 @@ class Recorder:
         self._config, self._folder, self._writer, self._peak_flops = config, folder, writer, peak_flops
         self._watch = VerdictWatch(config.reward)
         self._loggers = Loggers(config, folder, done)
-        layout = "step {n}/{total} {bar} {remaining} left{postfix}"
-        self._bar = tqdm(
-            total=config.run.steps, initial=done, bar_format=layout, disable=None, dynamic_ncols=True
-        )
+        self._progress = Progress(config, done)
 
     def step(
         self,
@@ -52,7 +48,7 @@ class Recorder:
         if every and step % every == 0:
             self._writer.submit(write_rollouts, self._folder.rollouts_file(step), groups)
         self._writer.submit(self._write_metrics, metrics)
-        self._show(metrics)
+        self._progress.show(metrics)
 
     def scores(self, step: int, evaluations: Sequence[Evaluation]) -> None:
         if evaluations:
@@ -61,7 +57,7 @@ class Recorder:
             log.info("Step %d, %s", step, evaluation.score.describe())
 
     def close(self) -> None:
-        self._bar.close()
+        self._progress.close()
         try:
             self._writer.flush()
         finally:
@@ -76,17 +72,6 @@ class Recorder:
         scores = [evaluation.score for evaluation in evaluations]
         _append(self._folder.scores_file, [{"step": step} | asdict(score) for score in scores])
         self._loggers.log(step, {f"eval/{score.name}": score.accuracy for score in scores})
-
-    def _show(self, metrics: Mapping[str, Any]) -> None:
-        status = "reward {reward:.3f}, entropy {entropy:.3f}, {tokens_per_second:,.0f} tokens/s".format(
-            **metrics
-        )
-        self._bar.set_postfix_str(status, refresh=False)
-        self._bar.update()
-        if self._bar.disable:  # a log file gets a line per step
-            steps = self._config.run.steps
-            left = tqdm.format_interval((steps - metrics["step"]) * metrics["step_seconds"])
-            log.info("step %d/%d: %s, %s left", metrics["step"], steps, status, left)
 
 
 def _append(path: Path, records: Sequence[Mapping[str, Any]]) -> None:

@@ -2,8 +2,8 @@
 
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self, TypeVar
 
 from pepo_rl.errors import Stopped
@@ -19,16 +19,14 @@ class Stop:
     def __init__(self) -> None:
         self._name: str | None = None
         self._armed = False
-        self._handlers: dict[int, Any] = {}
+        self._handling = ExitStack()
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():  # no other thread is given signals
-            self._handlers = {number: signal.signal(number, self._receive) for number in SIGNALS}
+        self._handling.enter_context(_handled(SIGNALS, self._receive))
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+        self._handling.close()
 
     @contextmanager
     def at_once(self, allowed: bool = True) -> Iterator[None]:
@@ -57,6 +55,23 @@ class Stop:
         if self._armed and self._name:
             self._armed = False  # a second signal must not break off the clean-up
             raise Stopped(f"stopped by {self._name}; the run is unfinished, and the same command resumes it")
+
+
+@contextmanager
+def stop_requests() -> Iterator[list[int]]:
+    """Lists each SIGTERM, SIGUSR1 and SIGUSR2 as it arrives, in place of dying of it."""
+    received: list[int] = []
+    with _handled(SIGNALS, lambda number, _: received.append(number)):
+        yield received
+
+
+@contextmanager
+def _handled(numbers: Sequence[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # no other thread is given signals
+            for number in numbers:
+                stack.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
+        yield
 
 
 @contextmanager

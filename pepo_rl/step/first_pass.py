@@ -17,6 +17,7 @@ from pepo_rl.data.corpus import Corpus
 from pepo_rl.records import Floats
 from pepo_rl.rewards.health import VerdictWatch
 from pepo_rl.runs.files import replacing
+from pepo_rl.runs.folder import RunFolder
 from pepo_rl.seeds import derive_seed
 from pepo_rl.step.generation import Generator, Order
 from pepo_rl.step.sampler import training_sampling
@@ -40,7 +41,7 @@ def first_pass(config: Config, corpus: Corpus, generator: Generator, model_finge
         log.warning(
             "%s is read-only, so no other run can share this first pass (advantage.cache_dir)", path.parent
         )
-        path = Path(config.run.dir or ".").expanduser() / path.name
+        path = RunFolder.of(config).path / path.name
     log.info("Tracker: the first pass is kept in %s", path)
     watch = VerdictWatch(config.reward)
     with FileLock(path.with_suffix(".lock")):  # a run that needs the same pass waits, and then reads it

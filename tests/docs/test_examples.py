@@ -25,7 +25,9 @@ from pepo_launch import sweep
 from pepo_launch.cells import MULTIRUN, expand
 from pepo_launch.cli import COMMANDS, main
 from pepo_launch.commands import analyze
-from pepo_launch.compose import given, launcher_settings, load_config
+from pepo_launch.compose import load_config
+from pepo_launch.launcher import launcher_settings
+from pepo_launch.words import given
 from tests.docs.manual import command_lines, pepo_words, python_examples
 from tests.workshop import tiny_words
 

@@ -10,7 +10,8 @@ import pytest
 import yaml
 
 from pepo_launch.cli import COMMANDS, main
-from pepo_launch.compose import GROUPS, KEYS, options
+from pepo_launch.config_files import GROUPS, options
+from pepo_launch.words import KEYS
 from tests.docs.manual import PAGES, ROOT, shell_lines, spans, tokens
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -4,7 +4,7 @@ import pytest
 
 from pepo_launch.cli import main
 from pepo_rl.step.generation import Generator
-from pepo_workers import doctor
+from pepo_workers.doctor import examination
 from pepo_workers.learner.zero import Zero
 
 INLINE = [
@@ -37,7 +37,7 @@ def examine(tmp_path, capsys, monkeypatch):
 
 @pytest.fixture
 def quick(monkeypatch):
-    monkeypatch.setattr(doctor, "_math_verifier", str)  # seconds of imports
+    monkeypatch.setattr(examination, "_math_verifier", str)  # seconds of imports
 
 
 def test_a_sound_install_passes_and_nothing_is_left(examine, tmp_path):

@@ -84,7 +84,7 @@ def test_a_sweeps_disk_is_the_sum_of_its_cells(tmp_path, capsys):
 def test_the_parameter_count_is_the_real_models(name, tied):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(model_config(name, tied))
-    assert Footprint(load_config([]), model.config).parameters == pytest.approx(
+    assert Footprint(load_config(["model.dtype=fp32"]), model.config).parameters == pytest.approx(
         model.num_parameters(), rel=1e-5
     )
 

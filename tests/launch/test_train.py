@@ -5,7 +5,9 @@ import sys
 import pytest
 
 from pepo_launch.cli import main
-from pepo_launch.compose import GROUPS, KEYS, load_config, options
+from pepo_launch.compose import load_config
+from pepo_launch.config_files import GROUPS, options
+from pepo_launch.words import KEYS
 from tests.tiny import save_tiny
 
 

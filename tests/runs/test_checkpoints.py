@@ -14,9 +14,11 @@ import pytest
 from pepo_launch.cli import main
 from pepo_rl.config import CheckpointConfig, Config
 from pepo_rl.runs import files
-from pepo_rl.runs.checkpoints import Checkpointer, checkpoint_to_read, drop_optimizer_state, newest_checkpoint
+from pepo_rl.runs.checkpointer import Checkpointer
+from pepo_rl.runs.checkpoints import checkpoint_to_read, drop_optimizer_state, newest_checkpoint
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.runs.lifecycle import claimed, rewind
+from pepo_rl.runs.lifecycle import claimed
+from pepo_rl.runs.resume import rewind
 from pepo_rl.runs.writer import Writer
 from tests.reference import assert_matches_plain_torch
 from tests.tiny import save_tiny

@@ -16,9 +16,9 @@ from numpy.testing import assert_allclose
 from pepo_rl.errors import RunError
 from pepo_rl.model_files import ModelFiles
 from pepo_rl.records import Request, Sampling
-from pepo_workers.mailbox import open_link
 from pepo_workers.specs import EngineSpec, Link
-from pepo_workers.transfer import plan_buckets
+from pepo_workers.sync.buckets import plan_buckets
+from pepo_workers.sync.channel import Channel
 from tests.devices import ALSO_ON_A_GPU, DEVICE
 from tests.processes import ProcessWorker
 from tests.reference import load, sampling_error
@@ -53,7 +53,7 @@ class Bench:
         buckets = plan_buckets(((n, tuple(p.shape)) for n, p in self.model.named_parameters()), "fp32", 1)
         link = Link(str(folder / "link"), 2, "gloo" if tied else "memory", "fp32", buckets)
         joined = worker.call(_do, "connect", link, 1)
-        self.channel = open_link(link, 0, torch.device("cpu"))
+        self.channel = Channel(link, 0, torch.device("cpu"))
         joined.result()
 
     def do(self, method, *args):
@@ -274,7 +274,7 @@ def _connect_under_batch_invariance(_):
     with (
         patch.dict(os.environ),
         patch.multiple(nccl, _unpinned_env=None, _nccl_has_no_cache=lambda: True),
-        patch.object(vllm_worker, "open_link", settings),
+        patch.object(vllm_worker, "Channel", settings),
     ):
         learners = settings()
         override_envs_for_invariance()

@@ -7,21 +7,20 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from pepo_rl.errors import UserError
+from pepo_rl.model import lora
+from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.model_files import ModelFiles, locate_model
 from pepo_rl.runs.checkpoints import WEIGHT_FILES, Checkpoint, checkpoint_to_read
 from pepo_rl.runs.files import replacing
 from pepo_rl.runs.folder import RunFolder
-from pepo_workers.transfer import DTYPES, plan_buckets
+from pepo_workers.sync.buckets import SHARD_BYTES, plan_buckets
 
-_SHARD_BYTES = 1 << 30
 _INDEX = "model.safetensors.index.json"
-_LORA_A, _LORA_B = ".lora_A.default.weight", ".lora_B.default.weight"
 
 
 @contextmanager
@@ -87,19 +86,15 @@ def _convert(checkpoint: Checkpoint, out: Path) -> None:
 
     trained = _homes(sorted(checkpoint.path.glob(WEIGHT_FILES)))
     whole = _homes(_weight_files(model.folder)) if rank else trained
-    shards = plan_buckets(((name, _shape(whole, name)) for name in whole), dtype, _SHARD_BYTES)
-    unmerged = {name.removesuffix(_LORA_A) for name in trained if name.endswith(_LORA_A)}
+    shards = plan_buckets(((name, _shape(whole, name)) for name in whole), dtype, SHARD_BYTES)
+    unmerged = lora.adapters(trained)
     homes: dict[str, str] = {}
     size = 0
     for number, shard in enumerate(shards, 1):
         tensors = {name: _read(whole, name, dtype) for name, _ in shard}
-        for layer in [layer for layer in unmerged if f"{layer}.weight" in tensors]:
-            # The learner's own arithmetic: the factors in the working dtype, and their product in fp32.
-            factors = (_read(trained, layer + part, dtype).float() for part in (_LORA_B, _LORA_A))
-            scale = 1.0 if alpha is None else alpha / rank
-            merged = torch.addmm(tensors[f"{layer}.weight"].float(), *factors, alpha=scale)
-            tensors[f"{layer}.weight"] = merged.to(DTYPES[dtype])
-            unmerged.remove(layer)
+        for name in unmerged.keys() & tensors.keys():
+            b, a = (_read(trained, factor, dtype) for factor in unmerged.pop(name))
+            tensors[name] = lora.merged(tensors[name], b, a, alpha)
         file = (
             f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
         )
@@ -108,9 +103,7 @@ def _convert(checkpoint: Checkpoint, out: Path) -> None:
         size += sum(tensor.nbytes for tensor in tensors.values())
         tensors.clear()
     if unmerged:
-        raise UserError(
-            f"{model.folder} has no {min(unmerged)}.weight to merge the checkpoint's adapter into"
-        )
+        raise UserError(f"{model.folder} has no {min(unmerged)} to merge the checkpoint's adapter into")
     if len(shards) > 1:
         (out / _INDEX).write_text(
             json.dumps({"metadata": {"total_size": size}, "weight_map": homes}, indent=2)

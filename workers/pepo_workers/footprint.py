@@ -8,11 +8,12 @@ from typing import Any
 
 from pepo_rl.config import Config
 from pepo_rl.model.architecture import head_size
+from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.model.head import BUDGET_BYTES
+from pepo_workers.specs import REDUCE_BUCKET, SLOT_CACHE_SHARE, state_leaves_device
 
 GIB = 2**30
 PROCESS_OVERHEAD = GIB  # an allowance: on a GPU the CUDA context and workspaces, on a CPU the libraries
-_REDUCE_BUCKET = 50_000_000  # elements, as in learner/zero.py
 _SAVED_PER_TOKEN = 16  # an id, three floats and some text, compressed
 
 
@@ -62,14 +63,13 @@ class Footprint:
     def __init__(self, config: Config, model: Any) -> None:
         """`config` has every `auto` decided, and `model` is a transformers config."""
         self._config, self._model = config, model
-        self._width = 2 if config.model.dtype == "bf16" else 4
+        self._width = DTYPES[config.model.dtype].itemsize
         hidden, inner, layers = model.hidden_size, model.intermediate_size, model.num_hidden_layers
         self._query, self._key = (
             n * head_size(model) for n in (model.num_attention_heads, model.num_key_value_heads)
         )
-        sides = (
-            2 * [self._query] + 2 * [self._key] + 3 * [inner]
-        )  # of a layer's matrices; the other is `hidden`
+        # One side of each of a layer's matrices. The other is `hidden`.
+        sides = 2 * [self._query] + 2 * [self._key] + 3 * [inner]
         self._embedding = model.vocab_size * hidden
         embeddings = self._embedding * (1 if model.tie_word_embeddings else 2)
         self.parameters: int = embeddings + layers * hidden * (sum(sides) + 2) + hidden
@@ -97,8 +97,9 @@ class Footprint:
         if settings.offload_optimizer:
             optimizer, update, offloaded = 0, 0, 4 * share
             gradients = gradients if stage == 1 else 0
-        moves_state = stage == 2 and not settings.lora_rank
-        asleep = weights + (0 if moves_state else optimizer) + (0 if stage == 2 else gradients)
+        asleep = (
+            weights + (0 if state_leaves_device(settings) else optimizer) + (0 if stage == 2 else gradients)
+        )
         return LearnerMemory(weights, optimizer, gradients, self._activations(), update, offloaded, asleep)
 
     def _activations(self) -> int:
@@ -118,7 +119,7 @@ class Footprint:
         logits = min(BUDGET_BYTES, width * tokens * model.vocab_size)
         head_gradient = 0 if self._adapters else width * self._embedding
         layer_gradient = width * tokens * 2 * model.intermediate_size
-        bucket = 4 * min(_REDUCE_BUCKET, self.trainable)
+        bucket = 4 * min(REDUCE_BUCKET, self.trainable)
         return width * tokens * kept + max(logits + head_gradient, layer_gradient) + bucket
 
     def engine(self, gpu: int | None) -> EngineMemory:
@@ -130,19 +131,16 @@ class Footprint:
             width * self._config.data.max_prompt_tokens * 4 * (model.hidden_size + model.intermediate_size)
         )
         per_row = 3 * 4 * model.vocab_size  # the logits, and the sampler's copies
+        busiest = prompt + per_row * rollout.max_sequences
         if gpu is None:
             room = rollout.cpu_cache_gib * GIB
         else:
             assert rollout.gpu_memory is not None
             free = rollout.gpu_memory * gpu - weights
-            room = free - prompt - per_row * rollout.max_sequences if rollout.engine == "vllm" else 0.8 * free
+            room = free - busiest if rollout.engine == "vllm" else SLOT_CACHE_SHARE * free
         sequences = max(0, int(room // sequence))
-        if (
-            rollout.engine == "vllm"
-        ):  # it takes all of its share, and shorter responses fit in greater numbers
-            return EngineMemory(
-                weights, max(int(room), sequence), prompt + per_row * rollout.max_sequences, sequences
-            )
+        if rollout.engine == "vllm":  # it takes all of its share, where more short responses fit
+            return EngineMemory(weights, max(int(room), sequence), busiest, sequences)
         slots = max(1, min(rollout.max_sequences, sequences))
         return EngineMemory(weights, slots * sequence, prompt + per_row * slots, sequences)
 

@@ -4,9 +4,8 @@ import itertools
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 
 import torch
 from safetensors.numpy import load_file
@@ -20,14 +19,9 @@ from pepo_rl.loop import train
 from pepo_rl.model.flops import training_flops
 from pepo_rl.protocols import Pools
 from pepo_rl.rewards.pool import RewardPool
-from pepo_rl.runs import lifecycle
-from pepo_rl.runs.checkpoints import (
-    TRACKER_FILE,
-    Checkpoint,
-    Checkpointer,
-    drop_optimizer_state,
-    newest_checkpoint,
-)
+from pepo_rl.runs import lifecycle, resume
+from pepo_rl.runs.checkpointer import Checkpointer
+from pepo_rl.runs.checkpoints import TRACKER_FILE, Checkpoint, drop_optimizer_state, newest_checkpoint
 from pepo_rl.runs.clock import Clock
 from pepo_rl.runs.files import replacing
 from pepo_rl.runs.folder import RunFolder
@@ -50,20 +44,20 @@ log = logging.getLogger(__name__)
 
 def run_job(config: Config) -> RunFolder:
     """Starts the run in `run.dir`, or resumes it. A finished one is left as it is."""
-    assert config.run.dir is not None
-    folder = RunFolder(Path(config.run.dir).expanduser())
+    folder = RunFolder.of(config)
+    config = replace(config, run=replace(config.run, dir=config.run.dir or str(folder.path)))
     with Stop() as stop, ExitStack() as stack:
         with stop.at_once():
             config, placement = settle(config, trains=True)
             rule = CreditRule(config.credit)
             check_loggers(config)
-            lifecycle.check_resumable(folder, config)
+            resume.check_resumable(folder, config)
             inputs = load_inputs(config, placement)
             rewards = stack.enter_context(RewardPool(config.reward, inputs.corpus.rewards))
             stack.enter_context(lifecycle.claimed(folder))
             fingerprints = _fingerprints(inputs)
-        lifecycle.check_resumable(folder, config, fingerprints)
-        if lifecycle.is_finished(folder, config.run.steps):
+        resume.check_resumable(folder, config, fingerprints)
+        if resume.is_finished(folder, config.run.steps):
             log.info("%s is finished already", folder.path)
         else:
             checkpoint = _rewind(folder)
@@ -85,7 +79,7 @@ def run_job(config: Config) -> RunFolder:
 
 def _rewind(folder: RunFolder) -> Checkpoint | None:
     checkpoint = newest_checkpoint(folder)
-    lifecycle.rewind(folder, checkpoint.step if checkpoint else 0)
+    resume.rewind(folder, checkpoint.step if checkpoint else 0)
     log.info(
         "%s %s", f"Resuming after step {checkpoint.step} in" if checkpoint else "Run folder:", folder.path
     )

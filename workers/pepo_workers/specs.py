@@ -1,10 +1,12 @@
-"""What the driver tells a worker when it starts or connects. Reading these loads no engine."""
+"""What the driver and its workers both know. Reading it loads no engine."""
 
 from dataclasses import dataclass
 
-from pepo_rl.config import Config
+from pepo_rl.config import Config, LearnerConfig
 
-BUCKET_BYTES = 64 << 20
+REDUCE_BUCKET = 50_000_000  # elements; DeepSpeed's default allocates ten times that in every backward pass
+SLOT_CACHE_SHARE = 0.8  # of what the transformers engine has on a GPU; the rest is for logits and activations
+
 Bucket = tuple[tuple[str, tuple[int, ...]], ...]  # names and shapes
 
 
@@ -44,3 +46,8 @@ class Link:
     backend: str  # nccl, gloo, or memory for pools that share one machine's devices
     dtype: str
     buckets: tuple[Bucket, ...]
+
+
+def state_leaves_device(config: LearnerConfig) -> bool:
+    """While an engine has a shared GPU. Only stage 2 can move AdamW's in bf16; LoRA's is not worth moving."""
+    return config.zero_stage == 2 and not (config.offload_optimizer or config.lora_rank)

@@ -24,7 +24,7 @@ from pepo_launch.console import show_messages
 from pepo_rl.config import Config
 from pepo_rl.errors import UserError
 from pepo_rl.redaction import redacted
-from pepo_rl.runs.lifecycle import revision, versions
+from pepo_rl.runs.software import revision, versions
 from pepo_rl.terminal import printable
 
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "GLOO_SOCKET_IFNAME", "NCCL_", "OMP_NUM_THREADS", "PEPO_IMAGE")
@@ -47,7 +47,7 @@ def main(argv: list[str]) -> int:
 
     from transformers.utils.logging import disable_progress_bar
 
-    from pepo_workers.doctor import examine, try_sandbox
+    from pepo_workers.doctor.examination import examine, try_sandbox
     from pepo_workers.inputs import settle
 
     _show("devices", ", ".join(_devices()))

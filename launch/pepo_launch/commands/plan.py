@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING
 import psutil
 
 from pepo_launch.cells import Sweep, expand
-from pepo_launch.compose import launcher_settings, load_config
+from pepo_launch.compose import load_config
+from pepo_launch.launcher import launcher_settings
 from pepo_rl.config import Config
 from pepo_rl.data.sources import check_sources
 from pepo_rl.errors import UserError
 from pepo_rl.model.architecture import check_architecture
 from pepo_rl.model_files import ModelFiles, locate_model
+from pepo_rl.runs.folder import RunFolder
 from pepo_rl.terminal import printable
 from pepo_workers.placement import Placement, count_cores, count_gpus, place, resolve
 
@@ -50,7 +52,7 @@ def main(argv: list[str]) -> int:
         sections["Disk (estimated)"] = [
             f"at most {_gib(disk.total)} = checkpoints {_gib(disk.checkpoints)} + model {_gib(disk.model)} "
             f"+ rollouts {_gib(disk.rollouts)}",
-            *_room(Path(config.run.dir or "runs"), disk.total),
+            *_room(RunFolder.of(config).path, disk.total),
         ]
     print(printable("\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items())))
     return 0

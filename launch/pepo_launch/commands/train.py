@@ -30,7 +30,7 @@ def main(argv: list[str]) -> int:
 
     # These load Hydra and Arrow, which help should not wait for.
     from pepo_launch.cells import MULTIRUN
-    from pepo_launch.compose import load_config, run_dir
+    from pepo_launch.compose import load_config
     from pepo_launch.console import show_messages
     from pepo_launch.sweep import run_sweep
     from pepo_rl.data.sources import check_sources
@@ -41,7 +41,6 @@ def main(argv: list[str]) -> int:
         return run_sweep(argv)
     config = load_config(argv)
     check_sources(config.data)
-    config.run.dir = run_dir(config)
 
     with Stop() as stop, stop.at_once():
         from pepo_workers.job import run_job  # loads torch, which a misspelt key should not wait for

@@ -12,7 +12,8 @@ from typing import Any
 from pepo_rl.config import Config
 from pepo_rl.errors import UserError
 from pepo_workers.cluster.environment import environment
-from pepo_workers.cluster.ray_cluster import DRIVER_ENVIRONMENT, RayCluster, connected
+from pepo_workers.cluster.ray_cluster import RayCluster
+from pepo_workers.cluster.ray_session import DRIVER_ENVIRONMENT, connected
 from pepo_workers.placement import Hardware, Placement
 from pepo_workers.rendezvous import serve_store
 

@@ -11,7 +11,7 @@ from pepo_workers.cluster.inline import inline_cluster
 from pepo_workers.cluster.joined_ray import joined_ray
 from pepo_workers.cluster.learner_pool import LearnerPool
 from pepo_workers.cluster.local_ray import local_ray
-from pepo_workers.cluster.sync import WeightSync
+from pepo_workers.cluster.weight_sync import WeightSync
 from pepo_workers.cluster.workers import Cluster, Role, results
 from pepo_workers.placement import Placement
 from pepo_workers.specs import EngineSpec, LearnerSpec

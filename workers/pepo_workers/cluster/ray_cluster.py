@@ -1,67 +1,19 @@
 """Workers as Ray actors, on a private instance or on a cluster that is already there."""
 
-import logging
 import os
-import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pepo_rl.config import Config
 from pepo_rl.errors import RunError, UserError
-from pepo_rl.runs.stop import signals_blocked
 from pepo_workers.cluster.environment import CPU_WORKER, node_environment, redirect_output
 from pepo_workers.cluster.workers import Role, Shell
 from pepo_workers.placement import Placement
-
-# Ray reads these when it is imported.
-DRIVER_ENVIRONMENT = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a call after the shutdown would start a stock instance
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
-    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it takes SIGTERM for a crash
-}
-
-
-@contextmanager
-def connected(**options: Any) -> Iterator[None]:
-    import ray
-
-    ray._private.worker._worker_logs_enabled = False  # or it prints its own page on each death
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        terminated = False
-        with signals_blocked():
-            try:
-                _init(options | {"log_to_driver": False, "logging_level": logging.ERROR})
-            except SystemExit:  # from the SIGTERM handler that Ray puts in place of ours
-                terminated = True
-            finally:
-                signal.signal(signal.SIGTERM, handler)
-        if terminated:
-            signal.raise_signal(signal.SIGTERM)
-        yield
-    finally:
-        ray.shutdown()
-
-
-def _init(options: dict[str, Any], tries: int = 3) -> None:
-    import ray
-
-    try:
-        ray.init(**options)
-    except Exception as error:  # Ray gives its parts 30 seconds, which a busy node can miss
-        if options["address"] != "local":
-            raise
-        if tries == 1:
-            raise RunError("Ray did not start: " + str(error).strip().partition("\n")[0]) from error
-        ray.shutdown()
-        _init(options, tries - 1)
 
 
 class _Actor(Shell):
@@ -148,9 +100,7 @@ class RayCluster:
 
         self.store, self.lock, self.closed, self.seconds = store, threading.Lock(), threading.Event(), 0
         self._placement, self._variables, self._nodes = placement, variables, nodes
-        self.one_machine = (
-            not config.cluster.address
-        )  # on a joined cluster, another node may come at any time
+        self.one_machine = not config.cluster.address  # a joined cluster may gain a node at any time
         self._width, self._models = config.rollout.tensor_parallel, models
         self._workers: list[RayWorker] = []
         self._actor_class = ray.remote(_Actor)

@@ -6,7 +6,7 @@ from typing import Protocol
 from pepo_rl.records import Completion, Floats, Ids, Request
 from pepo_workers.determinism import set_deterministic
 from pepo_workers.specs import EngineSpec, Link
-from pepo_workers.transfer import Weight
+from pepo_workers.sync.buckets import Weight
 
 Finished = tuple[int, tuple[Completion, ...]]  # a request's key, and one completion per seed
 

@@ -11,15 +11,16 @@ from transformers import AutoModelForCausalLM
 
 from pepo_rl.errors import RunError
 from pepo_rl.model.architecture import head_size
+from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.model.token_stats import token_stats, warm_up
 from pepo_rl.records import Completion, FinishReason, Floats, Ids, Request
 from pepo_workers.determinism import avoid_unsuitable_kernels
 from pepo_workers.engines.protocol import Finished, check_fits
 from pepo_workers.engines.sampling import sample_tokens
 from pepo_workers.engines.slot_cache import ATTENTION, Decode, Prefill
-from pepo_workers.mailbox import open_link
-from pepo_workers.specs import EngineSpec, Link
-from pepo_workers.transfer import DTYPES, Weight
+from pepo_workers.specs import SLOT_CACHE_SHARE, EngineSpec, Link
+from pepo_workers.sync.buckets import Weight
+from pepo_workers.sync.channel import Channel
 
 
 class _WeightFirstLinear(torch.nn.Linear):
@@ -103,7 +104,7 @@ class TransformersEngine:
         return logprobs.gather(1, self._tensor(response_ids.tolist())[:, None])[:, 0].cpu().numpy()
 
     def connect(self, link: Link, first_rank: int) -> None:
-        self._channel = open_link(link, first_rank, self._device)
+        self._channel = Channel(link, first_rank, self._device)
 
     def receive(self, version: int) -> list[list[int]]:
         self.load(self._channel.receive(), version)
@@ -137,14 +138,12 @@ class TransformersEngine:
 
     def _allocate(self) -> Tensor:
         config, spec = self.model.config, self._spec
-        layers, slot = (
-            config.num_hidden_layers,
-            (config.num_key_value_heads, spec.max_length, head_size(config)),
-        )
+        layers = config.num_hidden_layers
+        slot = (config.num_key_value_heads, spec.max_length, head_size(config))
         budget = spec.cpu_cache_gib * 2**30
-        if self._device.type == "cuda":  # a fifth is left for logits and activations
+        if self._device.type == "cuda":
             share = spec.gpu_memory * torch.cuda.mem_get_info()[1]
-            budget = 0.8 * (share - self.model.get_memory_footprint())
+            budget = SLOT_CACHE_SHARE * (share - self.model.get_memory_footprint())
         fitting = int(budget // (2 * layers * np.prod(slot) * self.model.dtype.itemsize))
         slots = max(1, min(spec.max_sequences, fitting))
         return torch.zeros(layers, 2, slots, *slot, dtype=self.model.dtype, device=self._device)

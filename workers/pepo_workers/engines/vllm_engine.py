@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from pepo_rl.errors import RunError
+from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.records import Completion, Floats, Ids, Request
 from pepo_workers.engines.protocol import Finished, check_fits
 from pepo_workers.specs import EngineSpec, Link
-from pepo_workers.transfer import Weight
+from pepo_workers.sync.buckets import Weight
 
 # The engine's core runs in this process, so it takes a step only when asked. That is what lets a sync or a
 # probe fall between two tokens with no pause protocol, and a dead core cannot leave a call hanging.
@@ -141,7 +142,7 @@ def _completion(output: Any) -> Completion:
 def _arguments(spec: EngineSpec) -> dict[str, Any]:
     arguments = {
         "model": spec.path,
-        "dtype": {"fp32": "float32", "bf16": "bfloat16"}[spec.dtype],
+        "dtype": DTYPES[spec.dtype],
         "skip_tokenizer_init": True,
         "generation_config": "vllm",  # none of the model's sampling defaults
         "max_model_len": spec.max_length + 1,  # `score` makes it sample one token more

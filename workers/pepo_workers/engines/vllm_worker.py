@@ -19,9 +19,9 @@ from vllm.v1.outputs import LogprobsTensors
 from pepo_rl.errors import RunError
 from pepo_rl.model.token_stats import token_stats, warm_up
 from pepo_rl.records import Floats
-from pepo_workers.mailbox import open_link
 from pepo_workers.specs import Link
-from pepo_workers.transfer import Weight
+from pepo_workers.sync.buckets import Weight
+from pepo_workers.sync.channel import Channel
 
 
 def read_columns(logprobs: Any, length: int) -> tuple[Floats, Floats, int]:
@@ -106,7 +106,7 @@ class WorkerExtension:
     def pepo_connect(self, link: Link, first_rank: int) -> None:
         # Batch invariance pins NCCL's channels and protocol here but not in the learner, and NCCL would hang.
         with unpinned_nccl_env():
-            self._pepo_channel = open_link(link, first_rank + self.rank, self.device)
+            self._pepo_channel = Channel(link, first_rank + self.rank, self.device)
 
     def pepo_receive(self, version: int) -> list[int]:
         self.pepo_load(self._pepo_channel.receive(), version)

@@ -12,19 +12,19 @@ from torch import Tensor
 
 from pepo_rl.algorithm.loss import importance_weights, k3, policy_loss
 from pepo_rl.errors import RunError
+from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.model.packing import PackedRow, filler_row
 from pepo_rl.model.policy import load_policy
 from pepo_rl.records import Floats, MicroBatch, Sums
 from pepo_workers.determinism import avoid_unsuitable_kernels, set_deterministic
 from pepo_workers.learner.peak import matrix_peak
 from pepo_workers.learner.state import load_state, save_state
-from pepo_workers.learner.weights import gather_buckets, weight_sources
+from pepo_workers.learner.weights import Weights
 from pepo_workers.learner.zero import Zero, join_ranks
-from pepo_workers.mailbox import open_link
-from pepo_workers.specs import BUCKET_BYTES, Bucket, LearnerSpec, Link
-from pepo_workers.transfer import DTYPES, LinkBroken, Weight, plan_buckets, sizes
-
-_SHARD_BYTES = 1 << 30
+from pepo_workers.specs import Bucket, LearnerSpec, Link
+from pepo_workers.sync.broadcast import LinkBroken
+from pepo_workers.sync.buckets import SHARD_BYTES, Weight, plan_buckets, sizes
+from pepo_workers.sync.channel import Channel
 
 
 class Learner:
@@ -49,12 +49,10 @@ class Learner:
             self._reference = (
                 load_policy(spec.path, dtype=DTYPES[dtype]).to(self._device).requires_grad_(False)
             )
-        self._sources = weight_sources(self.policy.model)
-        shapes = ((name, source.shape) for name, source in self._sources.items())
-        self._buckets = plan_buckets(shapes, dtype, BUCKET_BYTES)
+        self._weights = Weights(self.policy.model, dtype, settings.lora_alpha)
         self.trainable = {name: p for name, p in self.policy.model.named_parameters() if p.requires_grad}
         self._shards = plan_buckets(
-            ((n, tuple(p.shape)) for n, p in self.trainable.items()), "fp32", _SHARD_BYTES
+            ((n, tuple(p.shape)) for n, p in self.trainable.items()), "fp32", SHARD_BYTES
         )
         self.zero = Zero(self.policy, settings, dtype, self._device)
         self._updates = 0
@@ -62,7 +60,7 @@ class Learner:
         self._sent: list[Tensor] = []  # the last sync, for an engine that is replaced before the next
 
     def layout(self) -> tuple[Bucket, ...]:
-        return self._buckets
+        return self._weights.buckets
 
     def peak_flops(self) -> float:
         return matrix_peak(self._device, DTYPES[self._config.model.dtype])
@@ -72,9 +70,8 @@ class Learner:
         return [self.zero.engine(row, temperature)[0].cpu().numpy() for row in rows]
 
     def accumulate(self, batches: Sequence[MicroBatch]) -> Sums:
-        totals = torch.zeros(
-            3, dtype=torch.float64, device=self._device
-        )  # read once, to spare a GPU the syncs
+        # Read once, to spare a GPU the syncs.
+        totals = torch.zeros(3, dtype=torch.float64, device=self._device)
         for batch in batches:
             totals += self._backward(batch)
         loss, clipped, mismatch = totals.tolist()
@@ -121,11 +118,11 @@ class Learner:
         return grad_norm, lr
 
     def connect(self, link: Link) -> None:
-        self._channel = open_link(link, 0, self._device)
+        self._channel = Channel(link, 0, self._device)
 
     def send(self) -> list[int]:
         """The first rank sends, and returns its checksums. The others only help it to gather."""
-        buckets, sums = gather_buckets(self.zero, self._sources, self._buckets), []
+        buckets, sums = self._weights.by_bucket(self.zero), []
         if self._spec.rank == 0:
             self._sent = []
             with suppress(LinkBroken):  # the driver hears of it from the engines, and this pool is sound
@@ -136,18 +133,14 @@ class Learner:
         return sums
 
     def resend(self) -> list[int]:
+        sent = zip(self._sent, self._weights.buckets, strict=True)
         with suppress(LinkBroken):
-            self._channel.send(
-                flat.split(sizes(bucket)) for flat, bucket in zip(self._sent, self._buckets, strict=True)
-            )
+            self._channel.send(flat.split(sizes(bucket)) for flat, bucket in sent)
             return self._channel.checksums()
         return []
 
     def weights(self) -> Iterator[Weight]:
-        for bucket, tensors in zip(
-            self._buckets, gather_buckets(self.zero, self._sources, self._buckets), strict=True
-        ):
-            yield from ((name, tensor) for (name, _), tensor in zip(bucket, tensors, strict=True))
+        return self._weights.by_name(self.zero)
 
     def sleep(self) -> None:
         """Makes room for an engine on the same GPU. Scoring and sending still work."""

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from pepo_rl.config import LearnerConfig
 from pepo_workers.rendezvous import TIMEOUT, open_store
+from pepo_workers.specs import REDUCE_BUCKET, state_leaves_device
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
-_BUCKET = 50_000_000  # elements; DeepSpeed's default allocates ten times that in every backward pass
 
 
 def join_ranks(store: str, rank: int, ranks: int, device: torch.device) -> None:
@@ -50,8 +50,6 @@ class Zero:
             config=_settings(config, dtype, device),
             dist_init_required=False,
         )
-        # Only stage 2 can move the state of torch's AdamW in bf16, and LoRA's is not worth moving.
-        self._moves_state = config.zero_stage == 2 and not (config.offload_optimizer or config.lora_rank)
 
     def step(self, denominator: float, lr: float) -> float | None:
         """Returns the gradient's norm before clipping; None where it was not finite, and nothing changed."""
@@ -80,13 +78,13 @@ class Zero:
 
     def offload_state(self) -> None:
         """Leaves only the working weights on the device."""
-        if self._moves_state:
+        if state_leaves_device(self._config):
             self.engine.offload_states(
                 include=[OffloadStateTypeEnum.optim_states, OffloadStateTypeEnum.hp_params]
             )
 
     def reload_state(self) -> None:
-        if self._moves_state:
+        if state_leaves_device(self._config):
             self.engine.reload_states()
 
     def read(self, parameter: nn.Parameter, moment: str | None = None) -> Tensor:
@@ -129,8 +127,8 @@ def _settings(config: LearnerConfig, dtype: str, device: torch.device) -> dict[s
     zero: dict[str, Any] = {
         "stage": config.zero_stage,
         "overlap_comm": False,
-        "reduce_bucket_size": _BUCKET,
-        "allgather_bucket_size": _BUCKET,
+        "reduce_bucket_size": REDUCE_BUCKET,
+        "allgather_bucket_size": REDUCE_BUCKET,
     }
     if config.offload_optimizer:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": device.type == "cuda"}

@@ -11,7 +11,7 @@ from pepo_workers.cluster.learner_pool import LearnerPool
 from pepo_workers.cluster.workers import GRACE_SECONDS, Cluster, EngineLost, Worker, results
 from pepo_workers.placement import Placement
 from pepo_workers.specs import EngineSpec, Link
-from pepo_workers.transfer import verify
+from pepo_workers.sync.channel import verify
 
 
 class WeightSync:

@@ -1,4 +1,7 @@
-"""The weight sync between pools that take turns on one machine: through memory that both map."""
+"""The transport between pools that take turns on one machine: memory that both map.
+
+NCCL refuses two ranks on one GPU, and gloo would make two more copies.
+"""
 
 import os
 import weakref
@@ -7,16 +10,15 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from pepo_rl.model.dtypes import DTYPES
 from pepo_workers.rendezvous import open_store
 from pepo_workers.specs import Link
-from pepo_workers.transfer import DTYPES, Channel, Weight, checksum, sizes
+from pepo_workers.sync.buckets import sizes
 
 
 class Mailbox:
-    """As `Channel`, with no socket. NCCL refuses two ranks on one GPU, and gloo makes two more copies."""
-
-    def __init__(self, link: Link, rank: int, device: torch.device) -> None:
-        self._link, self._device, self._store = link, device, open_store(link.store, link.size)
+    def __init__(self, link: Link, rank: int) -> None:
+        self._link, self._store = link, open_store(link.store, link.size)
         lengths = [sum(sizes(bucket)) for bucket in link.buckets]
         size, dtype = sum(lengths), DTYPES[link.dtype]
         if rank == 0:  # unlike a file in /dev/shm, it has no quota and ends with its processes
@@ -27,29 +29,16 @@ class Mailbox:
         memory = torch.from_file(self._store.get("path").decode(), shared=True, size=size, dtype=dtype)
         self._flats = list(memory.split(lengths))
         self._syncs = 0
-        self._sums: list[Tensor] = []
 
-    def send(self, buckets: Iterable[Sequence[Tensor]], *, keep: bool = False) -> list[Tensor]:
+    def send(self, buckets: Iterable[Sequence[Tensor]], keep: bool) -> list[Tensor]:
         for tensors, flat, bucket in zip(buckets, self._flats, self._link.buckets, strict=True):
             for tensor, piece in zip(tensors, flat.split(sizes(bucket)), strict=True):
                 piece.copy_(tensor.flatten())
-                self._sums.append(checksum(tensor))
         self._syncs += 1
         self._store.set(str(self._syncs), "sent")
         return self._flats if keep else []
 
-    def receive(self) -> Iterator[Weight]:
+    def receive(self) -> Iterator[Tensor]:
         self._syncs += 1
         self._store.wait([str(self._syncs)])
-        for bucket, flat in zip(self._link.buckets, self._flats, strict=True):
-            for (name, shape), piece in zip(bucket, flat.to(self._device).split(sizes(bucket)), strict=True):
-                self._sums.append(checksum(piece))
-                yield name, piece.view(shape)
-
-    def checksums(self) -> list[int]:
-        sums, self._sums = self._sums, []
-        return torch.stack(sums).tolist()
-
-
-def open_link(link: Link, rank: int, device: torch.device) -> Channel | Mailbox:
-    return (Mailbox if link.backend == "memory" else Channel)(link, rank, device)
+        yield from self._flats

@@ -13,9 +13,9 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pepo_rl.config import Config
+from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.runs.folder import RunFolder, step_name
-from pepo_workers.doctor_model import END, EOS
-from pepo_workers.transfer import DTYPES
+from pepo_workers.doctor.tiny import END, EOS
 
 # Nats per token, but for the gradient's, which is relative.
 _LIMITS = {
@@ -39,8 +39,7 @@ class Evidence:
     """Each public method returns what it found, or raises Failed. Step 3 ran under `resumed`."""
 
     def __init__(self, first: Config, resumed: Config) -> None:
-        assert first.run.dir
-        self._run, self._configs = RunFolder(Path(first.run.dir)), {1: first, 2: first, 3: resumed}
+        self._run, self._configs = RunFolder.of(first), {1: first, 2: first, 3: resumed}
         self._config, self._limits = first, _LIMITS[first.model.dtype]
 
     def generation(self) -> str:

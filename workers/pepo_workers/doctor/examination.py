@@ -13,14 +13,16 @@ import numpy as np
 from pepo_rl.config import CheckpointConfig, Config, LearnerConfig, RunConfig
 from pepo_rl.data.settings import DataConfig
 from pepo_rl.errors import RunError, UserError
+from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.records import Problem, Prompt
 from pepo_rl.redaction import redacted
 from pepo_rl.rewards.pool import RewardPool
 from pepo_rl.rewards.settings import RewardConfig
-from pepo_workers.doctor_checks import Evidence, Failed, require
-from pepo_workers.doctor_model import tiny_model, tiny_tokenizer
+from pepo_workers.cluster.environment import environment
+from pepo_workers.doctor.evidence import Evidence, Failed, require
+from pepo_workers.doctor.tiny import tiny_model, tiny_tokenizer
 from pepo_workers.job import run_job
-from pepo_workers.transfer import DTYPES
+from pepo_workers.placement import count_gpus
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +105,9 @@ def _train(config: Config) -> str:
 
 def _prepare(asked: Config, folder: Path) -> Config:
     model = tiny_model(num_attention_heads=max(4, 2 * asked.rollout.tensor_parallel))
-    model.to(DTYPES[asked.model.dtype]).save_pretrained(folder / "model")
+    # Saving imports DeepSpeed, which warns where it has to guess the device.
+    with environment({"DS_ACCELERATOR": "cuda" if count_gpus() else "cpu"}):
+        model.to(DTYPES[asked.model.dtype]).save_pretrained(folder / "model")
     tiny_tokenizer().save_pretrained(folder / "model")
     prompts = max(4, 2 * (asked.rollout.workers or 1), 2 * (asked.learner.workers or 1))  # work for everyone
     rows = [{"question": f"{_PREAMBLE}What is {i} + {i}?", "answer": 2 * i} for i in range(3 * prompts)]

@@ -6,9 +6,10 @@ import torch
 import torch.distributed as dist
 
 from pepo_rl.errors import RunError
-from pepo_workers.mailbox import open_link
+from pepo_rl.model.dtypes import DTYPES
 from pepo_workers.specs import Link
-from pepo_workers.transfer import DTYPES, plan_buckets, verify
+from pepo_workers.sync.buckets import plan_buckets
+from pepo_workers.sync.channel import Channel, verify
 
 
 class LazyGroup:
@@ -39,8 +40,10 @@ def test_tensors_arrive_whole_and_a_changed_bit_is_named(tmp_path, monkeypatch, 
     )
     link = Link(str(tmp_path / "store"), 2, backend, dtype, buckets)
     with ThreadPoolExecutor(2) as threads:
-        sender, receiver = threads.map(lambda rank: open_link(link, rank, torch.device("cpu")), (0, 1))
-        assert backend != "nccl" or sender._group.group  # while the settings of `connect` still hold
+        sender, receiver = threads.map(lambda rank: Channel(link, rank, torch.device("cpu")), (0, 1))
+        assert (
+            backend != "nccl" or sender._transport._group.group
+        )  # while the settings of `connect` still hold
         for _ in range(2):
             weights = {name: weight + 1 for name, weight in weights.items()}
             received = threads.submit(lambda: {name: tensor.clone() for name, tensor in receiver.receive()})

@@ -1,0 +1,63 @@
+"""Saves a checkpoint when one is due, and keeps only the newest."""
+
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from safetensors.numpy import save_file
+
+from pepo_rl.config import Config
+from pepo_rl.protocols import Pools
+from pepo_rl.runs.checkpoints import TRACKER_FILE, saved_checkpoints, seal
+from pepo_rl.runs.files import discard, replacing
+from pepo_rl.runs.folder import RunFolder, step_name
+from pepo_rl.runs.writer import Writer
+from pepo_rl.step.single_stream import SingleStream
+
+
+class Checkpointer:
+    def __init__(
+        self,
+        config: Config,
+        folder: RunFolder,
+        pools: Pools,
+        single_stream: SingleStream | None,
+        writer: Writer,
+    ) -> None:
+        self._config, self._folder, self._pools = config, folder, pools
+        self._single_stream, self._writer = single_stream, writer
+        self._saved_at = time.monotonic()
+        self._prune()  # a kill can fall between a save and its pruning
+
+    def if_due(self, step: int) -> None:
+        settings = self._config.checkpoint
+        by_steps = settings.every and step % settings.every == 0
+        by_time = settings.minutes and time.monotonic() - self._saved_at >= 60 * settings.minutes
+        if by_steps or by_time or (settings.final and step == self._config.run.steps):
+            self.save(step)
+
+    def save(self, step: int) -> None:
+        """Unless that step is saved already, or is step 0."""
+        self._writer.flush()
+        if not step or (self._folder.checkpoints / step_name(step)).exists():
+            return
+        with ExitStack() as stack:
+            draft = stack.enter_context(replacing(self._folder.checkpoints / step_name(step)))
+            draft.mkdir()
+            self._pools.learners_turn()
+            self._pools.learners.save(draft)
+            self._pools.engines_turn()
+            if self._single_stream:
+                save_file(self._single_stream.state(), draft / TRACKER_FILE)
+            # The writer seals it after the step's metrics, so no checkpoint is ever ahead of them.
+            self._writer.submit(self._seal, step, draft, stack.pop_all())
+        self._saved_at = time.monotonic()
+
+    def _seal(self, step: int, draft: Path, commit: ExitStack) -> None:
+        with commit:
+            seal(draft, step)
+        self._prune()
+
+    def _prune(self) -> None:
+        for old in saved_checkpoints(self._folder)[: -self._config.checkpoint.keep]:
+            discard(old.path)

@@ -1,0 +1,67 @@
+"""Whether a run may go on, and taking its folder back to a checkpoint."""
+
+import json
+from collections.abc import Mapping
+
+from pepo_rl.config import Config
+from pepo_rl.errors import UserError
+from pepo_rl.runs.changes import find_changes, obstacle
+from pepo_rl.runs.checkpoints import saved_checkpoints, was_set_aside
+from pepo_rl.runs.files import discard, remove_leftovers, replacing, write_json
+from pepo_rl.runs.folder import RunFolder
+
+
+def check_resumable(folder: RunFolder, config: Config, fingerprints: Mapping[str, str] | None = None) -> None:
+    """Refuses to go on with a run whose result the new settings, or changed inputs, would alter."""
+    if folder.run_file.exists() and "evaluation_of" in folder.facts():
+        raise UserError(f"run.dir: {folder.path} holds an evaluation; name a new or empty folder")
+    done = steps_done(folder)
+    if not done:
+        return
+    advice = "name another run.dir to start afresh"
+    changes = find_changes(folder, config, fingerprints or {})
+    if cause := obstacle(changes, config):
+        raise UserError(f"{folder.path} cannot be resumed: {cause}; {advice}")
+    if changes and not config.run.allow_changes:
+        raise UserError(
+            f"{folder.path} holds a run with other settings or inputs ({'; '.join(map(str, changes))}); "
+            f"{advice}, or set run.allow_changes=true to go on with them"
+        )
+    if config.run.steps < done:
+        raise UserError(f"run.steps is {config.run.steps}, but {folder.path} has run {done} steps; {advice}")
+
+
+def is_finished(folder: RunFolder, steps: int) -> bool:
+    return folder.run_file.exists() and folder.facts()["status"] == "finished" and steps_done(folder) == steps
+
+
+def rewind(folder: RunFolder, step: int) -> None:
+    """Removes what came after `step`, so that each step appears once."""
+    remove_leftovers(folder.path)  # first, as a full disk needs their room
+    done = steps_done(folder)
+    if is_finished(folder, done) and step < done:
+        if not (step and was_set_aside(folder, done)):
+            raise UserError(
+                f"{folder.path} finished with no checkpoint of its last step (checkpoint.final); "
+                f"start a new run with model.path={folder.model}"
+            )
+        write_json(folder.run_file, folder.facts() | {"status": "unfinished"})
+    scores = folder.scores()
+    # Samples are written before scores, so fewer scores than sets means that a kill cut them short.
+    if sum(score["step"] == step for score in scores) < len(list(folder.samples(step).glob("*.jsonl"))):
+        scores = [score for score in scores if score["step"] != step]
+    for path, records in ((folder.metrics_file, folder.metrics()), (folder.scores_file, scores)):
+        if path.exists():
+            with replacing(path) as draft:
+                # With no checkpoint the settings may be new, so even the first evaluation is made again.
+                draft.write_text("".join(json.dumps(r) + "\n" for r in records if step and r["step"] <= step))
+    for path in [*folder.path.glob("rollouts/step-*.parquet"), *folder.path.glob("eval/step-*")]:
+        number = path.name.removeprefix("step-").removesuffix(".parquet")
+        if number.isdecimal() and (int(number) > step or not step):
+            discard(path)
+
+
+def steps_done(folder: RunFolder) -> int:
+    """Checkpoints count too, or removing metrics.jsonl would let any settings resume them."""
+    saved = saved_checkpoints(folder)[-1:] if folder.run_file.exists() else []
+    return max([0, *(line["step"] for line in folder.metrics()[-1:]), *(last.step for last in saved)])

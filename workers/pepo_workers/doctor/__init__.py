@@ -1,0 +1,1 @@
+"""What `pepo doctor` runs and checks."""

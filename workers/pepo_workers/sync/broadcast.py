@@ -1,0 +1,72 @@
+"""The transport between pools with devices of their own: a process group, over NCCL or gloo."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pepo_rl.model.dtypes import DTYPES
+from pepo_workers.rendezvous import TIMEOUT, open_store
+from pepo_workers.specs import Bucket, Link
+from pepo_workers.sync.buckets import sizes
+
+
+class LinkBroken(Exception):
+    """A receiver is gone."""
+
+
+class Broadcast:
+    def __init__(self, link: Link, rank: int, device: torch.device) -> None:
+        store = open_store(link.store, link.size)
+        self._link = link
+        self._wire = device if link.backend == "nccl" else torch.device("cpu")
+        self._group: Any
+        if link.backend == "nccl":
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = TIMEOUT
+            self._group = dist.ProcessGroupNCCL(store, rank, link.size, options)
+            # NCCL reads its settings, finds its peers and fails only at the first collective.
+            self._group.broadcast(torch.zeros(1, device=device), 0).wait()
+        else:
+            self._group = dist.ProcessGroupGloo(store, rank, link.size, TIMEOUT)
+
+    def send(self, buckets: Iterable[Sequence[Tensor]], keep: bool) -> list[Tensor]:
+        """Each bucket travels while the next is gathered, so a device holds at most two."""
+        travelling, kept = None, []
+        for tensors in buckets:
+            flat = torch.cat([tensor.flatten() for tensor in tensors]).to(self._wire)
+            with _on_the_wire():
+                if travelling:
+                    travelling.wait()
+                travelling = self._group.broadcast(flat, 0)
+            kept += [flat.cpu()] if keep else []
+        with _on_the_wire():
+            if travelling:
+                travelling.wait()
+        return kept
+
+    def receive(self) -> Iterator[Tensor]:
+        """The next bucket arrives while the caller loads this one."""
+        flat, work = self._expect(self._link.buckets[0])
+        for bucket in self._link.buckets[1:]:
+            work.wait()
+            arrived, (flat, work) = flat, self._expect(bucket)
+            yield arrived
+        work.wait()
+        yield flat
+
+    def _expect(self, bucket: Bucket) -> tuple[Tensor, Any]:
+        # Never a reused buffer: vLLM holds on to q and k until v arrives, which may be a bucket later.
+        flat = torch.empty(sum(sizes(bucket)), dtype=DTYPES[self._link.dtype], device=self._wire)
+        return flat, self._group.broadcast(flat, 0)
+
+
+@contextmanager
+def _on_the_wire() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise LinkBroken from error
