@@ -38,7 +38,7 @@ def grade(config: RewardConfig, rows: list[dict[str, Any]]) -> tuple[list[Verdic
     return verdicts, time.process_time() - own, sum(os.times()[2:4]) - children
 
 
-def measure_math(folder: Path) -> bool:
+def measure_math(folder: Path) -> None:
     for name in ("math_edge_cases", "math_graded"):
         rows = read(folder / f"{name}.jsonl")
         verdicts, driver, workers = grade(RewardConfig(workers=1), rows)
@@ -56,10 +56,9 @@ def measure_math(folder: Path) -> bool:
     print(f"responses per CPU second: {len(rows) / (driver + workers):.0f} with the worker's start", end="")
     print(f" ({start:.2f} s), {len(rows) / (driver + workers - idle_driver - start):.0f} without")
     print(f"the driver's share: {driver / len(rows) * 1e6:.0f} µs a verdict")
-    return True
 
 
-def measure_code(folder: Path) -> bool:
+def measure_code(folder: Path) -> None:
     sets = {
         "humaneval": [
             row | {"response": f"```python\n{row['prompt']}{row['canonical_solution']}\n```"}
@@ -80,10 +79,11 @@ def measure_code(folder: Path) -> bool:
         for number, verdict in failed:
             print(f"  {number}: {verdict!r}")
         failures += len(failed)
-    return not failures
+    if failures:
+        sys.exit(f"{failures} right programs failed")
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("reward", choices=["math", "code"])
     parser.add_argument("folder", type=Path)
@@ -92,8 +92,8 @@ def main() -> int:
     with contextlib.ExitStack() as stack:
         for _ in range(args.load):
             stack.callback(Child([sys.executable, "-c", "while True: pass"], []).kill)
-        return 0 if (measure_math if args.reward == "math" else measure_code)(args.folder) else 1
+        (measure_math if args.reward == "math" else measure_code)(args.folder)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -10,28 +10,28 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from pepo_rl.errors import UserError
+from pepo_rl.rewards.extraction import last_boxes
 
 Messages: TypeAlias = list[dict[str, str]]
 Row: TypeAlias = Mapping[str, Any]
 Tiers: TypeAlias = tuple[tuple[str, ...], ...]
 
 # The first tier that a row has is used. Within a tier no name is likelier, so its columns must agree.
-PROMPT_COLUMNS: Tiers = (
+_PROMPT_COLUMNS: Tiers = (
     ("prompt", "question", "problem", "question_content", "query"),
     ("messages", "context_messages", "conversations"),
     ("input", "instruction"),
 )
-ANSWER_COLUMNS: Tiers = (
+_ANSWER_COLUMNS: Tiers = (
     ("reward_model.ground_truth",),
     ("answer", "final_answer", "ground_truth", "expected_answer", "correct_answer", "gold_answer", "gold"),
     ("target", "label"),
     ("solution",),
 )
-ID_COLUMNS: Tiers = (
+_ID_COLUMNS: Tiers = (
     ("id", "unique_id", "task_id", "question_id", "problem_id", "uid", "idx", "extra_info.index"),
 )
-TEST_COLUMNS = ("public_test_cases", "private_test_cases", "test", "test_code")
-KNOWN_COLUMNS = {name for tier in (*PROMPT_COLUMNS, *ANSWER_COLUMNS, ("response",)) for name in tier}
+KNOWN_COLUMNS = {name for tier in (*_PROMPT_COLUMNS, *_ANSWER_COLUMNS, ("response",)) for name in tier}
 
 _ROLES = {"human": "user", "gpt": "assistant"} | {
     role: role for role in ("system", "developer", "user", "assistant", "tool")
@@ -111,7 +111,7 @@ def _named(row: Row, column: str | None, tiers: Tiers) -> list[Cell]:
 
 def find_prompt(row: Row, prompt_column: str | None = None) -> Cell | None:
     """The prompt's column and its messages, which are none where the cell is empty."""
-    cells = _named(row, prompt_column, PROMPT_COLUMNS)
+    cells = _named(row, prompt_column, _PROMPT_COLUMNS)
     read = [Cell(column, _messages(value, column)) for column, value in cells]
     filled = [cell for cell in read if cell.value] or read[:1]
     if len(filled) <= 1:
@@ -160,7 +160,7 @@ def _message(message: dict[str, Any], column: str) -> dict[str, str]:
 
 def find_answer(row: Row, answer_column: str | None = None) -> Cell | None:
     """The answer's column and its text, which is None where the cell holds no answer."""
-    cells = _named(row, answer_column, ANSWER_COLUMNS)
+    cells = _named(row, answer_column, _ANSWER_COLUMNS)
     read = [Cell(column, _final_answer(as_typed(value), column)) for column, value in cells]
     filled = [cell for cell in read if cell.value is not None] or read
     if len(filled) > 1 and len({cell.value and comparable(cell.value) for cell in filled}) > 1:
@@ -168,10 +168,8 @@ def find_answer(row: Row, answer_column: str | None = None) -> Cell | None:
     return filled[0] if filled else None
 
 
-def read_answer(row: Row, answer_column: str | None = None) -> str | None:
-    """The row's answer as training reads it. A UserError says what is ambiguous, but not in which row."""
-    cell = find_answer(row, answer_column)
-    return cell.value if cell else None
+def find_id(row: Row) -> str | None:
+    return next(filter(None, (as_typed(cell.value) for cell in find_cells(row, _ID_COLUMNS))), None)
 
 
 def as_typed(value: Any) -> str | None:
@@ -212,20 +210,14 @@ def _final_answer(text: str | None, column: str) -> str | None:
         if final and "\n" not in final:
             return final.replace(",", "") if _THOUSANDS.fullmatch(final) else final
     if plain_name(column) == "solution":  # TRL's name for an answer, and everyone else's for the working
-        return _last_box(text) if "\\boxed" in text else None if _PROSE.search(text) else text
+        return _boxed(text) if "\\boxed" in text else None if _PROSE.search(text) else text
     return text
 
 
-def _last_box(text: str) -> str | None:
-    rest = text.rpartition("\\boxed")[2].lstrip()
-    if not rest.startswith("{"):
-        return None
-    depth = 0
-    for brace in re.finditer(r"\\.|[{}]", rest):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return rest[1 : brace.start()].strip() or None
-    return None
+def _boxed(solution: str) -> str | None:
+    """Several keep their boxes: only the reward can tell a list from one value in two forms."""
+    found = [content.strip() for content in last_boxes(solution)]
+    return found[0] if len(found) == 1 else ", ".join(f"\\boxed{{{content}}}" for content in found) or None
 
 
 def _ambiguous(cells: list[Cell], what: str) -> UserError:

@@ -21,10 +21,6 @@ from pepo_rl.errors import UserError
 from pepo_rl.records import Floats, Prompt
 from pepo_rl.terminal import printable
 
-__all__ = ["Corpus", "check_sources", "load_corpus", "load_evals"]
-
-HOLDOUT = "holdout"
-
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
@@ -52,7 +48,7 @@ def load_corpus(data: DataConfig, *, reward: str, renderer: PromptRenderer | Non
     return _corpus(train, evals, seed)
 
 
-def load_evals(data: DataConfig, *, reward: str, renderer: PromptRenderer | None, seed: int = 0) -> Corpus:
+def load_evals(data: DataConfig, *, reward: str, renderer: PromptRenderer | None, seed: int) -> Corpus:
     """A corpus with no training prompts. `data.train` is read only to hold problems out of it."""
     data.check()
     loader = _Loader(data, reward, renderer)
@@ -74,7 +70,7 @@ class _Loader:
             # Split before measuring lengths, or another tokenizer would be evaluated on trained problems.
             out = held_out(facts, self.data.holdout)
             if holdout := self._fit(facts[out], parts, self.data.eval_limit):
-                evals[HOLDOUT] = holdout
+                evals["holdout"] = holdout
             else:
                 parts[0].reader.remarks.append("too few problems to hold any out, so there is no evaluation")
             facts = facts[~out]

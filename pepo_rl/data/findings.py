@@ -18,7 +18,7 @@ _EXAMPLES = 3
 
 
 class Findings:
-    def __init__(self, kept: tuple[str, ...]) -> None:
+    def __init__(self, kept: set[str]) -> None:
         """`kept` are the kinds of fault that leave a problem in its set."""
         self._kept = kept
         self.counts: Counter[str] = Counter()

@@ -56,7 +56,7 @@ def _code_task(text: str, columns: Mapping[str, Any]) -> tuple[str, str]:
         if re.search(rf"^def {re.escape(str(name))}\(", text, re.MULTILINE) and "```" not in text:
             return text, f"Complete the Python function above. {_FENCED}"
         return text, f"The tests call `{name}`. {_FENCED}"
-    if "public_test_cases" in columns or "private_test_cases" in columns:
+    if columns.get("public_test_cases") or columns.get("private_test_cases"):
         metadata = parsed(columns.get("metadata"))
         if isinstance(metadata, dict) and (name := metadata.get("func_name")):
             return text, f"The tests call `{name}`. {_FENCED}"

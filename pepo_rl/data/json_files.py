@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
+from pepo_rl.data.columns import plain_name
 from pepo_rl.data.text_files import MAX_ROW, PIECE, Remark, Rows, read_pieces, too_large, whole_lines
 from pepo_rl.errors import UserError
 
@@ -39,7 +40,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(parse_float=_float, object_pairs_hook=_object, strict=False)
 
 
-def read_json(path: str, remark: Remark) -> Rows:
+def read_json(path: str, remark: Remark, known: set[str]) -> Rows:
     pieces = read_pieces(path, remark)
     head = []
     for piece in pieces:
@@ -51,19 +52,24 @@ def read_json(path: str, remark: Remark) -> Rows:
         values = _spread_values(chain(head, pieces), path)
     else:
         values = _line_values(chain(head, pieces), path)
-    for number, row in _unwrapped(values):
+    for number, row in _unwrapped(values, known):
         if not isinstance(row, dict):
             raise UserError(f"{path}, row {number}: a row must be a JSON object, not {repr(row)[:40]}")
         yield number, row
 
 
-def _unwrapped(values: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
-    """A file that is one object, such as {"data": [...]}, holds its rows in that list."""
+def _unwrapped(values: Iterator[tuple[int, Any]], known: set[str]) -> Iterator[tuple[int, Any]]:
+    """A file that is one object, such as {"data": [...]}, holds its rows in that list.
+
+    But one problem may have a list of `examples` too, so the rows are where more `known` names are.
+    """
     head = list(islice(values, 2))
     if len(head) == 1 and isinstance(only := head[0][1], dict):
         lists = [only[key] for key in _WRAPPERS if isinstance(only.get(key), list)]
         if len(lists) == 1 and lists[0] and all(isinstance(row, dict) for row in lists[0]):
-            return enumerate(lists[0], start=1)
+            outer, inner = (len(known & set(map(plain_name, row))) for row in (only, lists[0][0]))
+            if not outer or inner > outer:
+                return enumerate(lists[0], start=1)
     return chain(head, values)
 
 

@@ -1,6 +1,7 @@
 """Renders a problem with the model's chat template, and tokenizes it."""
 
 import unicodedata
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from pepo_rl.records import Ids, Problem, Prompt
 
 _SWITCHES = ("enable_thinking", "thinking")
 _PROBE = [{"role": "user", "content": "What is 1 + 1?"}]
+# Llama 3.2's template prints the date, which would change every prompt at midnight. This is its own fallback.
+_TODAY = datetime(2024, 7, 26)
 
 
 class PromptRenderer:
@@ -28,7 +31,7 @@ class PromptRenderer:
             self._options = self._switch(thinking)
         self._probe_opens = _inside_reasoning(self.text(_PROBE).rpartition(_PROBE[0]["content"])[2])
 
-    def render(self, problem: Problem, index: int = 0, source: str = "", reward: str | None = None) -> Prompt:
+    def render(self, problem: Problem, index: int, source: str, reward: str | None) -> Prompt:
         text = self.text(problem.messages)
         # A <think> that the problem itself mentions opens nothing.
         opens = _inside_reasoning(text) if self._probe_opens else text.rstrip().endswith("<think>")
@@ -42,7 +45,11 @@ class PromptRenderer:
             return "\n\n".join(message["content"] for message in messages) + "\n"
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **self._options | options
+                messages,
+                tokenize=False,
+                add_generation_prompt=True,
+                strftime_now=_TODAY.strftime,
+                **self._options | options,
             )
         except Exception as error:  # a template is a program, and may raise anything
             roles = ", ".join(message["role"] for message in messages)

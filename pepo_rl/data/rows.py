@@ -2,9 +2,10 @@
 
 import os
 import zlib
-from collections.abc import Collection
+from collections.abc import Iterable
 from pathlib import PurePath
 
+from pepo_rl.data.columns import KNOWN_COLUMNS, plain_name
 from pepo_rl.data.json_files import read_json
 from pepo_rl.data.tables import read_table
 from pepo_rl.data.text_files import Remark, Rows, read_pieces
@@ -28,13 +29,15 @@ def suffix(path: str) -> str:
     return PurePath(path.lower().removesuffix(".gz")).suffix
 
 
-def read_rows(path: str, *, expected: Collection[str] = (), remark: Remark = lambda _: None) -> Rows:
+def read_rows(path: str, named: Iterable[str | None], remark: Remark) -> Rows:
     """Each row with its number: the line in JSONL, the spreadsheet's row in a table, else its place from 1.
 
-    `expected` names columns that help to find a table's header. Rows with nothing in them are skipped.
+    The columns that the user has `named` help to find a table's header. Empty rows are skipped.
     """
+    parts = (part for column in named if column for part in (column, column.partition(".")[0]))
+    known = KNOWN_COLUMNS | set(map(plain_name, parts))
     try:
-        for number, row in _reader(os.path.expanduser(path), expected, remark):
+        for number, row in _reader(os.path.expanduser(path), known, lambda said: remark(f"{path} {said}")):
             if any(value is not None and value != "" for value in row.values()):
                 yield number, row
     except FileNotFoundError:
@@ -43,7 +46,7 @@ def read_rows(path: str, *, expected: Collection[str] = (), remark: Remark = lam
         raise UserError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _reader(path: str, expected: Collection[str], remark: Remark) -> Rows:
+def _reader(path: str, known: set[str], remark: Remark) -> Rows:
     if os.path.exists(path) and not os.path.isfile(path):
         raise UserError(f"{path} is a folder, a pipe or a device, not a file")
     with open(path, "rb") as file:
@@ -56,8 +59,8 @@ def _reader(path: str, expected: Collection[str], remark: Remark) -> Rows:
 
         return read_arrow(path, parquet=head.startswith(b"PAR1") or suffix(path) == ".parquet")
     if suffix(path) in JSON or (suffix(path) not in TABLES and _opens_like_json(path)):
-        return read_json(path, remark)
-    return read_table(path, remark, expected)
+        return read_json(path, remark, known)
+    return read_table(path, remark, known)
 
 
 def _opens_like_json(path: str) -> bool:

@@ -22,7 +22,7 @@ def held_out(facts: Facts, wanted: int) -> NDArray[np.bool_]:
     return np.isin(facts["question"], np.concatenate(chosen))
 
 
-def subset(facts: Facts, limit: int | None) -> Facts:
+def subset(facts: Facts, limit: int) -> Facts:
     return facts[np.sort(np.argsort(facts["question"], kind="stable")[:limit])]
 
 

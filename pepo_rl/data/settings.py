@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 from pepo_rl.errors import UserError
+from pepo_rl.rewards.settings import names_a_reward
 
 Role = Literal["train", "eval"]
 
@@ -25,9 +26,9 @@ class DataConfig:
     prompt_column: str | None = None
     """The column, or dotted path, that holds the text or the messages; null detects it."""
     answer_column: str | None = None
-    """The column, or dotted path, that holds the answer; null detects it."""
+    """The answer's column, or a path such as `reward_model.ground_truth` or `golds.0`; null detects it."""
     system_prompt: str | None = None
-    """The system message of every prompt, in place of any that a row has."""
+    """The system message of every prompt, in place of any that a row has; "" removes those."""
     instruction: str | None = None
     """Added after each problem; null is the reward's own wording, and "" adds nothing."""
     max_prompt_tokens: int = 2048
@@ -100,7 +101,7 @@ def _checked(value: Any, key: str, name: str) -> Any:
             raise UserError(f"{key}.weight must be a number above 0, not {value!r}")
     elif not isinstance(value, str) or not (value.strip() or name == "instruction"):
         raise UserError(f"{key}: the {name} must be text that is not empty, not {value!r}")
-    elif name == "reward" and value not in ("math", "code", "custom") and ":" not in value:
+    elif name == "reward" and not names_a_reward(value):
         raise UserError(f"{key}.reward must be math, code, file.py:name or module:name, not {value!r}")
     return value
 

@@ -13,6 +13,7 @@ from pepo_rl.data.rows import SUFFIXES, suffix
 from pepo_rl.data.settings import DataConfig, Role, Source
 from pepo_rl.data.word_problems import SPLITS
 from pepo_rl.errors import UserError
+from pepo_rl.rewards.settings import BUILT_IN
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_ENDINGS = re.compile(r"\.(txt|xlsx?|gz|zip|zst|ya?ml|js\w*|cvs|parq\w*|pq)$", re.IGNORECASE)
@@ -44,7 +45,7 @@ def settle(data: DataConfig, role: Role, reward: str) -> list[Source]:
 
 
 def _settled(source: Source, data: DataConfig, role: Role, reward: str) -> Source:
-    custom = reward not in ("math", "code")
+    custom = reward not in BUILT_IN
     if source.name is not None and not re.fullmatch(r"\w[\w .+-]*", source.name):
         raise UserError(f"{source.key}: the name {source.name!r} may hold only letters, digits and _ . + -")
     builtin = CATALOGUE.get(source.path)

@@ -1,10 +1,10 @@
 """Reads CSV and TSV files. Every cell stays text, so 025, 1/2 and None arrive as typed."""
 
 import csv
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
-from pepo_rl.data.columns import KNOWN_COLUMNS, plain_name
+from pepo_rl.data.columns import plain_name
 from pepo_rl.data.text_files import Remark, Rows, read_pieces, whole_lines
 from pepo_rl.errors import UserError
 
@@ -14,14 +14,13 @@ _TOTALS = ("total", "totals", "subtotal", "grand total", "sum")
 _HEAD_LINES = 50  # how far down the header may be
 
 
-def read_table(path: str, remark: Remark, expected: Collection[str] = ()) -> Rows:
-    """Rows are numbered as in a spreadsheet. `expected` names columns that mark the header."""
+def read_table(path: str, remark: Remark, known: set[str]) -> Rows:
+    """Rows are numbered as in a spreadsheet. `known` are the column names that mark the header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_TABLE_ROW))
     lines = (line.strip("\ufeff\x1a") for line in whole_lines(read_pieces(path, remark), path, MAX_TABLE_ROW))
     head = list(islice(lines, _HEAD_LINES))
     if not any(line.strip() for line in head):
         return
-    known = {plain_name(name) for name in expected} | KNOWN_COLUMNS
     delimiter, skipped = _find_header(head, known)
     if any(line.strip(_DELIMITERS + " \n") for line in head[:skipped]):
         remark(f"has its header on row {skipped + 1}; what stands above it was skipped")

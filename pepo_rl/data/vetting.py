@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 
 import numpy as np
@@ -17,6 +17,7 @@ from pepo_rl.data.store import ProblemStore
 from pepo_rl.errors import UserError
 from pepo_rl.records import Problem
 from pepo_rl.rewards.golds import unreadable_gold
+from pepo_rl.rewards.settings import BUILT_IN
 
 # What is remembered of each problem. `prompt`, `question` and `content` are hashes; `tokens` is a bound.
 FACTS = np.dtype(
@@ -28,7 +29,6 @@ Facts = NDArray[np.void]
 _OPENING = re.compile(r"solvethefollowingmathproblemstepbystep\..{0,200}?istheanswertotheproblem\.")
 _CLOSINGS = ("remembertoputyouransweron", "let'sthinkstepbystep", "pleasereasonstepbystep")
 _GUESSABLE = re.compile(r"(\\text\{)?\(?((?i:yes|no|true|false)|[A-E])\)?\}?")
-_CACHED_GOLDS = 200_000
 
 
 @dataclass
@@ -40,8 +40,7 @@ class Part:
     rows: int = 0
 
     def report(self, kind: str, fact: np.void, cause: str = "") -> None:
-        files = self.reader.files or [self.reader.source.path]
-        self.findings.add(kind, files[fact["file"]], int(fact["row"]), cause)
+        self.findings.add(kind, self.reader.origins[fact["file"]], int(fact["row"]), cause)
 
 
 @dataclass
@@ -55,20 +54,15 @@ class Vetting:
     _answers: dict[int, int] = field(default_factory=dict)  # by prompt
     _conflicts: set[int] = field(default_factory=set)
     _ids: set[int] = field(default_factory=set)
-    _golds: dict[str, str | None] = field(default_factory=dict)
 
     def read(self, readers: list[SourceReader]) -> Facts:
         values = array("q")
-        # A benchmark keeps a problem that cannot be graded: leaving it out would raise the score.
-        kept = (
-            "suspect_answers",
-            "guessable_answers",
-            "overlap",
-            *(["unreadable_golds"] if self.role == "eval" else []),
-        )
+        kept = {"suspect_answers", "guessable_answers", "overlap"}
+        if self.role == "eval":
+            kept.add("unreadable_golds")  # leaving such a problem out would raise a benchmark's score
         for reader in readers:
             self.parts.append(part := Part(reader, Findings(kept)))
-            files = {file: at for at, file in enumerate(reader.files or [reader.source.path])}
+            files = {file: at for at, file in enumerate(reader.origins)}
             for entry in reader:
                 part.rows += 1
                 if entry.problem.answer and (doubt := reader.doubt(entry)):
@@ -89,14 +83,14 @@ class Vetting:
             part.findings.add("empty_prompts", entry.file, entry.row)
             return None
         text = "\0".join([reward, *(f"{m['role']}\0{m['content'].strip()}" for m in problem.messages)])
-        content = _hash(f"{text}\0{problem.answer!a}\0{problem.columns!a}")
+        content = _hash(f"{text}\0{problem.answer!a}\0{entry.others!a}")
         # A custom reward may read any column, so only rows that are equal throughout are the same to it.
-        prompt = _hash(text) if reward in ("math", "code") else content
+        prompt = _hash(text) if reward in BUILT_IN else content
         answer = hash(comparable(problem.answer)) if reward == "math" and problem.answer else 0
         if self._answers.get(prompt) == answer:
             part.findings.add("duplicates", entry.file, entry.row)
             return None
-        if cause := self._unreadable(problem, reward):
+        if cause := unreadable_gold(problem, reward):
             part.findings.add("unreadable_golds", entry.file, entry.row, cause)
             if self.role == "train":
                 return None
@@ -111,29 +105,13 @@ class Vetting:
         tokens = self.renderer.most_tokens(problem.messages) if self.renderer else 0
         return prompt, _question(entry.question), content, tokens
 
-    def _unreadable(self, problem: Problem, reward: str) -> str | None:
-        if reward not in ("math", "code"):
-            return None
-        if reward == "math" and problem.answer is None:
-            return "the row has no answer"
-        if reward == "math" and problem.answer in self._golds:
-            return self._golds[problem.answer]
-        cause = unreadable_gold(problem, reward)
-        if reward == "math" and len(self._golds) < _CACHED_GOLDS:
-            self._golds[str(problem.answer)] = cause
-        return cause
-
     def _with_own_id(self, problem: Problem) -> Problem:
         """Scores are grouped by id, so two problems must not share one."""
         name = problem.id
         while hash(name) in self._ids:
             name = f"{name}#{len(self._ids) + 1}"
         self._ids.add(hash(name))
-        return (
-            problem
-            if name is problem.id
-            else Problem(name, problem.messages, problem.answer, problem.columns)
-        )
+        return problem if name == problem.id else replace(problem, id=name)
 
 
 def _hash(text: str) -> int:

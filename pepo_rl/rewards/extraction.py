@@ -22,6 +22,7 @@ _OR_NUMBER = re.compile(
 _ANSWER_LINE = re.compile(r"(?:\banswer[*_]{0,2} ?:|^[ *]{0,4}A:(?=.*\Z))[*_\s]*(.*)", re.I | re.MULTILINE)
 _HASHED = re.compile(r"#### *([-$]{0,2}[\d.][^\n#]{0,40})\Z")  # GSM8K's closing line
 _TAGGED = re.compile(r"<answer>((?:(?!</?answer>).)*)</answer>", re.DOTALL)
+_BOLD = re.compile(r"(?<=\s)\*\*(?=\S)|(?<=\S)\*\*(?=[\s.]|$)")  # Markdown's, and not the power in 2**3
 _WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{3,}")
 
 
@@ -34,13 +35,15 @@ def after_reasoning(response: str, opens_reasoning: bool) -> str | None:
 def final_answers(text: str, last_number: bool = False) -> list[str]:
     """The last box, else what is marked as the answer. There are several where they are offered together."""
     if _BOX.search(text):
-        return _last_boxes(text)
+        offered = last_boxes(text)
+        other = _OR_NUMBER.match(text, boxes(text)[-1][1])
+        return [*offered, other[1]] if offered and other else offered
     tagged = _TAGGED.findall(text)
     if len(set(map(str.strip, tagged))) > 1:
         return [answer.strip() for answer in tagged]
     text = re.sub(r"</?answer>", "\n", text).strip()
     lines = _ANSWER_LINE.findall(text) or _HASHED.findall(text) or [answer.strip() for answer in tagged]
-    line = lines[-1].strip(" \t\r*_") if lines else ""
+    line = _BOLD.sub("", lines[-1]).strip(" \t\r*_") if lines else ""
     if last_number and (not line or (_WORD.search(line) and re.search(r"\d", line))):
         return re.findall(_NUMBER, text)[-1:]
     return [line] if line else []
@@ -61,7 +64,7 @@ def boxes(text: str) -> list[tuple[int, int, str | None]]:
         content: str | None = None
         at = box.end()
         if text.startswith("{", at):
-            if (end := closing_brace(text, at)) is None:
+            if (end := _closing_brace(text, at)) is None:
                 return [*found, (box.start(), len(text), None)]
             content, at = text[at + 1 : end], end + 1
         elif word := _UNBRACED.match(text, at):
@@ -70,28 +73,29 @@ def boxes(text: str) -> list[tuple[int, int, str | None]]:
     return found
 
 
-def closing_brace(text: str, opening: int) -> int | None:
+def last_boxes(text: str) -> list[str]:
+    """The content of the last box, after that of any box that is listed with it."""
+    if not (found := boxes(text)):
+        return []
+    *earlier, (start, _, content) = found
+    if not content or not content.strip():
+        return []
+    offered = [content]
+    for earlier_start, earlier_end, content in reversed(earlier):
+        if not content or not _offered_together(text[earlier_end:start]):
+            break
+        offered.append(content)
+        start = earlier_start
+    return offered[::-1]
+
+
+def _closing_brace(text: str, opening: int) -> int | None:
     depth = 0
     for brace in _BRACE.finditer(text, opening):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if depth == 0:
             return brace.start()
     return None
-
-
-def _last_boxes(text: str) -> list[str]:
-    *earlier, (start, end, content) = boxes(text)
-    if not content or not content.strip():
-        return []
-    offered = [content]
-    if other := _OR_NUMBER.match(text, end):
-        offered.append(other[1])
-    for earlier_start, earlier_end, content in reversed(earlier):
-        if not content or not _offered_together(text[earlier_end:start]):
-            break
-        offered.insert(0, content)
-        start = earlier_start
-    return offered
 
 
 def _offered_together(gap: str) -> bool:

@@ -3,7 +3,7 @@
 import re
 
 from pepo_rl.records import Problem
-from pepo_rl.rewards.extraction import final_answers
+from pepo_rl.rewards.extraction import last_boxes
 from pepo_rl.rewards.suites import suite_fault
 
 LONGEST_ANSWER = 1000  # characters
@@ -24,7 +24,7 @@ def unreadable_gold(problem: Problem, reward: str) -> str | None:
         return None
     if _LOST_BACKSLASH.search(problem.answer or ""):
         return "its answer holds a control character; in JSON, a backslash is written twice"
-    gold = math_gold(problem)
+    gold = ", ".join(math_golds(problem))
     if not gold.strip("$ "):
         return "it has no answer"
     if len(gold) > LONGEST_ANSWER:
@@ -38,7 +38,7 @@ def unreadable_gold(problem: Problem, reward: str) -> str | None:
     return None
 
 
-def math_gold(problem: Problem) -> str:
-    """A gold that is a worked solution counts by its last box."""
+def math_golds(problem: Problem) -> list[str]:
+    """A gold that is a worked solution counts by its last box, and by any that are listed with that."""
     gold = (problem.answer or "").strip()
-    return ", ".join(final_answers(gold)) if r"\boxed" in gold else gold
+    return last_boxes(gold) if r"\boxed" in gold else [gold]

@@ -61,8 +61,14 @@ def _module(name: str, *sources: str) -> ModuleType:
 
 def _run_script(job: dict[str, Any], report: Callable[..., None]) -> None:
     module = _module("__main__", _PREAMBLE)
+    vars(module)["open"] = _open
     report()
     exec(compile(job["code"], "solution.py", "exec"), vars(module))
+
+
+def _open(file: Any, *args: Any, **kwargs: Any) -> Any:
+    """/dev/stdin is a link into /proc, which the sandbox lacks."""
+    return open(0 if file == "/dev/stdin" else file, *args, **kwargs)
 
 
 def _run_calls(job: dict[str, Any], report: Callable[..., None]) -> None:

@@ -3,7 +3,7 @@
 from pepo_rl.records import Problem, Verdict
 from pepo_rl.rewards.equivalence import equivalent
 from pepo_rl.rewards.extraction import final_answers
-from pepo_rl.rewards.golds import LONGEST_ANSWER, math_gold, unreadable_gold
+from pepo_rl.rewards.golds import LONGEST_ANSWER, math_golds, unreadable_gold
 from pepo_rl.rewards.settings import RewardConfig
 
 
@@ -15,7 +15,9 @@ class MathReward:
     def __call__(self, text: str, problem: Problem) -> Verdict:
         if fault := unreadable_gold(problem, "math"):
             return Verdict(0.0, "error", f"problem {problem.id}: {fault}")
-        gold = math_gold(problem)
+        *others, gold = math_golds(problem)
+        if not all(equivalent(gold, other) for other in others):  # a list, and not one value in two forms
+            gold = ", ".join([*others, gold])
         offered = final_answers(text, self._last_number)
         if not offered:
             return Verdict(0.0, "no_answer")

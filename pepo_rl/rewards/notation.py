@@ -21,6 +21,7 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"(?<=\d)(?:,\\! *|\{,\}|\\[,; ])(?=\d{3}(?!\d))", ""),  # typeset thousands
     (rf"\\(?:left|right|[bB]igg?[lr]?|displaystyle|textstyle|rm|bf){_END}|\\[!()\[\]]|\\?\$", ""),
     (rf"\\[,;: ]|\\q?quad{_END}|~|\s+", " "),
+    (r"\\(?:text)?color *\{\w+\}", ""),
     (r"\\[dtc](frac|binom)", r"\\\1"),
     (rf"\\(le|ge|ne)q(?:slant)?{_END}", r"\\\1"),
     (r"<=", r"\\le "),
@@ -65,6 +66,9 @@ def clean(text: str) -> str:
     for pattern, replacement in _REWRITES:
         text = re.sub(pattern, replacement, text)
     text = text.strip()
+    brackets, inside = unbracket(text)
+    if brackets == "{}" and inside and len(split(inside, "[,;]")) == 1:  # as in \boxed{{5}}; {1, 2} is a set
+        text = inside
     return text if text.endswith("..") else text.removesuffix(".").strip()
 
 

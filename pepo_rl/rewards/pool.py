@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
 
-from pepo_rl.errors import UserError
+from pepo_rl.errors import RunError, UserError
 from pepo_rl.records import Prompt, Verdict
 from pepo_rl.rewards.child import Child, describe_exit
 from pepo_rl.rewards.clock import TICK, Clock
@@ -37,7 +37,8 @@ class RewardPool:
         self._closing = threading.Event()
         self._lock = threading.Lock()
         count = config.workers or min(_usable_cores(), _MOST_DEFAULT_WORKERS)
-        workers = [_Worker(config, self._closing) for _ in range(count)]
+        digests: dict[str, str] = {}
+        workers = [_Worker(config, self._closing, digests) for _ in range(count)]
         try:
             for spec in self._specs:
                 if spec != "math":  # nothing about math can be the user's mistake, so nobody waits for it
@@ -55,7 +56,7 @@ class RewardPool:
             thread.start()
 
     def submit(self, prompt: Prompt, response: str, truncated: bool) -> Future[Verdict]:
-        """Never blocks. A verifier's failure is a verdict too, so the future raises only once closed."""
+        """Never blocks. A verifier's failure is a verdict too; a closed pool or an edited reward raises."""
         future: Future[Verdict] = Future()
         spec = prompt.reward or self._config.spec
         with self._lock:
@@ -94,7 +95,7 @@ class RewardPool:
                 continue
             try:
                 future.set_result(_twice(partial(worker.grade, spec, prompt, response)))
-            except CancelledError as error:
+            except (CancelledError, RunError) as error:
                 future.set_exception(error)
             except TimeoutError as error:
                 future.set_result(Verdict(0.0, "timeout", f"{error} (reward.timeout)"))
@@ -114,18 +115,27 @@ def _twice(request: Callable[[], Any]) -> Any:
 class _Worker:
     """One process, given one request at a time, so that no reply can be taken for another's."""
 
-    def __init__(self, config: RewardConfig, closing: threading.Event) -> None:
+    def __init__(self, config: RewardConfig, closing: threading.Event, digests: dict[str, str]) -> None:
         self._config = config
+        self._digests = digests  # of each reward's source, as the pool's first worker loaded it
         self._closing = closing
         self._folder = Path.cwd()  # a replacement must find the same file.py
         self._running: tuple[Child, Connection] | None = None
         self._loaded: set[str] = set()
 
     def load(self, spec: str) -> None:
-        if spec not in self._loaded:
-            if refusal := self._ask(("load", spec, dataclasses.asdict(self._config)), _LOAD_SECONDS):
-                raise UserError(refusal)
-            self._loaded.add(spec)
+        if spec in self._loaded:
+            return
+        digest = self._ask(("load", spec, dataclasses.asdict(self._config)), _LOAD_SECONDS)
+        if isinstance(digest, UserError):
+            raise digest
+        if self._digests.setdefault(spec, digest) != digest:
+            self.stop()
+            raise RunError(
+                f"the reward {spec} was edited while in use, so a replaced worker would score differently; "
+                "restore the file, or start again with the new one"
+            )
+        self._loaded.add(spec)
 
     def grade(self, spec: str, prompt: Prompt, response: str) -> Verdict:
         if self._running and self._running[0].process.poll() is not None:

@@ -35,11 +35,13 @@ def prepare(tests: TestFile) -> PytestFile:
         node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.module == "solution"
     ]
     aliases = [alias for node in imports for alias in node.names if alias.name != "*"]
-    if "solution" not in imported_modules(tree) and not _undefined(tree, tests.declared):
-        # Some files carry their own copy of the function under test, which would let any response pass.
-        tree.body = [node for node in tree.body if getattr(node, "name", None) not in tests.declared]
-        if not _undefined(tree, tests.declared):
-            raise ValueError("its tests use nothing of the program, so any response would pass")
+    # Some files carry their own copy of the function under test, which would let any response pass.
+    copies = {name for node in tree.body if (name := getattr(node, "name", None)) in tests.declared}
+    rest = ast.Module([node for node in tree.body if getattr(node, "name", None) not in copies], [])
+    if _taken(rest, tests.declared) <= copies:
+        tree = rest
+    if not _taken(tree, tests.declared):
+        raise ValueError("its tests use nothing of the program, so any response would pass")
     undefined = _undefined(tree, tests.declared)
     only_calls = _only_calls(tree, {*undefined, *(alias.asname or alias.name for alias in aliases)})
     futures = [node for node in tree.body if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
@@ -53,6 +55,19 @@ def imported_modules(tree: ast.AST) -> set[str]:
     names = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
     names += [node.module or "" for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
     return {name.partition(".")[0] for name in names}
+
+
+def _taken(tree: ast.Module, declared: tuple[str, ...]) -> set[str]:
+    """The tests' names for what they get from the program."""
+    replaced = {getattr(node, "name", None): node.lineno for node in tree.body}
+    taken = set(_undefined(tree, declared))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            taken |= {alias.name for alias in node.names} & {"solution"}
+        elif isinstance(node, ast.ImportFrom) and node.module == "solution":
+            names = {alias.asname or alias.name for alias in node.names} - {"*"}
+            taken |= {name for name in names if node not in tree.body or replaced.get(name, 0) < node.lineno}
+    return taken
 
 
 def _undefined(tree: ast.Module, declared: tuple[str, ...]) -> list[str]:

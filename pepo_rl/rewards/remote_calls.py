@@ -8,7 +8,7 @@ import importlib
 import io
 import os
 import pickle
-from collections.abc import Callable, Iterator, KeysView, ValuesView
+from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
 from decimal import Decimal
 from fractions import Fraction
 from multiprocessing.connection import Connection
@@ -50,6 +50,8 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     **{kind.__name__: kind.fromisoformat for kind in _DATES},
     "iterator": iter,
     "keys": lambda keys: dict.fromkeys(keys).keys(),
+    "items": lambda pairs: dict(pairs).items(),
+    "defaultdict": lambda kind, items: collections.defaultdict(_BUILDERS[kind], items),
     "array": lambda items, shape: importlib.import_module("numpy").array(items).reshape(shape),
     "scalar": lambda item: item,
     "handle": _Handle,
@@ -75,8 +77,12 @@ def _take_apart(value: Any) -> tuple[Any, ...]:
             return "timedelta", value.days, value.seconds, value.microseconds
         case collections.deque():
             return "deque", list(value)
+        case collections.defaultdict(default_factory=type() as factory) if factory in _PLAIN:
+            return "defaultdict", factory.__name__, dict(value)
         case KeysView():
             return "keys", list(value)
+        case ItemsView():
+            return "items", list(value)
         case Iterator() | ValuesView():
             return "iterator", list(value)
     for kind in _PLAIN:

@@ -8,6 +8,11 @@ from pepo_rl.errors import UserError
 BUILT_IN = ("math", "code")
 
 
+def names_a_reward(text: str) -> bool:
+    """Where one word chooses the reward, it may be the custom function itself."""
+    return text in (*BUILT_IN, "custom") or ":" in text
+
+
 @dataclass
 class RewardConfig:
     name: str = "math"
@@ -17,13 +22,13 @@ class RewardConfig:
     last_number: bool = False
     """For math: the last number counts where there is no box."""
     score_truncated: bool = False
-    """Built-in rewards grade a truncated response, which otherwise scores 0."""
+    """For math and code: grade a truncated response, which otherwise scores 0."""
     timeout: float | None = None
-    """Seconds for one verdict, not counting waits for a core; null is 5 for math and 30 for custom."""
+    """Seconds for one math or custom verdict, without waits for a core; null is 5 and 30 respectively."""
     workers: int | None = None
     """Grading processes; null is one per core that this process may use, up to 32."""
     max_error_share: float = 0.1
-    """A run stops when more than this share of its verdicts are errors or timeouts."""
+    """A run stops when more than this share of its verdicts are errors or timeouts; 1 never stops it."""
     sandbox: bool = True
     """For code: false runs the model's programs with your own access to files and the network."""
     test_seconds: float = 6.0

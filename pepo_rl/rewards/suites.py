@@ -64,6 +64,8 @@ def suite_fault(columns: Mapping[str, Any]) -> str | None:
     source = _test_source(columns)
     if not source:
         return "it has no tests in public_test_cases, private_test_cases, test or test_code"
+    if _is_check(columns) and not str(columns["entry_point"]).isidentifier():
+        return f"its entry_point, {columns['entry_point']!r}, is not a function's name"
     if _is_check(columns) or "def test" in source:
         return None
     return "its tests hold neither pytest functions nor a check function with an entry_point column"

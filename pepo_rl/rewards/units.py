@@ -21,7 +21,8 @@ _NOT_UNITS = re.compile(
     r"|zero|one|two|three|four|five|six|seven|eight|nine|ten|negative|repeating|hundred|thousand|\w+illion"
     r"|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|alpha|beta|gamma|delta|theta|lambda|sigma|omega"
 )
-_WORDS = re.compile(r"(?<![a-zA-Z\\^_])(?:[a-zA-Z]+(?:\^\{?[23]\}?| \^\{?[23]\}?|\.)?[ /]*){1,6}$")
+# ++ keeps a long word whole: trying every way to cut it in six would take minutes.
+_WORDS = re.compile(r"(?<![a-zA-Z\\^_])(?:[a-zA-Z]++(?:\^\{?[23]\}?| \^\{?[23]\}?|\.)?[ /]*){1,6}$")
 _DEGREES = re.compile(r"\^\\circ ?(?:[CF]|\\text\{ ?[CF]\})?$")
 
 

@@ -12,6 +12,7 @@ from pepo_rl.records import Problem, Verdict
 from pepo_rl.redaction import redacted
 from pepo_rl.rewards.extraction import after_reasoning
 from pepo_rl.rewards.settings import BUILT_IN, RewardConfig
+from pepo_rl.user_code import source_digest
 
 _DETAIL_CHARACTERS = 300
 
@@ -38,10 +39,9 @@ def _serve(connection: Connection) -> None:
             case "load", spec, settings:
                 try:
                     rewards[spec] = _load(spec, RewardConfig(**settings))
-                    refusal = None
+                    connection.send(source_digest(spec))
                 except UserError as error:
-                    refusal = str(error)
-                connection.send(refusal)
+                    connection.send(error)
             case "grade", spec, response, problem, opens_reasoning:
                 text = after_reasoning(response, opens_reasoning) if spec in BUILT_IN else response
                 verdict = _grade(rewards[spec], text, problem)

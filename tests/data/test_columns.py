@@ -1,9 +1,14 @@
 import pytest
 
-from pepo_rl.data.columns import comparable, find_prompt, read_answer
+from pepo_rl.data.columns import comparable, find_answer, find_prompt
 from pepo_rl.errors import UserError
 
 USER = [{"role": "user", "content": "Q"}]
+
+
+def read_answer(row, column=None):
+    cell = find_answer(row, column)
+    return cell and cell.value
 
 
 @pytest.mark.parametrize(
@@ -21,6 +26,9 @@ USER = [{"role": "user", "content": "Q"}]
         ({"label": "4", "solution": "5"}, "4"),
         ({"solution": r"$\frac{1}{2}$"}, r"$\frac{1}{2}$"),
         ({"solution": r"Not \boxed{1} but \boxed{\{\frac{1}{2}\}}."}, r"\{\frac{1}{2}\}"),
+        ({"solution": r"It is $\boxed 2$."}, "2"),
+        ({"solution": r"So $x = \boxed{1}$ or $x = \boxed{2}$."}, r"\boxed{1}, \boxed{2}"),
+        ({"solution": r"It is \boxed{1"}, None),
         ({"solution": "We add them to get 4."}, None),
         ({"answer": "", "solution": "4"}, None),
         ({"question": "Q"}, None),

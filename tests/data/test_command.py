@@ -32,6 +32,14 @@ def test_check_counts_faults_and_measures_lengths(write, sums, capsys):
     assert (report["eval"]["bench"]["problems"], report["longest_prompt"]) == (2, 81)
 
 
+def test_a_list_mixes_and_a_custom_reward_needs_no_function(write, capsys):
+    write("a.jsonl", [{"prompt": "A"}])
+    write("b.jsonl", [{"q": "B"}])
+    assert main(["data", "show", "[a.jsonl,{path:b.jsonl,prompt_column:q}]", "reward=custom"]) == 0
+    rows = map(json.loads, capsys.readouterr().out.splitlines())
+    assert [row["messages"][0]["content"] for row in rows] == ["A", "B"]
+
+
 def test_rows_with_tests_are_taken_for_code(write, capsys):
     write("a.jsonl", [{"Question": "Q", "Test": "def test_f(): ..."}])
     assert main(["data", "check", "a.jsonl"]) == 0
@@ -43,7 +51,7 @@ def test_rows_with_tests_are_taken_for_code(write, capsys):
     [
         (["absent\x1b.jsonl"], r"absent\x1b.jsonl: there is no such file"),
         (["word_problems", "data.promt_column=q"], "'data.promt_column=q' is not key=value"),
-        (["word_problems", "data.holdout=few"], "data.holdout must be"),
+        (["word_problems", "data.holdout=few"], "data.holdout: Value 'few'"),
         (["word_problems", "reward=maths"], "reward must be"),
         (["word_problems", "model.path=./absent"], "there is no folder"),
     ],

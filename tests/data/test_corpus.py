@@ -74,6 +74,12 @@ def test_a_custom_reward_needs_no_answer_and_may_tell_equal_prompts_apart(load, 
     assert corpus.rewards == {"my.py:score"}
 
 
+def test_a_custom_reward_keeps_the_columns_that_became_the_prompt_and_the_answer(load, write):
+    path = write("a.jsonl", [{"question": "Make 6.", "nums": [2, 3], "target": 6}])
+    problem = load(path, reward="my.py:score").train[0].problem
+    assert (problem.answer, problem.target, problem.question) == ("6", 6, "Make 6.")
+
+
 @pytest.mark.parametrize(
     ("rows", "settings", "message"),
     [

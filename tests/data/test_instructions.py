@@ -40,5 +40,6 @@ def test_code_prompts_say_what_the_tests_will_call():
     called = text("Q", "code", public_test_cases="[]", starter_code="class Solution:\n  def f(self):")
     assert "```python\nclass Solution:\n  def f(self):\n```" in called and "stdin" not in called
     assert "`f`" in text("Q", "code", public_test_cases="[]", metadata='{"func_name": "f"}')
+    assert "stdin" not in text("Q", "code", public_test_cases=None, test="def test_f(): ...")
     assert "Complete the Python function" in text('def f(x):\n    """Doubles."""\n', "code", entry_point="f")
     assert "def f(x):" in text("Q", "code", "", test_info=[{"function_declaration": "def f(x):"}])

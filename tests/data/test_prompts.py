@@ -13,7 +13,7 @@ def rendered(template, thinking=None, text="2 × 2?"):
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = template
     prompt = PromptRenderer(tokenizer, thinking).render(
-        Problem("1", [{"role": "user", "content": text}], "4")
+        Problem("1", [{"role": "user", "content": text}], "4"), 0, "sums", None
     )
     return prompt, tokenizer
 
@@ -72,3 +72,8 @@ def test_a_template_that_repeats_the_text_lets_no_long_prompt_through(load, writ
     rows = [{"question": f"{n:050}", "answer": 1} for n in range(600)] + [{"question": "Q", "answer": 1}]
     corpus = load(write("a.jsonl", rows), renderer=renderer, instruction="", max_prompt_tokens=100)
     assert [len(prompt.ids) for prompt in corpus.train] == [corpus.longest_prompt] == [8]
+
+
+def test_a_template_that_prints_the_date_gives_the_same_prompt_every_day():
+    prompt, tokenizer = rendered("{{ strftime_now('%d %b %Y') }} " + PLAIN)
+    assert tokenizer.decode(prompt.ids).startswith("26 Jul 2024 2 × 2?")

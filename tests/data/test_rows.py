@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pepo_rl.data import arrow_files, json_files, tables
-from pepo_rl.data.columns import read_answer
+from pepo_rl.data.columns import find_answer
 from pepo_rl.data.rows import read_rows
 from pepo_rl.errors import UserError
 
@@ -16,6 +16,10 @@ ROWS = [
     {"question": "Which roots?", "answer": "None"},
 ]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def read(path):
+    return read_rows(path, (), lambda remark: None)
 
 
 def table(delimiter=","):
@@ -47,33 +51,39 @@ FORMS = {
 def test_a_file_reads_the_same_however_it_was_saved(write, name, encoding):
     raw = FORMS[name].replace("\n", "\r\n").encode(encoding)
     for path in (write(name, raw), write(f"{name}.gz", gzip.compress(raw))):
-        assert [row for _, row in read_rows(path)] == ROWS
+        assert [row for _, row in read(path)] == ROWS
 
 
 def test_rows_are_numbered_as_the_user_sees_them(write):
-    assert [n for n, _ in read_rows(write("a.jsonl", "\n" + JSONL.replace("\n", "\n\n", 1)))] == [2, 4, 5]
-    assert [n for n, _ in read_rows(write("a.csv", FORMS["title.csv"]))] == [4, 5, 6]
-    assert [n for n, _ in read_rows(write("a.parquet", ROWS))] == [1, 2, 3]
+    assert [n for n, _ in read(write("a.jsonl", "\n" + JSONL.replace("\n", "\n\n", 1)))] == [2, 4, 5]
+    assert [n for n, _ in read(write("a.csv", FORMS["title.csv"]))] == [4, 5, 6]
+    assert [n for n, _ in read(write("a.parquet", ROWS))] == [1, 2, 3]
+
+
+def test_one_problem_with_examples_is_not_a_list_of_problems(write):
+    problem = {"question": "Q", "answer": "1", "examples": ROWS}
+    assert [row for _, row in read(write("a.jsonl", [problem]))] == [problem]
+    assert [row for _, row in read(write("a.json", [{"instruction": "Add.", "examples": ROWS}]))] == ROWS
 
 
 @pytest.mark.parametrize("indent", [None, 1])
 def test_an_array_larger_than_the_window_loses_no_row(write, indent):
     rows = [{"question": "é" * (n * 7 % 900), "answer": n, "ok": True} for n in range(1500)]
-    assert [row for _, row in read_rows(write("a.json", json.dumps(rows, indent=indent)))] == rows
+    assert [row for _, row in read(write("a.json", json.dumps(rows, indent=indent)))] == rows
 
 
 def test_numbers_keep_their_digits(write):
     typed = {"71.0": "71", "1e3": "1000", "1e-7": "0.0000001", "-0.0": "0", "NaN": None, "true": "true"}
     typed |= {"0.12345678901234567890123": "0.12345678901234567890123", "9" * 30 + ".0": "9" * 30}
     path = write("a.jsonl", "".join(f'{{"answer": {text}}}\n' for text in typed))
-    assert [read_answer(row) for _, row in read_rows(path)] == list(typed.values())
+    assert [find_answer(row).value for _, row in read(path)] == list(typed.values())
 
 
 def test_a_32_bit_float_reads_as_it_was_typed():
     nested = pa.array([{"ground_truth": 2.7}], pa.struct([("ground_truth", pa.float32())]))
     pq.write_table(pa.table({"answer": pa.array([0.1], pa.float32()), "reward_model": nested}), "a.parquet")
-    ((_, row),) = read_rows("a.parquet")
-    assert (read_answer(row), read_answer(row, "answer")) == ("2.7", "0.1")
+    ((_, row),) = read("a.parquet")
+    assert (find_answer(row).value, find_answer(row, "answer").value) == ("2.7", "0.1")
 
 
 @pytest.mark.parametrize(
@@ -101,7 +111,7 @@ def test_a_32_bit_float_reads_as_it_was_typed():
 )
 def test_a_fault_is_named_with_its_file_and_row(write, name, content, message):
     with pytest.raises(UserError, match=message):
-        list(read_rows(write(name, content)))
+        list(read(write(name, content)))
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet"])
@@ -112,4 +122,4 @@ def test_a_row_past_the_limit_is_refused(write, monkeypatch, name):
     rows = [{"question": "x" * size} for size in (3 << 19, 5 << 20)]
     forms = {"a.json": json.dumps(rows), "a.csv": "question\n" + rows[1]["question"]}
     with pytest.raises(UserError, match="row 2: the row is larger than the limit of 2 MiB"):
-        list(read_rows(write(name, forms.get(name, rows))))
+        list(read(write(name, forms.get(name, rows))))

@@ -165,6 +165,7 @@ def same(x): return x
 def order(items): items.sort(); return items
 def count(n): yield from range(n)
 def table(): return collections.defaultdict(list, a=[numpy.int64(1)])
+def pairs(table): return table.items()
 def box(x): return type('Box', (), {'x': x})()
 def unbox(box): return box.x
 def refuse(): raise type('Mine', (ValueError,), {})('too big')
@@ -181,7 +182,8 @@ def test_in_place():
     items = [2, 1]
     assert order(items) is items and items == [1, 2]
 def test_generator(): assert list(count(3)) == [0, 1, 2]
-def test_subclass(): assert table() == {'a': [1]}
+def test_subclass(): assert table() == {'a': [1]} and table()['b'] == []
+def test_view(): assert pairs({1: 2}) == {(1, 2)}
 def test_object(): assert unbox(box(3)) == 3
 def test_exception():
     with pytest.raises(ValueError, match='too big'): refuse()
@@ -209,10 +211,25 @@ def test_tests_that_need_the_program_itself_run_beside_it(tests):
     assert not prepare(suites.TestFile(tests)).only_calls
 
 
-def test_tests_that_carry_their_own_solution_test_the_response(pool):
-    tests = {"test": "def add(a, b): return a + b\ndef test_a(): assert add(2, 3) == 5"}
+@pytest.mark.parametrize("opening", ["", "from solution import add", "from solution import *"])
+def test_tests_that_carry_their_own_solution_test_the_response(pool, opening):
+    tests = {"test": f"{opening}\ndef add(a, b): return a + b\ndef test_a(): assert add(2, 3) == 5"}
     assert "any response would pass" in submit(pool, adder("return 0"), tests).result().detail
     tests["test_info"] = [{"function_declaration": "def add(a, b):"}]
+    assert [score(pool, adder(body), tests) for body in ("return 0", "return a + b")] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def add(a, b): return os.sys.maxsize & a + b\ndef test_a(): assert add(2, 3) == 5",
+        "import solution\ndef add(a, b): return a + b\ndef test_a(): assert solution.add(2, 3) == add(2, 3)",
+        "from solution import add as f\ndef add(a, b): return 5\ndef test_a(): assert f(2, 3) == add(2, 3)",
+    ],
+    ids=["a copy with the program's imports", "a reference", "a reference, and an alias"],
+)
+def test_a_copy_is_told_from_a_reference_that_the_program_is_compared_with(pool, source):
+    tests = {"test": source, "test_info": [{"function_declaration": "def add(a, b):"}]}
     assert [score(pool, adder(body), tests) for body in ("return 0", "return a + b")] == [0, 1]
 
 
@@ -267,6 +284,10 @@ def test_calls_follow_livecodebench(pool):
 def test_a_script_may_use_a_thread_and_exit(pool):
     code = "import threading\nthreading.Thread(target=lambda: print(open(0).read())).start()\nexit()"
     assert score(pool, code, cases(("yes", "yes"))) == 1
+
+
+def test_a_script_may_open_its_input_by_name(pool):
+    assert score(pool, "print(open('/dev/stdin').read())", cases(("yes", "yes"))) == 1
 
 
 def test_a_body_completes_its_stub(pool):

@@ -36,9 +36,10 @@ def test_one_line_a_row_in_order(grade):
 
 
 def test_settings_and_a_table(grade):
-    table = "Truth;Response\n025;It is 25.\n3;It is 4.\n"
-    _, lines, _ = grade(table, "reward.last_number=true", "data.answer_column=Truth", name="rows.csv")
-    assert [line["reward"] for line in lines] == [1, 0]
+    table = "Week 3\nTruth;Response;Finish Reason\n025;It is 25.;stop\n3;It is 4.;\n3;It is 3;length\n"
+    _, lines, err = grade(table, "reward.last_number=true", "data.answer_column=Truth", name="rows.csv")
+    assert [line["reward"] for line in lines] == [1, 0, 0]
+    assert lines[2]["status"] == "truncated" and "rows.csv has its header on row 2" in err
 
 
 def test_a_custom_reward_that_prints(grade, tmp_path):
@@ -49,8 +50,16 @@ def test_a_custom_reward_that_prints(grade, tmp_path):
     assert "loading" in err
 
 
-def test_code(grade):
-    tests = {"test": "def check(f): assert f() == 1", "entry_point": "one"}
+def test_a_custom_reward_gets_the_prompt_that_was_named(grade, tmp_path):
+    (tmp_path / "mine.py").write_text("def f(text, problem): return len(problem.messages[0]['content'])")
+    rows = [{"question": "A", "problem": "BC", "response": ""}]
+    _, lines, _ = grade(rows, "reward=custom", "reward.function=mine.py:f", "data.prompt_column=problem")
+    assert [line["reward"] for line in lines] == [2]
+
+
+@pytest.mark.parametrize("names", [("test", "entry_point"), ("Test", "Entry Point")])
+def test_code(grade, names):
+    tests = dict(zip(names, ("def check(f): assert f() == 1", "one"), strict=True))
     rows = [tests | {"response": f"```python\ndef one(): return {value}\n```"} for value in (1, 2)]
     _, lines, _ = grade(rows, "--reward", "code", "reward.sandbox=false")
     assert [line["reward"] for line in lines] == [1, 0]
@@ -60,13 +69,17 @@ def test_code(grade):
     ("rows", "arguments", "cause"),
     [
         ([{"answer": "1", "output": "1"}], [], "row 1: there is no response column"),
-        ([{"response": "1"}], [], "row 1: there is no answer column"),
+        ([{"response": "1"}], [], "row 1: no answer column was found"),
+        ([{"response": "1", "answer": [1, 2]}], [], "row 1: the answer [1, 2] has several parts"),
+        ([{"response": "1", "test": "def test_f(): ...", "solution": "f = 1"}], [], "set reward=code"),
+        ([{"response": "1", "answer": "1"}], ["data.prompt_column=q"], "no prompt column 'q'"),
         ([{"answer": "1", "response": ["1"]}], [], "must be text"),
         ([], [], "no rows"),
         ([], ["--reward", "maths"], "'maths'"),
         ([], ["--reward", "absent.py:f"], "no file absent.py"),
-        ([], ["reward.timout=1"], "no setting 'reward.timout'"),
-        ([], ["reward.timeout=soon"], "reward.timeout cannot be 'soon'"),
+        ([], ["reward.timout=1"], "'reward.timout=1' is not key=value"),
+        ([], ["reward.timeout=soon"], "reward.timeout: Value 'soon'"),
+        ([], ["reward.timeout=${soon}"], "reward.timeout: "),
     ],
 )
 def test_a_mistake_gets_one_message(grade, rows, arguments, cause):

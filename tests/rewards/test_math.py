@@ -6,6 +6,7 @@ import re
 import pyarrow.parquet
 import pytest
 
+from pepo_rl.data.columns import find_answer
 from pepo_rl.records import Problem
 from pepo_rl.rewards.golds import unreadable_gold
 from pepo_rl.rewards.math_reward import MathReward
@@ -15,7 +16,7 @@ from tests.shared_data import shared_file
 
 # A gold, the answers that equal it, and those that do not.
 TABLE = r"""
-18 ¦ 18.0 ; 018 ; \$18 ; \$18.00 ; 18 \text{ eggs} ; 18 dollars ; x = 18 ; \text{18} ; \mathbf{18} ; 18. ; \frac{36}{2} ; 2(9) ; 18^\circ ; 18\% ; 18\,\mathrm{cm}^2 ; 9+9=18 ; \textbf{(C) } 18 ; \boxed{18} ; 18^{\text{th}} ; 18 \text{ square units} ; \{18\} ¦ -18 ; 1.8 ; 18.0000001 ; 18x ; 18 m ; 18\pi ; 18i ; 18\mathrm{i} ; 18! ; 9(9) ; 1 8 ; 18_9 ; 18, 19 ; 18 \text{ or } 19 ; 17 = 18 ; x + y = 18 ; x > 18 ; \pm 18 ; 18 \text{ million} ; 18 \text{ or more} ; \text{not } 18 ; 18 \text{ is wrong} ; 18 \text{ squared} ; 18 \text{ thirds} ; 18 abc ; (18, 18) ; 18 \pmod{5} ; 18 + 10^{-200} ; 18 + e^{-50} ; 18\ldots ; x = 17 = 18 ; 18:01 ; \text{at least } 18
+18 ¦ 18.0 ; 018 ; \$18 ; \$18.00 ; 18 \text{ eggs} ; 18 dollars ; x = 18 ; \text{18} ; \mathbf{18} ; 18. ; \frac{36}{2} ; 2(9) ; 18^\circ ; 18\% ; 18\,\mathrm{cm}^2 ; 9+9=18 ; \textbf{(C) } 18 ; \boxed{18} ; {18} ; \color{red}{18} ; 18^{\text{th}} ; 18 \text{ square units} ; \{18\} ¦ -18 ; {18, 19} ; {1}{8} ; {} ; 1.8 ; 18.0000001 ; 18x ; 18 m ; 18\pi ; 18i ; 18\mathrm{i} ; 18! ; 9(9) ; 1 8 ; 18_9 ; 18, 19 ; 18 \text{ or } 19 ; 17 = 18 ; x + y = 18 ; x > 18 ; \pm 18 ; 18 \text{ million} ; 18 \text{ or more} ; \text{not } 18 ; 18 \text{ is wrong} ; 18 \text{ squared} ; 18 \text{ thirds} ; 18 abc ; (18, 18) ; 18 \pmod{5} ; 18 + 10^{-200} ; 18 + e^{-50} ; 18\ldots ; x = 17 = 18 ; 18:01 ; \text{at least } 18
 142.0 ¦ 142 ¦ 1420 ; 142.1
 025 ¦ 25 ¦ 21
 0 ¦ -0 ; 0.0 ; \sin\pi ; \sqrt{8}-2\sqrt{2} ¦ 10^{-40} ; e^{-1000} ; 0.0000001 ; \emptyset ; \frac{0}{0}
@@ -123,6 +124,10 @@ def test_equivalence(gold, answer, score):
         ("Answer: 3\nNo.\nAnswer: $5$.", 1),
         ("**Final Answer:** 5 apples", 1),
         ("**Answer:**\n\n5", 1),
+        ("**Answer: 5**.", 1),
+        ("Answer: x = **5** apples", 1),
+        ("Answer: **5** or **6**", 0),
+        ("Answer: 5**2", 0),
         ("Answer: 5 or 6", 0),
         ("It is 5", 0),
         ("2 + 3 = 5\n#### 5", 1),
@@ -161,6 +166,11 @@ def test_last_number(gold, response, score):
     assert grade(gold, response, last_number=True).score == score
 
 
+@pytest.mark.timeout(60)
+def test_a_long_word_is_a_wrong_answer_and_no_hang():
+    assert grade("7", boxed(r"7 \text{" + "a" * 500 + "}!")).score == 0
+
+
 def test_no_answer_is_told_from_a_wrong_one():
     assert grade("5", "I give up.").status == "no_answer"
     assert grade("5", boxed(6)).status == "ok"
@@ -186,6 +196,20 @@ def test_an_unreadable_gold_is_an_error_and_not_a_wrong_answer(gold, cause):
 
 def test_a_worked_solution_is_a_gold_by_its_box():
     assert grade("we add the two sides and then divide " * 3 + r"to get $\boxed{4}$.", boxed(4)).score == 1
+
+
+@pytest.mark.parametrize(
+    ("solution", "right", "wrong"),
+    [
+        (r"So $x = \boxed{1}$ or $x = \boxed{2}$.", "2, 1", "2"),
+        (r"That is $\boxed{\frac12}$, or $\boxed{0.5}$.", "0.5", "2"),
+        (r"It takes $\boxed{120}$ or 2 hours.", "120", "120, 2"),
+    ],
+)
+@pytest.mark.parametrize("column", ["answer", "solution"])
+def test_a_solution_may_box_a_list_or_one_value_twice(column, solution, right, wrong):
+    gold = find_answer({column: solution}).value
+    assert [grade(gold, boxed(answer)).score for answer in (right, wrong)] == [1, 0]
 
 
 def test_agreement_with_stored_verdicts():

@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 import psutil
 import pytest
 
-from pepo_rl.errors import UserError
+from pepo_rl.errors import RunError, UserError
 from pepo_rl.records import Verdict
 from pepo_rl.rewards.child import Child
 from pepo_rl.rewards.pool import RewardPool
@@ -134,6 +134,16 @@ def test_a_worker_that_died_while_idle_costs_no_verdict(obeys):
         worker = psutil.Process(int(pool.submit(prompt(), "os.getpid()", False).result().score))
         worker.kill()
         wait_until(lambda: is_gone(worker) and len(worker.threads()) == 1)
+        assert pool.submit(prompt(), "2", False).result() == Verdict(2, "ok")
+
+
+def test_a_replaced_worker_never_scores_with_an_edited_reward(obeys, tmp_path):
+    with custom(obeys) as pool:
+        (tmp_path / "obeys.py").write_text(OBEYS.replace("eval(response)", "-eval(response)"))
+        assert pool.submit(prompt(), "2", False).result() == Verdict(2, "ok")
+        with pytest.raises(RunError, match="was edited"):
+            pool.submit(prompt(), "os._exit(1)", False).result()
+        (tmp_path / "obeys.py").write_text(OBEYS)
         assert pool.submit(prompt(), "2", False).result() == Verdict(2, "ok")
 
 

@@ -54,6 +54,7 @@ def test_unpacking_is_capped(monkeypatch):
         ({"public_test_cases": '[{"input": "1"}]'}, "an input and an output"),
         ({"public_test_cases": CASES, "metadata": "{"}, "metadata"),
         ({"test": "def check(candidate): ..."}, "entry_point"),
+        ({"test": "def check(f): ...", "entry_point": "Solution().add"}, "not a function's name"),
     ],
 )
 def test_unusable_tests_are_named(columns, cause):

@@ -3,24 +3,27 @@
 import argparse
 import json
 import os
-import re
 import sys
 from contextlib import closing
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pepo_launch.few_keys import with_settings
+from pepo_rl.config import Config, ModelConfig
 from pepo_rl.data.problems import SourceReader, has_tests
-from pepo_rl.data.settings import DataConfig, Source
+from pepo_rl.data.settings import DataConfig
 from pepo_rl.data.sources import check_sources, settle
 from pepo_rl.errors import UserError
+from pepo_rl.rewards.settings import names_a_reward
 from pepo_rl.terminal import printable
 
 if TYPE_CHECKING:
     from pepo_rl.data.prompts import PromptRenderer
 
 _DATA_KEYS = [f"data.{field.name}" for field in fields(DataConfig) if field.name != "train"]
-_KEYS = [*_DATA_KEYS, "reward", "reward.function", "model.path", "model.thinking"]
-_NUMBERS = ("data.holdout", "data.max_prompt_tokens", "data.eval_limit")
+_REWARD_KEYS = ["reward", "reward.function"]
+_KEYS = [*_DATA_KEYS, *_REWARD_KEYS, "model.path", "model.thinking"]
 
 
 def main(argv: list[str]) -> int:
@@ -35,16 +38,26 @@ def main(argv: list[str]) -> int:
     parser.add_argument("settings", nargs="*", metavar="key=value", default=[], help="as for pepo train")
     parser.add_argument("--json", action="store_true", help="print check's report as one JSON object")
     arguments = parser.parse_intermixed_args(argv)
-    settings = dict(map(_setting, arguments.settings))
-    given = {key.removeprefix("data."): value for key, value in settings.items() if key in _DATA_KEYS}
-    data = replace(DataConfig(train=_sources(arguments.file, "FILE"), eval=None), **given)
-    check_sources(data)
-    reward = _reward(settings, data)
+    typed = dict(word.partition("=")[::2] for word in arguments.settings)
+    config = _config(arguments.file, arguments.settings)
+    check_sources(config.data)
+    reward = _reward(typed.get("reward"), typed.get("reward.function"), config.data)
     if arguments.action == "show":
-        _show(data, reward)
+        _show(config.data, reward)
     else:
-        _check(data, reward, _renderer(settings), arguments.json)
+        _check(
+            config.data, reward, _renderer(config.model) if "model.path" in typed else None, arguments.json
+        )
     return 0
+
+
+def _config(file: str, words: list[str]) -> Config:
+    config = Config(data=DataConfig(train=file, eval=None))
+    if file[:1] + file[-1:] in ("[]", "{}") and not os.path.exists(file):
+        config = with_settings(config, [f"data.train={file}"], ["data.train"])
+    # No reward is run here, so `reward=custom` needs no function.
+    others = [word for word in words if not word.startswith(tuple(f"{key}=" for key in _REWARD_KEYS))]
+    return with_settings(config, others, _KEYS)
 
 
 def _show(data: DataConfig, reward: str) -> None:
@@ -75,40 +88,10 @@ def _check(data: DataConfig, reward: str, renderer: "PromptRenderer | None", as_
         print("prompt lengths were not checked; add model.path=MODEL for that")
 
 
-def _setting(word: str) -> tuple[str, Any]:
-    key, equals, text = word.partition("=")
-    if not equals or key not in _KEYS:
-        raise UserError(f"{word!r} is not key=value with one of the keys {', '.join(_KEYS)}")
-    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
-        return key, text[1:-1]
-    if text == "null":
-        return key, None
-    if key == "model.thinking":
-        if text.lower() not in ("true", "false"):
-            raise UserError(f"model.thinking must be true, false or null, not {text!r}")
-        return key, text.lower() == "true"
-    if key in _NUMBERS and text.isdecimal():
-        return key, int(text)
-    return key, _sources(text, key) if key == "data.eval" else text
-
-
-def _sources(text: str, key: str) -> Any:
-    if text[:1] + text[-1:] not in ("[]", "{}") or os.path.exists(text):
-        return text
-    import yaml
-
-    try:  # Hydra's lists and dicts are YAML, but for the space after a key
-        names = "|".join(field.name for field in fields(Source))
-        return yaml.safe_load(re.sub(rf"([{{,]\s*(?:{names})):", r"\1: ", text))
-    except yaml.YAMLError:
-        raise UserError(f"{key} must be a list such as [a.jsonl,{{path:b.csv,name:b}}]: {text!r}") from None
-
-
-def _reward(settings: dict[str, Any], data: DataConfig) -> str:
-    reward, function = settings.get("reward"), settings.get("reward.function")
+def _reward(reward: str | None, function: str | None, data: DataConfig) -> str:
     if function and reward not in (None, "custom"):
         raise UserError(f"reward.function needs reward=custom, not reward={reward}")
-    if reward not in (None, "math", "code", "custom") and ":" not in reward:
+    if reward is not None and not names_a_reward(reward):
         raise UserError(f"reward must be math, code or custom, not {reward!r}")
     if function or reward:
         return str(function or reward)
@@ -123,21 +106,14 @@ def _reward(settings: dict[str, Any], data: DataConfig) -> str:
     return "math"
 
 
-def _renderer(settings: dict[str, Any]) -> "PromptRenderer | None":
-    if not (path := settings.get("model.path")):
-        return None
-    if path.startswith((".", "/", "~")) and not os.path.isdir(os.path.expanduser(path)):
-        raise UserError(f"model.path: there is no folder {path}")
-    from transformers import AutoTokenizer
-
+def _renderer(model: ModelConfig) -> "PromptRenderer":
     from pepo_rl.data.prompts import PromptRenderer
+    from pepo_rl.model_files import ModelFiles, locate_model
 
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(path))
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(f"model.path: the tokenizer of {path} did not load: {cause}") from None
-    return PromptRenderer(tokenizer, settings.get("model.thinking"))
+    folder = Path(model.path).expanduser()
+    if not folder.is_dir():  # one that holds only a tokenizer will do
+        folder = locate_model(model.path, weights=False)
+    return PromptRenderer(ModelFiles(folder).tokenizer, model.thinking)
 
 
 def _json(value: Any) -> str:
