@@ -4,7 +4,6 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import fmean
 
 import numpy as np
@@ -12,11 +11,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from pepo_rl.analysis import style
-from pepo_rl.evaluation.grouping import Methods, SeedGroup, group_runs
+from pepo_rl.evaluation.grouping import SetBy, group_runs
+from pepo_rl.evaluation.history import History
 from pepo_rl.evaluation.intervals import spread
 from pepo_rl.evaluation.published import MEAN
-from pepo_rl.evaluation.results import LeftOut, Result
-from pepo_rl.runs.folder import RunFolder
+from pepo_rl.evaluation.results import LeftOut, scored
 
 
 @dataclass(frozen=True)
@@ -29,37 +28,30 @@ class Point:
     sd: float | None  # the sample's, over seeds
 
 
-def measure(results: Sequence[Result], methods: Methods) -> tuple[list[Point], list[LeftOut]]:
-    trained = [result for result in results if result.settings["command"] == "train"]
-    evaluated = [result for result in trained if RunFolder(Path(result.path)).scores()]
-    keys, groups, repeats = group_runs(evaluated, methods)
+def measure(runs: Sequence[History], set_by: SetBy) -> tuple[list[Point], list[LeftOut]]:
+    finished, unfinished = scored(run for run in runs if not run.is_evaluation)
+    keys, groups, repeats = group_runs([run for run in finished if run.accuracies], set_by)
     points = []
     for group in groups:
         accuracies = defaultdict(list)
-        for result in group.results:
-            for place, accuracy in _accuracies(result).items():
+        for run in group.runs:
+            for place, accuracy in _accuracies(run).items():
                 accuracies[place].append(accuracy)
         for (name, step), values in accuracies.items():
             over_seeds = spread(values)
-            points.append(Point(_label(group, keys), name, step, len(values), over_seeds.mean, over_seeds.sd))
-    unevaluated = [
-        LeftOut(result.path, "it has no evaluations") for result in trained if result not in evaluated
-    ]
-    return points, [*unevaluated, *repeats]
+            points.append(Point(group.label(keys), name, step, len(values), over_seeds.mean, over_seeds.sd))
+    unevaluated = [LeftOut(run.path, "it has no evaluations") for run in finished if not run.accuracies]
+    return points, [*unfinished, *unevaluated, *repeats]
 
 
-def _accuracies(result: Result) -> dict[tuple[str, int], float]:
+def _accuracies(run: History) -> dict[tuple[str, int], float]:
     by_step: dict[int, dict[str, float]] = defaultdict(dict)
-    for score in RunFolder(Path(result.path)).scores():
-        by_step[score["step"]][score["name"]] = 100 * score["accuracy"]
+    for name, series in run.accuracies.items():
+        for step, share in zip(series.steps.tolist(), series.values.tolist(), strict=True):
+            by_step[int(step)][name] = 100 * share
     for scores in by_step.values():
         scores |= {MEAN: fmean(scores.values())} if len(scores) > 1 else {}
     return {(name, step): value for step, scores in by_step.items() for name, value in scores.items()}
-
-
-def _label(group: SeedGroup, keys: Sequence[str]) -> str:
-    others = [f"{key}={group.settings[key]}" for key in keys if key != "method" and group.chosen.get(key)]
-    return ", ".join([group.settings["method"], *others])
 
 
 def draw(points: Sequence[Point]) -> Figure:

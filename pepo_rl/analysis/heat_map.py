@@ -1,5 +1,6 @@
 """One response, with each token coloured by H and by e, both relative to the response's mean."""
 
+import shlex
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,9 +12,12 @@ from matplotlib.figure import Figure
 
 from pepo_rl.analysis import style
 from pepo_rl.analysis.measures import proximal, relative
-from pepo_rl.analysis.saved import Step
+from pepo_rl.analysis.saved import Step, read_steps
 from pepo_rl.config import CreditConfig
+from pepo_rl.errors import UserError
 from pepo_rl.records import Rollout
+from pepo_rl.runs.folder import RunFolder
+from pepo_rl.token_text import run_tokenizer, token_texts
 
 _IDEAL_TOKENS = 250  # more than two windows, and less than a page
 _COLUMNS, _LINES = 60, 60  # of each panel, on a page
@@ -22,9 +26,8 @@ _ADVANCE = 1233 / 2048  # the width of DejaVu Sans Mono's characters, in ems
 _GAP, _MARGIN = 0.2, 0.05  # inches, as are the rest
 _PANEL = (style.WIDTH - _GAP - 2 * _MARGIN) / 2
 _LINE, _ABOVE, _BELOW = 0.135, 0.48, 0.55
-_COLOURS = LinearSegmentedColormap.from_list(
-    "relative", ["#8CC8EE", "white", "#F07818"]
-)  # light, for black text
+# Light, for black text.
+_COLOURS = LinearSegmentedColormap.from_list("relative", ["#8CC8EE", "white", "#F07818"])
 _SCALE = ScalarMappable(TwoSlopeNorm(1, 0, 4), _COLOURS)
 
 
@@ -40,6 +43,13 @@ class Token:
 
 
 @dataclass(frozen=True)
+class Response:
+    caption: str
+    prompt: str
+    tokens: list[Token]
+
+
+@dataclass(frozen=True)
 class _Piece:
     """A token, or as much of one as fits on its line."""
 
@@ -49,7 +59,24 @@ class _Piece:
     column: int
 
 
-def choose(step: Step, problem: str | None, sample: int | None, credit: CreditConfig) -> Rollout | None:
+def measure(
+    folder: RunFolder, steps: Sequence[int], problem: str | None, sample: int | None, credit: CreditConfig
+) -> Response:
+    """From the newest of these steps that has the problem and the sample."""
+    tokenizer, newest_first = run_tokenizer(folder), steps[::-1]
+    for step, groups in zip(newest_first, read_steps(folder, newest_first), strict=True):
+        if rollout := _choose(groups, problem, sample, credit):
+            tokens = _tokens(rollout, token_texts(tokenizer, rollout.response_ids), credit)
+            prompt = "".join(token_texts(tokenizer, rollout.prompt_ids))
+            return Response(_caption(rollout, step), prompt, tokens)
+    known = groups[-1][-1]
+    raise UserError(
+        "no saved response fits --problem and --sample; "
+        f"one that would is --problem {shlex.quote(known.problem_id)} --sample {known.sample}"
+    )
+
+
+def _choose(step: Step, problem: str | None, sample: int | None, credit: CreditConfig) -> Rollout | None:
     """Of the responses that fit the request, a success if there is one, as those are what PEPO weights."""
     fitting = [
         r for group in step for r in group if problem in (None, r.problem_id) and sample in (None, r.sample)
@@ -58,27 +85,27 @@ def choose(step: Step, problem: str | None, sample: int | None, credit: CreditCo
     return min(successes or fitting, key=lambda r: abs(len(r.entropies) - _IDEAL_TOKENS), default=None)
 
 
-def title(rollout: Rollout, step: int) -> str:
+def _caption(rollout: Rollout, step: int) -> str:
     problem = rollout.problem_id if len(rollout.problem_id) <= 40 else f"…{rollout.problem_id[-39:]}"
     place = f"Problem {problem}, sample {rollout.sample}" + f", step {step}" * (step > 0)
     return f"{place}: {len(rollout.entropies):,} tokens, score {rollout.score:g}"
 
 
-def measure(rollout: Rollout, texts: Sequence[str], credit: CreditConfig) -> list[Token]:
+def _tokens(rollout: Rollout, texts: Sequence[str], credit: CreditConfig) -> list[Token]:
     entropies, e = rollout.entropies, proximal(rollout.entropies, credit.window, credit.tau)
     figures = (values.tolist() for values in (entropies, e, relative(entropies), relative(e)))
     rows = zip(rollout.response_ids.tolist(), texts, *figures, strict=True)
     return [Token(position, *row) for position, row in enumerate(rows)]
 
 
-def draw(tokens: Sequence[Token], caption: str, prompt: str, window: int) -> Iterator[Figure]:
+def draw(response: Response, window: int) -> Iterator[Figure]:
     """One figure per page, each headed by the prompt's end."""
-    pieces, prompt = list(_lay_out(tokens)), _visible(prompt)
+    pieces, prompt = list(_lay_out(response.tokens)), _visible(response.prompt)
     prompt = prompt if len(prompt) <= _PROMPT else "…" + prompt[-_PROMPT:].split(" ", 1)[-1]
     pages = pieces[-1].line // _LINES + 1
     for page in range(pages):
         own = [piece for piece in pieces if piece.line // _LINES == page]
-        yield _page(own, caption + f" (page {page + 1} of {pages})" * (pages > 1), prompt, window)
+        yield _page(own, response.caption + f" (page {page + 1} of {pages})" * (pages > 1), prompt, window)
 
 
 def _lay_out(tokens: Sequence[Token]) -> Iterator[_Piece]:
@@ -146,10 +173,6 @@ def _page(pieces: Sequence[_Piece], caption: str, prompt: str, window: int) -> F
 
 
 def _corners(piece: _Piece) -> list[tuple[float, float]]:
-    left, right, top, bottom = (
-        piece.column,
-        piece.column + len(piece.text),
-        piece.line + 0.05,
-        piece.line + 0.95,
-    )
+    left, right = piece.column, piece.column + len(piece.text)
+    top, bottom = piece.line + 0.05, piece.line + 0.95
     return [(left, top), (right, top), (right, bottom), (left, bottom)]

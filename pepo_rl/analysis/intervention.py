@@ -1,7 +1,9 @@
 """How much of a checkpoint's accuracy comes back when it samples only the top positions by H, or by e."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from matplotlib.figure import Figure
 from pepo_rl.analysis import style
 from pepo_rl.analysis.splicing import Criterion, Splicer
 from pepo_rl.config import Config
+from pepo_rl.errors import UserError
 from pepo_rl.evaluation.evaluator import Evaluation
 from pepo_rl.protocols import Engines
 
@@ -35,6 +38,13 @@ class Point:
     @property
     def label(self) -> str:
         return self.by if self.threshold is None else f"top {self.asked_percent}% by {self.by}"
+
+
+def read_points(path: Path) -> list[Point]:
+    try:
+        return [Point(**point) for point in json.loads(path.read_bytes())] if path.exists() else []
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{path} is damaged ({error}); remove it to measure every point again") from error
 
 
 def missing(points: Sequence[Point], name: str) -> list[Condition]:

@@ -13,7 +13,7 @@ from pepo_rl.analysis.saved import Step
 from pepo_rl.config import CreditConfig
 from pepo_rl.records import Floats
 
-PARTS = 50
+_PARTS = 50
 _WINDOWS = (31, 51, 101)
 _TITLES = {"H": "entropy H", "windowed": "H over its window's mean", "e": "proximal entropy e"}
 
@@ -39,7 +39,7 @@ def measure(steps: Iterable[Step], credit: CreditConfig) -> list[Stretch]:
             for key in profiles[0]:
                 tallies[key].add(np.sum([profile[key] for profile in profiles], axis=0), len(group))
     return [
-        Stretch(name, window, 100 * part // PARTS, 100 * (part + 1) // PARTS, float(mean), float(error))
+        Stretch(name, window, 100 * part // _PARTS, 100 * (part + 1) // _PARTS, float(mean), float(error))
         for (name, window), tally in tallies.items()
         for part, (mean, error) in enumerate(zip(tally.mean, tally.standard_error, strict=True))
     ]
@@ -49,7 +49,7 @@ def _profiles(entropies: Floats, windows: list[int], tau: float) -> dict[tuple[s
     measures: dict[tuple[str, int | None], Floats] = {("H", None): entropies}
     measures |= {("windowed", window): windowed(entropies, window) for window in windows}
     measures |= {("e", window): proximal(entropies, window, tau) for window in windows}
-    return {key: 100 * (by_position(relative(values), PARTS) - 1) for key, values in measures.items()}
+    return {key: 100 * (by_position(relative(values), _PARTS) - 1) for key, values in measures.items()}
 
 
 def draw(stretches: list[Stretch]) -> Figure:

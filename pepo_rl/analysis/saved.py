@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
@@ -9,12 +10,12 @@ from tqdm import tqdm
 from pepo_rl.errors import UserError
 from pepo_rl.records import Rollout
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.runs.rollouts import read_rollouts
+from pepo_rl.runs.rollouts import SavedRollout, read_rollouts
 
 Step = Sequence[Sequence[Rollout]]  # by prompt
 
 
-def saved_steps(folder: RunFolder, span: range | None = None) -> list[int]:
+def saved_steps(folder: RunFolder, span: range | None) -> list[int]:
     saved = folder.saved_steps()
     if not saved:
         raise UserError(
@@ -26,24 +27,26 @@ def saved_steps(folder: RunFolder, span: range | None = None) -> list[int]:
     return chosen
 
 
-def read_step(folder: RunFolder, step: int) -> Step:
-    path, groups = folder.rollouts_file(step), defaultdict(list)
-    for row in read_rollouts(path):
-        rollout = row.rollout
-        if (
-            not 0 < len(rollout.entropies) == len(rollout.response_ids)
-            or not np.isfinite(rollout.entropies).all()
-        ):
-            raise UserError(f"{path} is damaged: a response to {rollout.problem_id} lacks finite entropies")
-        groups[rollout.group].append(rollout)
-    if not groups:
+def read_checked(path: Path) -> list[SavedRollout]:
+    if not (saved := read_rollouts(path)):
         raise UserError(f"{path} holds no rollouts")
-    return list(groups.values())
+    for row in saved:
+        tokens = len(row.rollout.response_ids)
+        for values in (row.rollout.entropies, row.token_advantages):
+            if not (0 < len(values) == tokens and np.isfinite(values).all()):
+                raise UserError(
+                    f"{path} is damaged: a response to {row.rollout.problem_id} lacks a finite entropy "
+                    "and advantage for each token"
+                )
+    return saved
 
 
 def read_steps(folder: RunFolder, steps: Sequence[int]) -> Iterator[Step]:
     for step in tqdm(steps, unit="step", disable=None, leave=False, delay=2):
-        yield read_step(folder, step)
+        groups = defaultdict(list)
+        for row in read_checked(folder.rollouts_file(step)):
+            groups[row.rollout.group].append(row.rollout)
+        yield list(groups.values())
 
 
 class Census:

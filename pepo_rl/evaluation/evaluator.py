@@ -16,6 +16,7 @@ from pepo_rl.step.generation import Generator, Order
 
 _SAMPLES = {"aime24": 16, "aime25": 16, "amc": 16}
 _SAMPLERS = {"livecodebench": (0.2, 0.95)}  # temperature, top-p
+_SAMPLE_COLUMNS = ("problem_id", "sample", "response", "score", "status", "detail", "finish_reason")
 
 
 @dataclass(frozen=True)
@@ -92,16 +93,6 @@ def write_samples(folder: Path, evaluations: Sequence[Evaluation]) -> None:
         with replacing(path) as draft, draft.open("w") as file:
             for answer, group in zip(evaluation.answers, evaluation.groups, strict=True):
                 for rollout in group:
-                    columns = (
-                        "problem_id",
-                        "sample",
-                        "response",
-                        "score",
-                        "status",
-                        "detail",
-                        "finish_reason",
-                    )
-                    row = {column: getattr(rollout, column) for column in columns}
-                    file.write(
-                        json.dumps(row | {"answer": answer, "tokens": len(rollout.response_ids)}) + "\n"
-                    )
+                    row = {column: getattr(rollout, column) for column in _SAMPLE_COLUMNS}
+                    row |= {"answer": answer, "tokens": len(rollout.response_ids)}
+                    file.write(json.dumps(row) + "\n")

@@ -2,14 +2,15 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pepo_rl.evaluation.results import LeftOut, Result
+from pepo_rl.evaluation.history import History
+from pepo_rl.evaluation.results import LeftOut
 from pepo_rl.settings_diff import decisive
 
-Methods = Mapping[str, Mapping[str, Any]]  # what each method sets
+SetBy = Callable[[str], Mapping[str, Any]]  # the settings that a method implies
 
 _FIRST = ("model.path", "method")
 _ALSO_DECIDE_A_SCORE = ("run.steps", "eval.samples", "eval.temperature", "eval.top_p")
@@ -17,75 +18,78 @@ _ALSO_DECIDE_A_SCORE = ("run.steps", "eval.samples", "eval.temperature", "eval.t
 _FINGERPRINTS_FOLLOW = {
     "model": ("model.path",),
     "data": ("data.", "model.", "reward."),
+    "data.eval": ("data.", "model.", "reward."),
     "reward": ("data.", "reward."),
     "credit": ("credit.name", "credit.function"),
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SeedGroup:
     settings: dict[str, Any]
-    chosen: dict[str, str]  # the same, comparable, and "" for a value that the method implies
-    results: list[Result]
+    chosen: dict[str, str]  # the same, comparable; "" for what the method implies, and an absent argument
+    runs: list[History]
+
+    def label(self, keys: Sequence[str]) -> str:
+        """The method, and those of `keys` that it does not imply."""
+        others = [key for key in keys if key != "method" and self.chosen.get(key)]
+        return ", ".join([self.settings["method"], *(f"{k}={as_text(self.settings[k])}" for k in others)])
 
 
-def group_runs(
-    results: Sequence[Result], methods: Methods
-) -> tuple[list[str], list[SeedGroup], list[LeftOut]]:
-    """The keys that differ, the groups, and the runs that only repeat another's seed."""
-    keys = {key for r in results for key in decisive(r.settings) if key != "seed"} | set(_ALSO_DECIDE_A_SCORE)
-    twins = _partition(results, keys | {"seed"})
+def group_runs(runs: Sequence[History], set_by: SetBy) -> tuple[list[str], list[SeedGroup], list[LeftOut]]:
+    """The keys that differ, the groups, and the runs that only repeat an earlier one's seed."""
+    keys = {key for run in runs for key in decisive(run.settings) if key != "seed"} | {*_ALSO_DECIDE_A_SCORE}
+    twins = _partition(runs, keys | {"seed"})
     # Runs alike in all that decides a result were told apart on purpose, as in a sweep over engines.
-    keys |= {key for same in twins for key in _differing(r.settings for r in same) if key != "run.dir"}
-    files = [
+    keys |= {key for same in twins for key in _differing(run.settings for run in same) if key != "run.dir"}
+    files = {
         name
         for name, prefixes in _FINGERPRINTS_FOLLOW.items()
-        for same in _partition(results, {key for key in keys if key.startswith(prefixes)})
-        if name in _differing(result.fingerprints for result in same)
-    ]
+        for same in _partition(runs, {key for key in keys if key.startswith(prefixes)})
+        if name in _differing(run.fingerprints for run in same)
+    }
+    no_arguments = {key: "" for key in keys if key.startswith("credit.args.")}
 
     groups: dict[str, SeedGroup] = {}
     repeats = []
-    for result in results:
-        settings = {key: value for key, value in result.settings.items() if key in keys}
-        settings |= {f"{name}.fingerprint": v for name, v in result.fingerprints.items() if name in files}
-        implied = methods.get(settings["method"], {})
-        chosen = {k: "" if k in implied and implied[k] == v else _text(v) for k, v in settings.items()}
-        group = groups.setdefault(_text([settings, sorted(result.scores)]), SeedGroup(settings, chosen, []))
-        if twin := next((r for r in group.results if r.settings["seed"] == result.settings["seed"]), None):
-            repeats.append(LeftOut(result.path, f"it repeats the settings and the seed of {twin.path}"))
+    for run in runs:
+        settings = {key: value for key, value in run.settings.items() if key in keys}
+        settings |= {f"{name}.fingerprint": v for name, v in run.fingerprints.items() if name in files}
+        implied = set_by(settings["method"])
+        chosen = {k: "" if k in implied and implied[k] == v else _json(v) for k, v in settings.items()}
+        group = groups.setdefault(_json(settings), SeedGroup(settings, no_arguments | chosen, []))
+        if twin := next((r for r in group.runs if r.settings["seed"] == run.settings["seed"]), None):
+            repeats.append(LeftOut(run.path, f"it repeats the settings and the seed of {twin.path}"))
         else:
-            group.results.append(result)
+            group.runs.append(run)
 
     differing = _differing(group.chosen for group in groups.values()) | {"method"}
-    differing |= {
-        key  # a rule's arguments differ by being absent too
-        for group in groups.values()
-        for key in group.settings
-        if key.startswith("credit.args.") and not all(key in other.settings for other in groups.values())
-    }
     shown = [key for key in _FIRST if key in differing] + sorted(differing - set(_FIRST))
     return shown, sorted(groups.values(), key=lambda g: [_order(g.settings.get(k)) for k in shown]), repeats
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _differing(mappings: Iterable[Mapping[str, Any]]) -> set[str]:
     values = defaultdict(set)
     for mapping in mappings:
         for key, value in mapping.items():
-            values[key].add(_text(value))
+            values[key].add(_json(value))
     return {key for key in values if len(values[key]) > 1}
 
 
-def _partition(results: Sequence[Result], keys: set[str]) -> list[list[Result]]:
+def _partition(runs: Sequence[History], keys: set[str]) -> list[list[History]]:
     parts = defaultdict(list)
-    for result in results:
-        parts[_text({key: result.settings.get(key) for key in keys})].append(result)
+    for run in runs:
+        parts[_json({key: run.settings.get(key) for key in keys})].append(run)
     return list(parts.values())
 
 
-def _text(value: Any) -> str:
+def _json(value: Any) -> str:
     return json.dumps(value, sort_keys=True, default=str)
 
 
 def _order(value: Any) -> tuple[float, str]:
-    return (value, "") if isinstance(value, int | float) else (float("-inf"), _text(value))
+    return (value, "") if isinstance(value, int | float) else (float("-inf"), _json(value))

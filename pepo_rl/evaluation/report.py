@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from pepo_rl.errors import UserError
-from pepo_rl.evaluation.grouping import Methods, SeedGroup, group_runs
+from pepo_rl.evaluation.grouping import SeedGroup, SetBy, group_runs
+from pepo_rl.evaluation.history import History
 from pepo_rl.evaluation.intervals import Difference, Spread, difference, spread
 from pepo_rl.evaluation.published import MEAN, UNTRAINED
-from pepo_rl.evaluation.results import LeftOut, Result
+from pepo_rl.evaluation.results import LeftOut, final_scores, scored
 
 Choice = tuple[str, str]  # a key, and its value as typed
 
@@ -33,32 +34,40 @@ class Report:
 
 
 def build_report(
-    results: Sequence[Result], left_out: Sequence[LeftOut], methods: Methods, baseline: Choice | None = None
+    runs: Sequence[History], damaged: Sequence[LeftOut], set_by: SetBy, baseline: Choice | None
 ) -> Report:
     """With no `baseline`, a row is compared with GRPO's or, for a single-stream method, with SPO's."""
-    keys, groups, repeats = group_runs(results, methods)
+    finished, unscored = scored(runs)
+    keys, groups, repeats = group_runs(finished, set_by)
     if baseline and not any(_has(group, baseline) for group in groups):
         raise UserError(f"--baseline: no finished run has {'='.join(baseline)}")
+    scores = {group: _scores(group) for group in groups}
     rows = []
-    for group in groups:
+    for group, own in scores.items():
         single_stream = group.settings.get("advantage.name") == "tracker"
         choice = baseline or ("method", "spo" if single_stream else "grpo")
-        other = _baseline(group, groups, keys, choice)
-        names = group.results[0].scores
+        other = _baseline(group, [g for g in groups if scores[g].keys() == own.keys()], keys, choice)
         rows.append(
             Row(
                 settings={key: group.settings[key] for key in keys if key in group.settings},
-                seeds=[result.settings["seed"] for result in group.results],
-                runs=[result.path for result in group.results],
-                scores={name: spread(_values(group, name)) for name in names},
+                seeds=[run.settings["seed"] for run in group.runs],
+                runs=[run.path for run in group.runs],
+                scores={name: spread(values) for name, values in own.items()},
                 baseline="=".join(choice) if other else None,
-                differences={n: difference(_values(group, n), _values(other, n)) for n in names}
-                if other
-                else {},
+                differences={n: difference(own[n], scores[other][n]) for n in own} if other else {},
             )
         )
     sets = dict.fromkeys(name for row in rows for name in row.scores if name != MEAN)
-    return Report(keys, [*sets, MEAN], rows, [*left_out, *repeats])
+    return Report(keys, [*sets, MEAN], rows, [*unscored, *damaged, *repeats])
+
+
+def _scores(group: SeedGroup) -> dict[str, list[float]]:
+    """By set, with one for each run."""
+    first, *_ = finals = [final_scores(run) for run in group.runs]
+    for run, own in zip(group.runs, finals, strict=True):
+        if own.keys() != first.keys():
+            raise UserError(f"{group.runs[0].path} and {run.path} have the same settings, but other sets")
+    return {name: [own[name] for own in finals] for name in first}
 
 
 def _baseline(
@@ -69,13 +78,12 @@ def _baseline(
     free = {key}
     if key == "method":
         free |= {other for other in keys if other.startswith("credit.")}
-        free |= {"run.steps", "command"} if value == UNTRAINED else set()
+        free |= {"run.steps", "run.changes", "command"} if value == UNTRAINED else set()
     candidates = [
         other
         for other in groups
         if _has(other, choice)
         and not (key == "method" and other.chosen.get("credit.name"))  # the method with its own rule
-        and other.results[0].scores.keys() == group.results[0].scores.keys()
         and _agree(group, other, set(keys) - free)
     ]
     if len(candidates) > 1:
@@ -85,7 +93,9 @@ def _baseline(
 
 def _agree(one: SeedGroup, other: SeedGroup, keys: set[str]) -> bool:
     shared = keys & one.chosen.keys() & other.chosen.keys()
-    return all(one.chosen[k] == other.chosen[k] or one.settings[k] == other.settings[k] for k in shared)
+    return all(
+        one.chosen[k] == other.chosen[k] or one.settings.get(k) == other.settings.get(k) for k in shared
+    )
 
 
 def _has(group: SeedGroup, choice: Choice) -> bool:
@@ -96,7 +106,3 @@ def _has(group: SeedGroup, choice: Choice) -> bool:
         return group.settings[key] in (typed, json.loads(typed))
     except ValueError:
         return group.settings[key] == typed
-
-
-def _values(group: SeedGroup, name: str) -> list[float]:
-    return [result.scores[name] for result in group.results]

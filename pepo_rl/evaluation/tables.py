@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import asdict, astuple
 from typing import Any
 
+from pepo_rl.evaluation.grouping import as_text
 from pepo_rl.evaluation.published import MEAN
 from pepo_rl.evaluation.report import Report, Row
 from pepo_rl.terminal import printable
@@ -45,7 +46,7 @@ def as_latex(report: Report) -> str:
     def escaped(text: str) -> str:
         return _line(text).translate(_LATEX)
 
-    header, *rows = _cells(report, escaped, plus_minus=r"$\pm$")
+    header, *rows = _cells(report, escaped)
     columns = "l" * len(report.keys) + "r" * (len(header) - len(report.keys))
     head, *body = (" & ".join(row) + r" \\" for row in (header, *rows))
     lines = [
@@ -91,21 +92,21 @@ def as_cells(report: Report) -> list[list[str]]:
 FORMATS = {"md": as_markdown, "csv": as_csv, "latex": as_latex, "json": as_json}
 
 
-def _cells(report: Report, escaped: Callable[[str], str], plus_minus: str = "±") -> list[list[str]]:
+def _cells(report: Report, escaped: Callable[[str], str]) -> list[list[str]]:
     sets = report.sets if len(report.sets) > 2 else report.sets[:1]  # the mean of one set says nothing more
     compared = any(row.baseline for row in report.rows)
     rows = [[*map(escaped, [*report.keys, "runs", *sets, *["difference"] * compared])]]
     for row in report.rows:
         settings = [escaped(as_text(row.settings.get(key, ""))) for key in report.keys]
-        scores = [_score(row, name, plus_minus) for name in sets]
+        scores = [escaped(_score(row, name)) for name in sets]
         rows.append([*settings, str(len(row.runs)), *scores, *[_difference(row, escaped)] * compared])
     return rows
 
 
-def _score(row: Row, name: str, plus_minus: str) -> str:
+def _score(row: Row, name: str) -> str:
     if (score := row.scores.get(name)) is None:
         return ""
-    return f"{score.mean:.2f}" + ("" if score.sd is None else f" {plus_minus} {score.sd:.2f}")
+    return f"{score.mean:.2f}" + ("" if score.sd is None else f" ± {score.sd:.2f}")
 
 
 def _difference(row: Row, escaped: Callable[[str], str]) -> str:
@@ -122,10 +123,6 @@ def spreadsheet_cell(value: Any) -> Any:
     text = _line(as_text(value))
     # A spreadsheet runs a cell that starts so, and in some locales starts a cell at each semicolon.
     return re.sub(r"(^|;)(?=[\s\"]*[=+@-])", r"\1'", text)
-
-
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _line(text: str) -> str:

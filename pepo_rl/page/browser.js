@@ -22,7 +22,7 @@ function browse(run, index) {
 }
 
 function whatIsShown(run, problems, steps) {
-  if (run.evaluation) return "An evaluation saves no token's entropy. Its graded samples are in its folder eval/.";
+  if (run.evaluation && !run.saved_steps) return "An evaluation saves no token's entropy. Its graded samples are in its folder eval/.";
   if (!run.saved_steps) return "This run has saved no rollouts. The setting run.save_rollouts_every decides that.";
   const where = "All are in the run's folder rollouts/.";
   if (!steps.length) return `None of this run's rollouts is shown. A report of this run alone has more room. ${where}`;

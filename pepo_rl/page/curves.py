@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pepo_rl.evaluation.history import History, Series
 from pepo_rl.evaluation.intervals import spread
-from pepo_rl.page.history import History, Series
 
 Point = tuple[int, int, float, float | None, int]  # first step, last step, mean, its spread, runs
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from pepo_rl.page.history import History, Series
+from pepo_rl.evaluation.history import History, Series
 
 Level: TypeAlias = Literal["fine", "warning", "unknown"]
 Judged: TypeAlias = tuple[Level, str]
@@ -122,9 +122,8 @@ def _share(series: Series, limit: float, what: str, advice: str) -> Judged:
 def _recent(series: Series) -> tuple[float, str]:
     count = _tenth(series)
     first, last = int(series.steps[-count]), int(series.steps[-1])
-    return float(
-        series.values[-count:].mean()
-    ), f"in steps {first}–{last}" if count > 1 else f"in step {last}"
+    when = f"in steps {first}–{last}" if count > 1 else f"in step {last}"
+    return float(series.values[-count:].mean()), when
 
 
 def _tenth(series: Series) -> int:

@@ -1,22 +1,19 @@
 """All that the page says apart from rollouts: the table, the curves, and each run's health and settings."""
 
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
-from pepo_rl.evaluation.grouping import SeedGroup, group_runs
+from pepo_rl.errors import UserError
+from pepo_rl.evaluation.grouping import SetBy, as_text, group_runs
+from pepo_rl.evaluation.history import History
 from pepo_rl.evaluation.report import Choice, build_report
-from pepo_rl.evaluation.results import LeftOut, read_results
-from pepo_rl.evaluation.tables import LEGEND, as_cells, as_text
+from pepo_rl.evaluation.results import LeftOut, read_runs, why_unscored
+from pepo_rl.evaluation.tables import LEGEND, as_cells
 from pepo_rl.page.curves import Chart, charts
 from pepo_rl.page.health import Finding, findings
-from pepo_rl.page.history import History, read_histories
 from pepo_rl.page.timing import Timing, timing
 from pepo_rl.runs.folder import RunFolder
-
-SetBy = Callable[[str], Mapping[str, Any]]  # the settings that a method implies
 
 _POINTS_PER_LINE = 100
 _POINTS_OVER_RUNS = 5000  # a large sweep gets coarser lines
@@ -31,9 +28,7 @@ class Run:
     evaluation: bool  # of a model, with no training
     steps: int
     saved_steps: int
-    accuracies: list[
-        tuple[str, list[tuple[int, float]]]
-    ]  # by set: the first and the latest, with their steps
+    accuracies: list[tuple[str, list[tuple[int, float]]]]  # by set: the first and the latest, by step
     findings: list[Finding]
     timing: Timing | None
     settings: dict[str, str]
@@ -53,20 +48,20 @@ class Overview:
 
 
 def read_overview(
-    top: Path, set_by: SetBy | None, baseline: Choice | None
+    top: Path, set_by: SetBy, baseline: Choice | None
 ) -> tuple[Overview, dict[int, tuple[RunFolder, list[int]]]]:
     """Also the runs that saved rollouts, by their place in the overview: one seed of each group first."""
-    histories, damaged = read_histories(top)
-    results, unfinished = read_results([str(top)])
-    used = {run.settings["method"] for run in histories} | {result.settings["method"] for result in results}
-    methods = {method: set_by(method) for method in used} if set_by else {}
-    report = build_report(results, unfinished, methods, baseline)
-    keys, groups, repeats = group_runs([run.identity for run in histories], methods)
-    by_path = {run.identity.path: run for run in histories}
-    points = min(max(_POINTS_OVER_RUNS // len(histories), 5), _POINTS_PER_LINE)
-    saved = [run.folder.saved_steps() for run in histories]
+    runs, damaged = read_runs([str(top)])
+    if not runs:
+        raise UserError(f"no run can be read; {damaged[0].path}: {damaged[0].reason}")
+    report = build_report(runs, damaged, set_by, baseline)
+    # Of two tries at one seed, the curves show the one that the table counts, or else the longer.
+    furthest_first = sorted(runs, key=lambda run: (why_unscored(run) is not None, -run.steps))
+    keys, groups, repeats = group_runs(furthest_first, set_by)
     repeats = [LeftOut(run.path, f"{run.reason}, so the curves leave it out too") for run in repeats]
-    reasons = {run.path: run.reason for run in [*report.left_out, *damaged, *repeats]}
+    reasons = {run.path: run.reason for run in [*report.left_out, *repeats]}
+    points = min(max(_POINTS_OVER_RUNS // len(runs), 5), _POINTS_PER_LINE)
+    saved = [run.folder.saved_steps() for run in runs]
     overview = Overview(
         name=top.resolve().name,
         made=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
@@ -74,13 +69,13 @@ def read_overview(
         table_keys=len(report.keys),
         table_legend=LEGEND,
         left_out=[(_name(Path(path), top), _short(reason)) for path, reason in reasons.items()],
-        groups=[(_label(group, keys), len(group.results)) for group in groups],
-        charts=charts([[by_path[result.path] for result in group.results] for group in groups], points),
-        runs=[_run(run, top, len(steps), points) for run, steps in zip(histories, saved, strict=True)],
+        groups=[(_short(group.label(keys)), len(group.runs)) for group in groups],
+        charts=charts([group.runs for group in groups], points),
+        runs=[_run(run, top, len(steps), points) for run, steps in zip(runs, saved, strict=True)],
     )
-    rank = {result.path: place for group in groups for place, result in enumerate(group.results)}
-    order = sorted(range(len(histories)), key=lambda i: rank.get(histories[i].identity.path, len(rank)))
-    return overview, {i: (histories[i].folder, saved[i]) for i in order if saved[i]}
+    rank = {run: place for group in groups for place, run in enumerate(group.runs)}
+    order = sorted(range(len(runs)), key=lambda i: rank.get(runs[i], len(rank)))
+    return overview, {i: (runs[i].folder, saved[i]) for i in order if saved[i]}
 
 
 def _run(run: History, top: Path, saved: int, points: int) -> Run:
@@ -88,7 +83,7 @@ def _run(run: History, top: Path, saved: int, points: int) -> Run:
         name=_name(run.folder.path, top),
         status=run.status,
         error=_short(run.error),
-        evaluation=run.settings["command"] == "eval",
+        evaluation=run.is_evaluation,
         steps=run.steps,
         saved_steps=saved,
         accuracies=[
@@ -103,13 +98,6 @@ def _run(run: History, top: Path, saved: int, points: int) -> Run:
 
 def _name(path: Path, top: Path) -> str:
     return top.resolve().name if path == top else str(path.relative_to(top))
-
-
-def _label(group: SeedGroup, keys: Sequence[str]) -> str:
-    chosen = [
-        f"{key}={as_text(group.settings[key])}" for key in keys if key != "method" and group.chosen.get(key)
-    ]
-    return _short(", ".join([as_text(group.settings["method"]), *chosen]))
 
 
 def _short(text: str) -> str:

@@ -9,9 +9,10 @@ from pathlib import Path
 from string import Template
 
 from pepo_rl.errors import UserError
+from pepo_rl.evaluation.grouping import SetBy
 from pepo_rl.evaluation.report import Choice
 from pepo_rl.page.markup import embedded
-from pepo_rl.page.overview import Overview, SetBy, read_overview
+from pepo_rl.page.overview import Overview, read_overview
 from pepo_rl.page.sampling import sample_lines
 
 MAX_BYTES = 12_000_000
@@ -19,11 +20,10 @@ MAX_BYTES = 12_000_000
 _SCRIPTS = ("elements.js", "charts.js", "colouring.js", "tokens.js", "browser.js", "page.js")
 
 
-def write_page(path: Path, set_by: SetBy | None = None, baseline: Choice | None = None) -> Path:
+def write_page(path: Path, set_by: SetBy = lambda method: {}, baseline: Choice | None = None) -> Path:
     """Writes report.html in a run's or a sweep's folder, whole or not at all, and changes nothing else there.
 
-    `set_by` gives the settings that a method implies. Without it they get columns of their own in a sweep's
-    table, and methods are not compared with their baseline.
+    Only a sweep needs `set_by`. Without it the settings that its methods imply get columns of their own.
     """
     path = path.expanduser()
     overview, saved = read_overview(path, set_by, baseline)

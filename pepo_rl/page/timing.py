@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from pepo_rl.evaluation.history import History
 from pepo_rl.page.curves import Chart, line
-from pepo_rl.page.history import History
 
 _STAGES = {
     "rollout": "Waiting for graded responses",
@@ -32,7 +32,9 @@ def timing(run: History, points: int) -> Timing | None:
     series = {
         _STAGES.get(stage, stage): own
         for name, own in run.metrics.items()
-        if (stage := name.removesuffix("_seconds")) not in (name, "step", "driver_cpu") and own.values.any()
+        if (stage := name.removesuffix("_seconds")) not in (name, "step", "driver_cpu")
+        and not name.startswith("reward/")
+        and own.values.any()
     }
     stages = [(name, float(own.values.sum()) / len(whole)) for name, own in series.items()]
     stages.sort(key=lambda stage: -stage[1])

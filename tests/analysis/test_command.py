@@ -64,6 +64,8 @@ def test_the_interventions_ends_are_pepo_evals_of_each_model_and_it_resumes(
         thresholds = [float(row["threshold"]) for row in rows if row["by"] == by]
         assert thresholds == sorted(set(thresholds), reverse=True)
     assert 10 < float(rows[-1]["replaced_percent"]) < 50
+    (folder / "intervention.json").write_text("[{")
+    assert main(["analyze", "intervention", *map(str, words)]) == 2
 
     assert main(["eval", f"model.path={run.path}", *sampler, f"run.dir={tmp_path / 'after'}"]) == 0
     untrained = train(*SMALL, *sampler, name="again")
@@ -112,6 +114,8 @@ def test_curves_have_the_spread_over_seeds_of_finished_runs(train, analyze, tmp_
             settings = first.settings() | {"method": method, "seed": seed}
             settings["credit"]["name"] = {"grpo": "uniform", "pepo": "proximal"}[method]
             run.config_file.write_text(yaml.safe_dump(settings))
+            sets = {name: {"fingerprint": name} for name in ("a", "$b^^$")}
+            run.run_file.write_text(json.dumps(first.facts() | {"data": {"eval": sets}}))
             scores = [(0, "a", 0), (0, "$b^^$", 0), (1, "a", final), (1, "$b^^$", 1)]
             lines = (json.dumps({"step": step, "name": name, "accuracy": a}) for step, name, a in scores)
             run.scores_file.write_text("\n".join(lines))
@@ -126,4 +130,4 @@ def test_curves_have_the_spread_over_seeds_of_finished_runs(train, analyze, tmp_
     assert (pepo["accuracy_percent"], pepo["sd"]) == ("75", "")
     assert main(["analyze", "curves", str(live)]) == 2
     assert main(["analyze", "position", f"model.path={first.path}", f"run.dir={first.path}"]) == 2
-    assert "holds a run" in capsys.readouterr().err
+    assert "holds a training run" in capsys.readouterr().err

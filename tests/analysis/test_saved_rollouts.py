@@ -143,7 +143,7 @@ def test_a_long_response_fills_pages_and_each_panel_has_its_own_colours():
     texts = [" word", "y" * 200, "\n"] * 14
     tokens = [heat_map.Token(i, 0, text, 1, 1, 4.0, 0.0) for i, text in enumerate(texts)]
     with style.paper_look():
-        pages = list(heat_map.draw(tokens, "", "", 101))
+        pages = list(heat_map.draw(heat_map.Response("", "", tokens), 101))
     assert len(pages) == 2
     for side in (0, 1):
         drawn = [text for page in pages for text in page.axes[side].texts]
@@ -166,6 +166,7 @@ def test_a_long_response_fills_pages_and_each_panel_has_its_own_colours():
         ("position RUN --steps 2", "step-000002.parquet is damaged"),
         ("position RUN --steps 3", "step-000003.parquet cannot be read"),
         ("position RUN --steps 1 --out RUN/run.json", "cannot write in"),
+        ("position model.path=RUN/absent --out RUN/run.json", "cannot write in"),
         ("position RUN --sample 0", "--sample does not apply"),
         ("difficulty RUN --steps 1", "these prompts have one each"),
         ("heatmap RUN --steps 1 --problem other", r"one that would is --problem '\$p_0"),
@@ -180,3 +181,10 @@ def test_a_mistake_is_named_and_nothing_is_written(made_up, capsys, words, messa
     assert main(["analyze", *words.replace("RUN", str(folder.path)).split()]) == 2
     assert re.search(message, capsys.readouterr().err)
     assert not (folder.path / "analysis").exists()
+
+
+def test_a_saved_window_that_cannot_be_used_is_named(made_up, capsys):
+    folder = made_up([[([1.0, 2.0], 1)]])
+    folder.config_file.write_text(folder.config_file.read_text().replace("window: 101", "window: 30"))
+    assert main(["analyze", "position", str(folder.path)]) == 2
+    assert f"{folder.config_file} is damaged: credit.window must be" in capsys.readouterr().err

@@ -39,19 +39,25 @@ def save(tmp_path):
             "model": settings["model"]["path"],
             "credit": settings["credit"]["name"],
         }
+        scores = scores if isinstance(scores, dict) else {"set": scores}
+        sets = {"eval": {name: {"fingerprint": name} for name in scores}}
         (folder / "run.json").write_text(
-            json.dumps({"format": 1, "status": status, "fingerprints": fingerprints})
+            json.dumps({"format": 1, "status": status, "fingerprints": fingerprints, "data": sets})
         )
         (folder / "config.yaml").write_text(yaml.safe_dump(settings))
         lines = [
             {"step": step, "name": name, "accuracy": share * value / 100}
             for step, share in ((0, 0.5), (settings["run"]["steps"], 1))
-            for name, value in (scores if isinstance(scores, dict) else {"set": scores}).items()
+            for name, value in scores.items()
         ]
         (folder / "eval" / "scores.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
         return folder
 
     return run
+
+
+def edit_facts(folder, **facts):
+    (folder / "run.json").write_text(json.dumps(json.loads((folder / "run.json").read_text()) | facts))
 
 
 @pytest.fixture
@@ -132,10 +138,72 @@ def test_a_second_difference_is_shown_and_prevents_the_comparison(save, report, 
 
 def test_a_run_whose_settings_changed_on_the_way_is_not_one_more_seed(save, report):
     save("", 0, 10)
-    facts = save("", 1, 20) / "run.json"
-    change = {"after_step": 3, "name": "learner.lr", "was": 0.1, "now": 1e-5}
-    facts.write_text(json.dumps(json.loads(facts.read_text()) | {"changes": [change]}))
+    edit_facts(save("", 1, 20), changes=[{"after_step": 3, "name": "learner.lr", "was": 0.1, "now": 1e-5}])
     assert len(report()["rows"]) == 2 and "run.changes" in report()["keys"]
+
+
+def test_runs_scored_on_a_file_that_changed_are_not_seeds_of_one_row(save, report):
+    for seed, problems in enumerate(["old", "old", "new"]):
+        edit_facts(save("", seed, 10), data={"eval": {"set": {"fingerprint": problems}}})
+    made = report()
+    assert made["keys"] == ["method", "data.eval.fingerprint"]
+    assert sorted(row["seeds"] for row in made["rows"]) == [[0, 1], [2]]
+
+
+def test_seeds_with_other_sets_are_never_averaged(save, tmp_path, capsys):
+    for seed, scores in enumerate([{"a": 10}, {"a": 10, "b": 90}]):
+        edit_facts(save("", seed, scores), data={})
+    assert main(["report", str(tmp_path)]) == 2
+    assert "the same settings, but other sets" in capsys.readouterr().err
+
+
+def test_a_source_written_as_a_dict_is_a_difference_like_any_other(save, report):
+    save("method=grpo", 0, 10, train="a.jsonl")
+    save("", 0, 20, train={"path": "b.jsonl"})
+    made = report()
+    assert made["keys"] == ["method", "data.train"]
+    assert not any(row["baseline"] for row in made["rows"])
+
+
+def test_a_rules_argument_that_one_run_lacks_prevents_the_comparison(save, report):
+    custom = "credit=custom credit.function=a.py:f"
+    save(f"{custom} learner.lr=0.1", 0, 10)
+    save(f"{custom} credit.args.x=1", 0, 20)
+    made = report("--baseline", "learner.lr=0.1")
+    assert made["keys"] == ["method", "credit.args.x", "learner.lr"]
+    assert not any(row["baseline"] for row in made["rows"])
+
+
+def test_a_run_from_before_a_key_existed_is_a_seed_of_those_with_its_default(save, report):
+    save("", 0, 10)
+    older = save("", 1, 20) / "config.yaml"
+    settings = yaml.safe_load(older.read_text())
+    del settings["loss"]["dual_clip"]
+    older.write_text(yaml.safe_dump(settings))
+    assert [row["seeds"] for row in report()["rows"]] == [[0, 1]]
+
+
+@pytest.mark.parametrize(
+    "file, old, new, reason",
+    [
+        ("config.yaml", "method: pepo", "", "config.yaml is damaged: it has no method"),
+        ("config.yaml", "seed: 1", "seed: one", "config.yaml is damaged: its seed is 'one'"),
+        ("run.json", '"status"', '"state"', "run.json is damaged: it has no status"),
+        ("eval/scores.jsonl", "0.4}", '"0.4"}', "scores.jsonl is damaged: its accuracy is '0.4'"),
+        ("eval/scores.jsonl", "0.4}", "NaN}", "scores.jsonl is damaged: its accuracy is nan"),
+        ("eval/scores.jsonl", "0.4}\n", "", "scores.jsonl has no score of b at the last step"),
+        ("metrics.jsonl", "0.5", '"0,5"', "metrics.jsonl is damaged: its reward is '0,5'"),
+        ("metrics.jsonl", '{"step": 1, "reward": 0.5}', "[1]", "metrics.jsonl is damaged"),
+    ],
+)
+def test_a_damaged_file_is_named_and_its_run_counts_nowhere(save, report, file, old, new, reason):
+    save("", 0, {"a": 10, "b": 20})
+    damaged = save("", 1, {"a": 30, "b": 40})
+    (damaged / "metrics.jsonl").write_text('{"step": 1, "reward": 0.5}\n')
+    (damaged / file).write_text((damaged / file).read_text().replace(old, new))
+    made = report()
+    assert [row["seeds"] for row in made["rows"]] == [[0]]
+    assert reason in made["left_out"][0]["reason"]
 
 
 def test_a_setting_that_changes_no_result_splits_only_runs_of_one_seed(save, report):

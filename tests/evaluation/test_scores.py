@@ -4,6 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from pepo_launch.compose import load_config
+from pepo_rl.evaluation.evaluator import protocol
 from pepo_rl.evaluation.scores import pass_at_k, summarise
 
 
@@ -23,6 +25,21 @@ def test_pass_at_k_is_the_share_of_subsets_with_a_success(correct):
     for k in range(1, 7):
         subsets = combinations([1] * correct + [0] * (6 - correct), k)
         assert pass_at_k(6, correct, k) == pytest.approx(fmean(map(any, subsets)))
+
+
+@pytest.mark.parametrize(
+    "name, words, expected",
+    [
+        ("math500", "", (1, 0.6, 0.6, 20)),
+        ("aime24", "", (16, 0.6, 0.6, 20)),
+        ("aime24", "eval.temperature=0", (1, 0, 0.6, 20)),
+        ("livecodebench", "", (1, 0.2, 0.95, 0)),
+        ("livecodebench", "eval.samples=4 eval.temperature=1 eval.top_p=0.5", (4, 1, 0.5, 0)),
+    ],
+)
+def test_each_set_has_its_protocol_and_the_eval_keys_change_it(name, words, expected):
+    samples, sampling = protocol(name, load_config(["recipe=paper", "rollout.top_k=20", *words.split()]))
+    assert (samples, sampling.temperature, sampling.top_p, sampling.top_k) == expected
 
 
 def test_error_bars_count_problems_not_samples():

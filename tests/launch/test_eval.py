@@ -1,11 +1,15 @@
 import json
+import shutil
+from itertools import permutations
 from statistics import fmean
 
 import numpy as np
 import pytest
+import yaml
 
 from pepo_launch.cli import main
-from pepo_launch.commands.eval import settings
+from pepo_launch.console import show_messages
+from pepo_launch.eval_settings import for_evaluation
 from pepo_rl.runs.folder import RunFolder
 
 HERE = [
@@ -53,6 +57,9 @@ def test_a_run_is_scored_with_its_own_settings_and_left_alone(run, tmp_path, mon
     assert "holds a training run" in capsys.readouterr().err
     assert contents(run.path) == before
 
+    assert main(["replay", str(folder.path)]) == 2
+    assert "has no advantages" in capsys.readouterr().err
+
     assert main(["report", "runs", str(run.path), "--format=json"]) == 0
     rows = json.loads(capsys.readouterr().out)["rows"]
     assert [row["settings"] for row in rows] == [{"method": "pepo", "command": c} for c in ("eval", "train")]
@@ -73,10 +80,88 @@ def test_a_checkpoint_and_an_unfinished_run_score_as_they_did_in_training(train,
         assert not list(folder.path.rglob("*.safetensors"))
 
 
+@pytest.mark.parametrize(
+    "facts, trained_with, column",
+    [
+        ({}, {}, None),
+        ({"fingerprints": {"data": "other"}}, {}, "data.fingerprint"),
+        ({"fingerprints": {"reward": "other"}}, {}, "run.changes"),
+        ({"changes": [{"after_step": 0, "name": "learner.lr", "was": 1, "now": 0.03}]}, {}, "run.changes"),
+        ({}, {"temperature": 0.5}, "run.changes"),
+    ],
+)
+def test_evaluations_share_a_row_only_if_their_runs_would(run, tmp_path, capsys, facts, trained_with, column):
+    other, saved = RunFolder(shutil.copytree(run.path, tmp_path / "other")), run.settings()
+    fingerprints = run.facts()["fingerprints"] | facts.get("fingerprints", {})
+    other.run_file.write_text(json.dumps(run.facts() | facts | {"fingerprints": fingerprints}))
+    other.config_file.write_text(yaml.dump(saved | {"seed": 1, "rollout": saved["rollout"] | trained_with}))
+    for folder in (run, other):
+        out = tmp_path / "scored" / folder.path.name
+        assert main(["eval", f"model.path={folder.path}", "rollout.temperature=0.9", f"run.dir={out}"]) == 0
+    capsys.readouterr()
+    assert main(["report", str(tmp_path / "scored"), "--format=json"]) == 0
+    made = json.loads(capsys.readouterr().out)
+    assert (made["keys"][1:], len(made["rows"])) == (([column], 2) if column else ([], 1))
+
+
+def test_a_run_scored_under_another_sampler_is_compared_with_its_untrained_model(
+    run, tiny_run, tmp_path, capsys
+):
+    sampler = "rollout.max_new_tokens=5"
+    assert main(["eval", f"model.path={run.path}", sampler, f"run.dir={tmp_path / 'after'}"]) == 0
+    assert main(["eval", *tiny_run(tmp_path / "before", "data.eval=auto", sampler)]) == 0
+    capsys.readouterr()
+    assert main(["report", str(tmp_path), "--baseline=untrained", "--format=json"]) == 0
+    assert [row["baseline"] for row in json.loads(capsys.readouterr().out)["rows"]] == [
+        "method=untrained",
+        None,
+    ]
+
+
+@pytest.mark.parametrize("file", ["model/model.safetensors", "sums.jsonl", "rewards.py"])
+def test_scores_are_not_written_over_by_those_of_other_weights_data_or_reward(
+    evaluate, workshop, tmp_path, capsys, file
+):
+    own = shutil.copytree(workshop, tmp_path / "own")
+    words = [
+        f"model.path={own}/model",
+        f"data.eval={own}/sums.jsonl",
+        f"reward.function={own}/rewards.py:parity",
+    ]
+    assert evaluate(*words) == evaluate(*words) == 0
+    before, old = contents(tmp_path / "out"), (own / file).read_bytes()
+    (own / file).write_bytes(old[:-4] + bytes(4) if "model" in file else old.partition(b"\n")[2])
+    assert evaluate(*words) == 2
+    assert "other settings, weights, data or reward" in capsys.readouterr().err
+    assert contents(tmp_path / "out") == before
+
+
+def test_an_analysis_and_an_evaluation_do_not_take_each_others_folder(tiny_run, tmp_path, capsys):
+    same = ["data.eval=auto", "data.holdout=2", "eval.samples=2", "eval.temperature=0.9"]
+    commands = {"an evaluation": ["eval"], "an analysis": ["analyze", "position"]}
+    for first, second in permutations(commands):
+        words = tiny_run(tmp_path / first, *same)
+        assert (main([*commands[first], *words]), main([*commands[second], *words])) == (0, 2)
+        assert f"holds {first}" in capsys.readouterr().err
+
+
+def test_a_holdout_that_the_run_trained_on_is_warned_of(run, tmp_path, capsys):
+    other = RunFolder(shutil.copytree(run.path, tmp_path / "other"))
+    other.config_file.write_text(run.config_file.read_text().replace("eval: auto", "eval: null"))
+    show_messages()
+    for folder, word, warns in [
+        (run, "data.holdout=2", False),
+        (run, "data.holdout=200", True),
+        (other, "data.eval=auto", True),
+    ]:
+        for_evaluation([f"model.path={folder.path}", word])
+        assert ("may have been trained on" in capsys.readouterr().err) == warns
+
+
 def test_words_and_a_recipe_change_only_their_part_of_a_runs_settings(run):
-    config, _ = settings([f"model.path={run.path}", "eval.temperature=0.5", "reward=math"])
+    config, _ = for_evaluation([f"model.path={run.path}", "eval.temperature=0.5", "reward=math"])
     assert (config.eval.temperature, config.reward.spec, config.rollout.max_new_tokens) == (0.5, "math", 20)
-    config, _ = settings([f"model.path={run.path}", "recipe=qwen3_4b"])
+    config, _ = for_evaluation([f"model.path={run.path}", "recipe=qwen3_4b"])
     assert (config.model.path, config.data.eval[0], config.eval.temperature) == (
         str(run.model),
         "math500",
@@ -90,9 +175,9 @@ def test_words_and_a_recipe_change_only_their_part_of_a_runs_settings(run):
 
 
 def test_a_benchmark_gets_the_papers_protocol_unless_a_recipe_is_named():
-    assert settings(["data.eval=aime24", "eval.samples=32"])[0].rollout.max_new_tokens == 4096
-    assert settings(["data.eval=aime24", "recipe=quickstart"])[0].rollout.max_new_tokens == 48
-    assert settings([])[0].data.eval == "auto"
+    assert for_evaluation(["data.eval=aime24", "eval.samples=32"])[0].rollout.max_new_tokens == 4096
+    assert for_evaluation(["data.eval=aime24", "recipe=quickstart"])[0].rollout.max_new_tokens == 48
+    assert for_evaluation([])[0].data.eval == "auto"
 
 
 def test_the_table_agrees_with_the_saved_samples_and_shows_the_papers_scores(

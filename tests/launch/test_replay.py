@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -5,6 +6,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from pepo_launch.cli import main
+from pepo_rl.runs.folder import RunFolder
+from pepo_rl.runs.rollouts import write_rollouts
 
 RULES = """
 def scaled(rollout, advantage, by=1.0):
@@ -47,6 +50,21 @@ def test_the_difference_matches_the_saved_file(run, capsys, by):
     assert f"signs reversed {(new * old < 0).sum()} " in text
     assert f"largest |difference| {abs(new - old).max():.4g}" in text
     assert f"mean |Â| {abs(old).mean():.4g} {abs(new).mean():.4g}" in text
+
+
+def test_a_rule_that_changed_after_the_step_is_not_said_to_have_run(run, capsys, tmp_path):
+    folder = RunFolder(shutil.copytree(run, tmp_path / "run"))
+    change = {"after_step": 1, "name": "credit.name", "was": "uniform", "now": "proximal"}
+    folder.run_file.write_text(json.dumps(folder.facts() | {"changes": [change]}))
+    text = replay(capsys, folder.path, "--step=1")
+    assert "Ran: uniform. Replayed: proximal." in text and "credit.name was uniform at step 1" in text
+    assert "Ran: proximal. Replayed: proximal." in replay(capsys, folder.path, "--step=2")
+
+
+def test_a_file_with_no_rollouts_is_named(run, capsys, tmp_path):
+    file = RunFolder(shutil.copytree(run, tmp_path / "run")).rollouts_file(2)
+    write_rollouts(file, [])
+    assert f"{file} holds no rollouts" in replay(capsys, tmp_path / "run", status=2)
 
 
 def test_mistakes_are_named(run, capsys):

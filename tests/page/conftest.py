@@ -4,12 +4,8 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from benchmarks.page import OFFLINE
 from pepo_launch.cli import main
-
-OFFLINE = [
-    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-    *("--disable-background-networking", "--disable-component-update"),
-]
 
 
 # Playwright keeps an event loop running in this thread, which later modules should not meet.

@@ -199,6 +199,14 @@ def test_runs_with_parts_missing_say_so(show, tmp_path):
     expect(show(tmp_path / "b-eval").locator("#table")).to_contain_text("25.00")
 
 
+def test_responses_that_an_analysis_sampled_are_not_said_to_be_missing(show, tmp_path):
+    folder = save_run(tmp_path, steps=0, scores=[(0, "sums", 0)], evaluation_of={"model": "m", "steps": 0})
+    save_rollouts(folder, 0, [rollout("hi")])
+    expect(show(tmp_path).locator("#sampled")).to_have_text(
+        "Every saved rollout is here: 1 problem in 1 step."
+    )
+
+
 def test_long_responses_are_all_there_and_the_page_says_what_it_left_out(show, tmp_path, monkeypatch):
     monkeypatch.setattr("pepo_rl.page.report.MAX_BYTES", 330_000)
     folder = save_run(tmp_path)

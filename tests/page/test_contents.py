@@ -73,6 +73,19 @@ def test_curves_average_steps_and_then_the_seeds_that_have_reached_them(tmp_path
     assert len(line) == 100 and "Loss" not in charts
 
 
+def test_a_failed_try_does_not_take_the_place_of_the_run_that_finished(tmp_path):
+    save_run(tmp_path / "a", steps=1, status="failed", settings={"run.steps": 2})
+    save_run(tmp_path / "b", metrics=lambda step: {"reward": 0.9})
+    overview = contents(tmp_path)[0]
+    assert [name for name, _ in overview["left_out"]] == ["a"]
+    assert overview["charts"][0]["lines"] == [[[1, 1, 0.9, None, 1], [2, 2, 0.9, None, 1]]]
+
+
+def test_a_sources_reward_is_no_stage_whatever_its_name(tmp_path):
+    save_run(tmp_path, metrics=lambda step: {"reward/in_60_seconds": 0.5})
+    assert [seconds for _, seconds in contents(tmp_path)[0]["runs"][0]["timing"]["stages"]] == [6, 3, 1]
+
+
 def test_a_sample_covers_the_run_and_holds_problems_with_a_signal(tmp_path, monkeypatch):
     monkeypatch.setattr(report, "MAX_BYTES", 400_000)
     folder, rows = save_run(tmp_path), step_of(20, 8, signal=lambda group: group > 15)
@@ -130,7 +143,7 @@ def test_a_folder_with_no_readable_run_is_refused(tmp_path, capsys):
     assert main(["report", str(tmp_path), "--format", "html"]) == 2
     save_run(tmp_path).metrics_file.write_text("[1]\n")
     assert main(["report", str(tmp_path), "--format", "html"]) == 2
-    assert re.search("holds no run.*its files are damaged", capsys.readouterr().err, re.S)
+    assert re.search("holds no run.*metrics.jsonl is damaged", capsys.readouterr().err, re.S)
     assert not (tmp_path / "report.html").exists()
 
 

@@ -19,19 +19,19 @@ import argparse
 import logging
 import os
 import re
-import shlex
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pepo_launch.commands import eval as evaluation
-from pepo_launch.compose import given, load_config, saved_config, set_by
+from pepo_launch import eval_settings
+from pepo_launch.compose import load_config, saved_config, set_by
 from pepo_launch.console import show_messages
+from pepo_launch.words import given
 from pepo_rl.config import Config, CreditConfig
+from pepo_rl.config_checks import check_config
 from pepo_rl.errors import UserError
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.settings_diff import decisive, digest
 from pepo_rl.terminal import printable
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,6 @@ log = logging.getLogger(__name__)
 _ANALYSES = ("position", "difficulty", "heatmap", "intervention", "curves")
 _FLAGS = {"steps": _ANALYSES[:3], "problem": ("heatmap",), "sample": ("heatmap",)}
 _MEASURE_KEYS = ("credit.window", "credit.tau", "credit.success_threshold")
-_SAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -58,6 +57,8 @@ class _Asked:
 def main(argv: list[str]) -> int:
     asked = _parse(argv)
     show_messages()
+    if asked.out:
+        _writable(Path(asked.out))  # refused now, and not after hours of sampling
     {"intervention": _intervention, "curves": _curves}.get(asked.analysis, _of_rollouts)(asked)
     return 0
 
@@ -99,14 +100,14 @@ def _span(text: str) -> range:
 
 def _of_rollouts(asked: _Asked) -> None:
     folder = _named_folder(asked) if asked.paths else _sampled_folder(asked)
-    _out(asked, folder.path)  # refused now, and not after reading a long run
-    credit = replace(saved_config(folder.settings()).credit, **asked.measure)
+    stem = _stem(asked, folder.path)
+    credit = _credit(folder, asked.measure)
 
     from pepo_rl.analysis.saved import Census, read_steps, saved_steps
 
     steps = saved_steps(folder, asked.steps)
     if asked.analysis == "heatmap":
-        return _heat_map(asked, folder, steps, credit)
+        return _heat_map(asked, folder, steps, credit, stem)
 
     from pepo_rl.analysis import difficulty, position
 
@@ -119,7 +120,16 @@ def _of_rollouts(asked: _Asked) -> None:
             "most responses are shorter than the window, so their e is relative to the whole response "
             "and not to a token's neighbours; see rollout.max_new_tokens and credit.window"
         )
-    _save(asked, folder.path, rows, lambda: [analysis.draw(rows)])
+    _save(stem, rows, lambda: [analysis.draw(rows)])
+
+
+def _credit(folder: RunFolder, measure: dict[str, Any]) -> CreditConfig:
+    credit = replace(saved_config(folder.settings()).credit, **measure)
+    try:
+        check_config(Config(credit=credit))
+    except UserError as error:
+        raise UserError(f"{folder.config_file} is damaged: {error}") from error
+    return credit
 
 
 def _named_folder(asked: _Asked) -> RunFolder:
@@ -140,65 +150,33 @@ def _sampled_folder(asked: _Asked) -> RunFolder:
         raise UserError(f"{asked.analysis} needs a run's folder, or model.path=... and data.eval=...")
     if asked.steps is not None:
         raise UserError("--steps chooses among a run's saved steps, and no run was named")
-    # The training sampler, unless asked otherwise: a recipe's greedy evaluation would give 8 of a kind.
-    sampler = [] if "eval.temperature" in given(asked.words) else ["eval.temperature=null"]
-    config, trained = evaluation.settings([*sampler, *asked.words])
-    if "eval.samples" not in given(asked.words) and config.eval.temperature != 0:
-        config.eval.samples = _SAMPLES
-    config.run.dir = config.run.dir or _default_folder("samples", config)
+    config, subject = eval_settings.for_sampling(asked.words)
 
     from pepo_workers.analysis_job import sample_rollouts
-    from pepo_workers.evaluation_job import Subject
 
-    subject = Subject(trained.model.path, trained.run.steps) if trained else Subject(config.model.path)
     return sample_rollouts(config, subject)
 
 
-def _heat_map(asked: _Asked, folder: RunFolder, steps: Sequence[int], credit: CreditConfig) -> None:
+def _heat_map(
+    asked: _Asked, folder: RunFolder, steps: Sequence[int], credit: CreditConfig, stem: Path
+) -> None:
     from pepo_rl.analysis import heat_map
-    from pepo_rl.analysis.saved import read_steps
-    from pepo_rl.token_text import run_tokenizer, token_texts
 
-    tokenizer, newest_first = run_tokenizer(folder), steps[::-1]
-    for step, groups in zip(newest_first, read_steps(folder, newest_first), strict=True):
-        if rollout := heat_map.choose(groups, asked.problem, asked.sample, credit):
-            title = heat_map.title(rollout, step)
-            break
-    else:
-        known = groups[-1][-1]
-        raise UserError(
-            "no saved response fits --problem and --sample; "
-            f"one that would is --problem {shlex.quote(known.problem_id)} --sample {known.sample}"
-        )
-    tokens = heat_map.measure(rollout, token_texts(tokenizer, rollout.response_ids), credit)
-    prompt = "".join(token_texts(tokenizer, rollout.prompt_ids))
-    print(printable(title))
-    _save(asked, folder.path, tokens, lambda: heat_map.draw(tokens, title, prompt, credit.window))
+    response = heat_map.measure(folder, steps, asked.problem, asked.sample, credit)
+    print(printable(response.caption))
+    _save(stem, response.tokens, lambda: heat_map.draw(response, credit.window))
 
 
 def _intervention(asked: _Asked) -> None:
     if len(asked.paths) != 1:
         raise UserError("intervention needs one CHECKPOINT: a run, a run's checkpoint, or a model")
-    others = [word for word in asked.words if "model.path" not in given([word])]
-    config, trained = evaluation.settings([*others, f"model.path={asked.paths[0]}"])
-    checkpoint = config.model.path  # of a live run, the one that is newest now
-    if trained and others == asked.words:
-        config.model.path = trained.model.path
-    elif given(asked.words).keys() & {"model.path", "recipe"}:
-        config.model.path = load_config(asked.words).model.path
-    else:
-        raise UserError(
-            f"{checkpoint} is not a run, so name its base model with model.path=... or recipe=..."
-        )
-    config.credit = replace(config.credit, **asked.measure)
-    config.run.dir = config.run.dir or _default_folder("intervention", config, checkpoint)
+    config, checkpoint = eval_settings.for_intervention(asked.paths[0], asked.words, asked.measure)
 
     from pepo_rl.analysis import intervention
     from pepo_workers.analysis_job import run_intervention
-    from pepo_workers.evaluation_job import Subject
 
-    folder, points = run_intervention(config, Subject(config.model.path), checkpoint)
-    _save(asked, folder.path, points, lambda: [intervention.draw(points)])
+    folder, points = run_intervention(config, checkpoint)
+    _save(_stem(asked, folder.path), points, lambda: [intervention.draw(points)])
 
 
 def _curves(asked: _Asked) -> None:
@@ -206,34 +184,33 @@ def _curves(asked: _Asked) -> None:
         raise UserError("curves takes the folders of runs or sweeps, and no settings")
 
     from pepo_rl.analysis import curves
-    from pepo_rl.evaluation.results import read_results
+    from pepo_rl.evaluation.results import read_runs
 
-    results, left_out = read_results(asked.paths)
-    methods = {result.settings["method"]: set_by(result.settings["method"]) for result in results}
-    points, unused = curves.measure(results, methods)
-    for run in [*left_out, *unused]:
+    runs, damaged = read_runs(asked.paths)
+    points, unused = curves.measure(runs, set_by)
+    for run in [*damaged, *unused]:
         log.warning("%s is left out: %s", run.path, run.reason)
     if not points:
         raise UserError("no finished training run there has evaluations (data.eval, eval.every)")
-    _save(asked, Path(asked.paths[0]), points, lambda: [curves.draw(points)])
+    _save(_stem(asked, Path(asked.paths[0])), points, lambda: [curves.draw(points)])
 
 
-def _default_folder(kind: str, config: Config, *more: str) -> str:
-    return f"runs/{kind}-{digest([decisive(asdict(config)), asdict(config.eval), *more])}"
+def _stem(asked: _Asked, home: Path) -> Path:
+    """The path of the three files, without their endings."""
+    return _writable(Path(asked.out or home / "analysis")) / asked.analysis
 
 
-def _out(asked: _Asked, home: Path) -> Path:
-    out = Path(asked.out or home / "analysis").expanduser()
-    existing = next(path for path in (out, *out.absolute().parents) if os.path.lexists(path))
+def _writable(folder: Path) -> Path:
+    folder = folder.expanduser()
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
-        raise UserError(f"cannot write in {out}; choose another --out")
-    return out
+        raise UserError(f"cannot write in {folder}; choose another --out")
+    return folder
 
 
-def _save(asked: _Asked, home: Path, rows: Sequence[Any], draw: Callable[[], Iterable[Any]]) -> None:
+def _save(stem: Path, rows: Sequence[Any], draw: Callable[[], Iterable[Any]]) -> None:
     from pepo_rl.analysis import style
 
-    stem = _out(asked, home) / asked.analysis
     with style.paper_look():
         style.save(stem, [asdict(row) for row in rows], draw())
     print(printable(f"Wrote {stem}.csv, .png and .pdf"))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pepo_launch.compose import set_by
 from pepo_rl.evaluation.report import build_report
-from pepo_rl.evaluation.results import read_results
+from pepo_rl.evaluation.results import read_runs
 from pepo_rl.evaluation.tables import FORMATS
 from pepo_rl.terminal import printable
 
@@ -41,7 +41,6 @@ def main(argv: list[str]) -> int:
         for path in arguments.paths:
             print(printable(str(write_page(Path(path), set_by, baseline))))
         return 0
-    results, left_out = read_results(arguments.paths)
-    methods = {result.settings["method"]: set_by(result.settings["method"]) for result in results}
-    print(FORMATS[arguments.format](build_report(results, left_out, methods, baseline)))
+    runs, damaged = read_runs(arguments.paths)
+    print(FORMATS[arguments.format](build_report(runs, damaged, set_by, baseline)))
     return 0

@@ -1,0 +1,45 @@
+"""What an evaluation scores, and what it must record so that its scores are pooled only with their like."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from pepo_rl.config import Config
+from pepo_rl.runs.changes import find_changes
+from pepo_rl.runs.folder import RunFolder
+from pepo_rl.settings_diff import chosen, digest
+
+_THE_EVALUATIONS_OWN = ("seed", "model.path", "data.eval")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """`model`, as it is or after `steps` of a `run`."""
+
+    model: str
+    steps: int = 0
+    run: RunFolder | None = None
+
+    def facts(self, config: Config, fingerprints: Mapping[str, str]) -> dict[str, Any]:
+        """For run.json, from the evaluation's settings and the fingerprints of its `model` and `reward`.
+
+        Its config.yaml stands for the training's too, so whatever it sets anew is one more change.
+        """
+        subject = {"model": self.model, "steps": self.steps}
+        if self.run is None:
+            return {"evaluation_of": subject, "fingerprints": dict(fingerprints)}
+        trained, reward = self.run.facts(), {"reward": fingerprints["reward"]}
+        overridden = [
+            {"after_step": self.steps, "name": change.name, "was": change.was, "now": change.now}
+            for change in find_changes(self.run, config, reward)
+            if not change.name.startswith(_THE_EVALUATIONS_OWN)
+        ]
+        return {
+            "evaluation_of": subject | {"changes": [*trained.get("changes", []), *overridden]},
+            "fingerprints": trained.get("fingerprints", {}) | reward,
+        }
+
+    def digest(self, config: Config, *more: str) -> str:
+        """Of the settings that decide its scores. A key that a later release adds does not alter it."""
+        protocol = [config.eval.samples, config.eval.temperature, config.eval.top_p]
+        return digest([chosen(asdict(config)), protocol, self.steps, *more])
