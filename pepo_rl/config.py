@@ -50,7 +50,7 @@ class CreditConfig:
     rescale: bool = False
     """Top fraction: multiply by tokens / kept tokens."""
     function: str | None = None
-    """Custom: file.py:name or module:name."""
+    """Custom: file.py:name or module:name of rule(rollout, advantage), which returns a value per token."""
     args: dict[str, Any] = field(default_factory=dict)
     """Custom: keyword arguments for the function."""
 

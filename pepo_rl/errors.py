@@ -10,4 +10,8 @@ class RunError(RuntimeError):
 
 
 class Stopped(BaseException):
-    """A signal ended the run early. The exit status is 75. Like Ctrl-C, it is not an Exception."""
+    """A signal ended the run early. The exit status is 75. It is no Exception, so no handler hides it."""
+
+
+class Interrupted(Stopped):
+    """The signal was Ctrl-C. The exit status is 130."""

@@ -10,6 +10,7 @@ import pytest
 
 import pepo_rl
 from pepo_launch.cli import COMMANDS, main
+from pepo_launch.compose import load_config
 from pepo_launch.config_files import GROUPS, options
 from pepo_launch.words import KEYS
 from pepo_rl.runs.folder import RunFolder
@@ -45,6 +46,12 @@ def test_commands_and_flags(command, capsys):
 def test_keys_and_options():
     assert sorted(KEYS) == PROMISED["keys"]
     assert {group: " ".join(options(group)) for group in (*GROUPS, "sweep")} == PROMISED["options"]
+
+
+@pytest.mark.parametrize("words", PROMISED["folders"])
+def test_the_same_command_finds_the_same_folder(words):
+    """Or an upgrade would start a run afresh, where it should resume."""
+    assert str(RunFolder.of(load_config(words.split())).path) == PROMISED["folders"][words]
 
 
 def test_what_a_run_writes(train):

@@ -7,6 +7,7 @@ import signal
 
 import pytest
 
+from pepo_rl.runs.checkpoints import newest_checkpoint
 from pepo_workers.cluster.ray_session import ray_environment
 from tests.jobs import on_cpus_or, started
 from tests.reference import Replay, assert_matches_plain_torch, sampling_error, saved_rows
@@ -85,6 +86,7 @@ def test_a_tensor_parallel_engine_running_ahead_and_then_ctrl_c(tiny_run, tmp_pa
     metrics = job.folder.metrics()
     assert max(line["logprob_mismatch"] for line in metrics) < 1e-4
     assert max(line["staleness"] for line in metrics) == 1
+    assert newest_checkpoint(job.folder).step == len(metrics)
 
 
 @pytest.mark.vllm

@@ -24,4 +24,4 @@ eval:
 run:
   steps: 20
 checkpoint:
-  final: false
+  minutes: 3

@@ -8,3 +8,5 @@ rollout.prompts_per_step: 4
 run.steps: 12
 eval.every: 6
 learner.max_tokens_per_micro_batch: 1024
+checkpoint.minutes: 30
+checkpoint.final: false

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 # Without -P, a user's random.py in the working folder would shadow the standard library's.
@@ -15,14 +15,16 @@ _PR_SET_PDEATHSIG = 1
 
 @contextmanager
 def training(words: Sequence[str]) -> Iterator[subprocess.Popen[bytes]]:
-    # In a session of its own the child gets Ctrl-C once, from here; a second would break off its clean-up.
+    # In a session of its own the child gets each Ctrl-C once, from here; twice would break off its saving.
     end_with_parent = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGTERM))
     process = subprocess.Popen([*_TRAIN, *words], start_new_session=True, preexec_fn=end_with_parent)
     try:
         yield process
     except KeyboardInterrupt:
-        process.send_signal(signal.SIGINT)
-        process.wait()
+        while process.poll() is None:
+            with suppress(KeyboardInterrupt):
+                process.send_signal(signal.SIGINT)
+                process.wait()
         raise
 
 

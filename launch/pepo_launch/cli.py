@@ -5,11 +5,12 @@ import os
 import sys
 from collections.abc import Callable
 
-from pepo_rl.errors import RunError, Stopped, UserError
+from pepo_rl.errors import Interrupted, RunError, Stopped, UserError
 from pepo_rl.redaction import redacted
 from pepo_rl.terminal import printable
 
 UNFINISHED = os.EX_TEMPFAIL  # 75: the same command goes on
+INTERRUPTED = 130
 COMMANDS = {
     "train": "train a model; -m runs a sweep",
     "plan": "print batch arithmetic, placement, memory and disk; start nothing",
@@ -50,10 +51,10 @@ def exit_status(program: Callable[[], int]) -> int:
         return 2 if isinstance(error, UserError) else 1
     except Stopped as stop:
         print(f"pepo: {stop}", file=sys.stderr)
-        return UNFINISHED
+        return INTERRUPTED if isinstance(stop, Interrupted) else UNFINISHED
     except KeyboardInterrupt:
         print("\npepo: interrupted", file=sys.stderr)
-        return 130
+        return INTERRUPTED
     except BrokenPipeError:  # the reader, such as head, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from pepo_launch.cells import Cell, expand
 from pepo_launch.child import pass_on, training
-from pepo_launch.cli import UNFINISHED
+from pepo_launch.cli import INTERRUPTED, UNFINISHED
 from pepo_launch.compose import load_config
 from pepo_launch.launcher import launcher_settings
 from pepo_rl.config import Config
@@ -97,6 +97,6 @@ def _run(cell: Cell, requests: Sequence[int]) -> int:
     with training(cell.words) as process:
         pass_on(requests, process)
         status = process.wait()
-    if status in (128 + signal.SIGINT, -signal.SIGINT):
+    if status in (INTERRUPTED, -signal.SIGINT):
         raise KeyboardInterrupt
     return status

@@ -1,6 +1,7 @@
 """A command line's `key=value` words, as Hydra's parser needs them."""
 
 import difflib
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -24,7 +25,8 @@ def normalise(word: str, *, sweep: bool = False) -> str:
     key, equals, value = word.partition("=")
     key = key.lstrip("+")
     if not equals:
-        raise UserError(f"{word!r} is not a setting; write key=value")
+        example = f", such as model.path={word}" if os.path.isdir(word) else ""
+        raise UserError(f"{word!r} is not a setting; write key=value{example}")
     if key.startswith("credit.args."):
         key = f"++{key}"  # the user's own keys, which the schema cannot list
     elif key not in (*KEYS, *GROUPS, "credit.args"):

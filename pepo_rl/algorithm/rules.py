@@ -15,6 +15,8 @@ from pepo_rl.errors import UserError
 from pepo_rl.records import Floats, Rollout
 from pepo_rl.user_code import load_function
 
+_USAGE = ". It is called as rule(rollout, advantage): rollout.entropies is a NumPy array, advantage a float"
+
 
 class CreditRule:
     """Called with rollouts and their advantages, it returns each rollout's Â in fp32."""
@@ -82,8 +84,9 @@ def _users_rule(spec: str, args: dict[str, Any]) -> tuple[Callable[..., Any], bo
             return function(_copy(given), advantage, **args)
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[:2][-1]
+            usage = _USAGE if isinstance(error, AttributeError | TypeError) and not needs_batch else ""
             raise UserError(
-                f"the credit rule {spec} raised {type(error).__name__} at line {frame.lineno}: {error}"
+                f"the credit rule {spec} raised {type(error).__name__} at line {frame.lineno}: {error}{usage}"
             ) from error
 
     return guarded, needs_batch

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,9 @@ def replacing(path: Path) -> Iterator[Path]:
     _remove(draft)
     try:
         yield draft
+        for private in draft.glob("*.safetensors"):  # its library ignores the umask, and so a team's access
+            with suppress(OSError):
+                private.chmod(draft.stat().st_mode & 0o666)
         for written in [*draft.rglob("*"), draft] if draft.is_dir() else [draft]:
             _flush(written)
         check_lease(path)

@@ -10,10 +10,12 @@ from pepo_rl.config import Config
 
 log = logging.getLogger(__name__)
 
+_IDLE_STEPS = 3  # fewer in a row can be bad luck
+
 
 class Progress:
     def __init__(self, config: Config, done: int) -> None:
-        self._steps = config.run.steps
+        self._config, self._steps, self._idle = config, config.run.steps, 0
         layout = "step {n}/{total} {bar} {remaining} left{postfix}"
         self._bar = tqdm(total=self._steps, initial=done, bar_format=layout, disable=None, dynamic_ncols=True)
 
@@ -24,6 +26,24 @@ class Progress:
         if self._bar.disable:
             left = tqdm.format_interval((self._steps - metrics["step"]) * metrics["step_seconds"])
             log.info("step %d/%d: %s, %s left", metrics["step"], self._steps, status, left)
+        self._idle = 0 if metrics["updates"] else self._idle + 1
+        if self._idle == min(_IDLE_STEPS, self._steps):
+            log.warning("nothing was learned in the last %d step(s), %s", self._idle, self._cause(metrics))
 
     def close(self) -> None:
         self._bar.close()
+
+    def _cause(self, metrics: Mapping[str, Any]) -> str:
+        if metrics["truncated"] > 0.9 and (
+            self._config.reward.name != "custom" or self._config.loss.drop_truncated
+        ):
+            return (
+                f"as {metrics['truncated']:.0%} of responses were truncated; "
+                f"raise rollout.max_new_tokens ({self._config.rollout.max_new_tokens})"
+            )
+        if metrics["groups_without_signal"] < 1:
+            return "as no token in the loss had an advantage; check the credit rule"
+        return (
+            f"as each prompt's responses got the same reward ({metrics['reward']:.3g} on average); "
+            "check the reward, and that the problems are neither too hard nor too easy"
+        )

@@ -22,10 +22,11 @@ def check_resumable(folder: RunFolder, config: Config, fingerprints: Mapping[str
     changes = find_changes(folder, config, fingerprints or {})
     if cause := obstacle(changes, config):
         raise UserError(f"{folder.path} cannot be resumed: {cause}; {advice}")
-    if changes and not config.run.allow_changes:
+    finished = is_finished(folder, config.run.steps)  # then no step would be made under the changes
+    if changes and (finished or not config.run.allow_changes):
         raise UserError(
             f"{folder.path} holds a run with other settings or inputs ({'; '.join(map(str, changes))}); "
-            f"{advice}, or set run.allow_changes=true to go on with them"
+            f"{advice}, or {'raise run.steps and ' * finished}set run.allow_changes=true to go on with them"
         )
     if config.run.steps < done:
         raise UserError(f"run.steps is {config.run.steps}, but {folder.path} has run {done} steps; {advice}")

@@ -1,12 +1,13 @@
-"""Turns a scheduler's signals into a stop at a moment when the run can be saved."""
+"""Turns a scheduler's signals, and a first Ctrl-C, into a stop at a moment when the run can be saved."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self, TypeVar
 
-from pepo_rl.errors import Stopped
+from pepo_rl.errors import Interrupted, Stopped
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -17,12 +18,14 @@ class Stop:
     """While it is open a signal is only noted. It raises `Stopped` in the next `at_once` block."""
 
     def __init__(self) -> None:
-        self._name: str | None = None
+        self._signal: signal.Signals | None = None
         self._armed = False
         self._handling = ExitStack()
 
     def __enter__(self) -> Self:
         self._handling.enter_context(_handled(SIGNALS, self._receive))
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a background job ignores it
+            self._handling.enter_context(_handled([signal.SIGINT], self._interrupt))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -47,14 +50,23 @@ class Stop:
                 return
             yield item
 
+    def _interrupt(self, number: int, frame: Any) -> None:
+        signal.signal(number, signal.default_int_handler)
+        with suppress(OSError):  # not print, which the signal may have interrupted
+            os.write(2, b"\nStopping where the run can be saved. Ctrl-C again stops at once.\n")
+        self._receive(number, frame)
+
     def _receive(self, number: int, _: Any) -> None:
-        self._name = signal.Signals(number).name
+        self._signal = signal.Signals(number)
         self._raise_if_due()
 
     def _raise_if_due(self) -> None:
-        if self._armed and self._name:
+        if self._armed and self._signal:
             self._armed = False  # a second signal must not break off the clean-up
-            raise Stopped(f"stopped by {self._name}; the run is unfinished, and the same command resumes it")
+            ending = Interrupted if self._signal == signal.SIGINT else Stopped
+            raise ending(
+                f"stopped by {self._signal.name}; the run is unfinished, and the same command resumes it"
+            )
 
 
 @contextmanager

@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -122,3 +123,35 @@ def test_a_run_ends_with_a_report_which_only_more_steps_replace(train):
     first = page.stat().st_ino
     assert (train().path / "report.html").stat().st_ino == first
     assert (train("run.steps=2").path / "report.html").stat().st_ino != first
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("reward=math reward.function=null rollout.max_new_tokens=2", "raise rollout.max_new_tokens (2)"),
+        ("reward.function={workshop}/rewards.py:constant", "the same reward (0.3 on average)"),
+        ("credit=custom credit.function={folder}/my.py:rule", "check the credit rule"),
+        ("seed=0", None),
+    ],
+)
+def test_a_run_that_learns_nothing_says_why_once(train, workshop, tmp_path, capsys, words, cause):
+    (tmp_path / "my.py").write_text("def rule(rollout, advantage):\n    return 0 * rollout.entropies\n")
+    train("run.steps=4", *words.format(workshop=workshop, folder=tmp_path).split())
+    warnings = re.findall("nothing was learned in the last 3 step.*", capsys.readouterr().err)
+    assert [cause in warning for warning in warnings] == ([True] if cause else [])
+
+
+def test_a_finished_run_is_not_shown_as_the_result_of_other_settings(train, capsys):
+    before = train().settings()
+    assert train("learner.lr=0.1", "run.allow_changes=true", status=2).settings() == before
+    assert "raise run.steps and set run.allow_changes=true" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("umask", [0o002, 0o077])
+def test_weights_are_as_readable_as_the_rest_of_the_folder(train, umask):
+    before = os.umask(umask)
+    try:
+        weights = list(train().path.rglob("*.safetensors"))
+    finally:
+        os.umask(before)
+    assert len(weights) == 4 and {path.stat().st_mode & 0o777 for path in weights} == {0o666 & ~umask}

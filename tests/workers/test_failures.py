@@ -1,12 +1,16 @@
 import os
 import socket
 import subprocess
+import sys
 from concurrent.futures import Future
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from pepo_rl.errors import RunError
+from pepo_workers.cluster.ray_session import own_head, ray_environment
 from pepo_workers.cluster.reaper import reaped_scratch
 from pepo_workers.cluster.workers import Role, WorkerLost, results
 from pepo_workers.learner.learner import Learner
@@ -57,3 +61,18 @@ def test_an_address_with_no_ray_behind_it_is_refused(train, capsys):
         for address, message in ((f"127.0.0.1:{port}", "nothing answers"), ("ray://head:10001", "host:port")):
             train("cluster.mode=ray", f"cluster.address={address}", status=2)
             assert message in capsys.readouterr().err
+
+
+def test_a_ray_that_is_slow_to_start_is_tried_three_times(tmp_path, monkeypatch):
+    late = TimeoutError("The node timed out during startup.\nMore")
+    ray = SimpleNamespace(
+        init=Mock(side_effect=[late, late, None, late, late, late]), shutdown=Mock(), _private=Mock()
+    )
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    with own_head(tmp_path, ray_environment(tmp_path), cpus=0):
+        assert (ray.init.call_count, ray.shutdown.call_count) == (3, 2)
+    with (
+        pytest.raises(RunError, match=r"Ray did not start: The node timed out during startup\.$"),
+        own_head(tmp_path, ray_environment(tmp_path), cpus=0),
+    ):
+        pass

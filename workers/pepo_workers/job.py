@@ -61,6 +61,7 @@ def run_job(config: Config) -> RunFolder:
             log.info("%s is finished already", folder.path)
         else:
             checkpoint = _rewind(folder)
+            log.info("%s", _describe(config))
             facts = {
                 "fingerprints": fingerprints,
                 "model_folder": str(inputs.model.folder),
@@ -78,11 +79,14 @@ def run_job(config: Config) -> RunFolder:
 
 
 def _rewind(folder: RunFolder) -> Checkpoint | None:
-    checkpoint = newest_checkpoint(folder)
-    resume.rewind(folder, checkpoint.step if checkpoint else 0)
-    log.info(
-        "%s %s", f"Resuming after step {checkpoint.step} in" if checkpoint else "Run folder:", folder.path
-    )
+    checkpoint, reached = newest_checkpoint(folder), resume.steps_done(folder)
+    done = checkpoint.step if checkpoint else 0
+    resume.rewind(folder, done)
+    log.info("%s %s", f"Resuming after step {done} in" if done else "Run folder:", folder.path)
+    if reached > done:
+        log.info(
+            "The run had reached step %d, but no checkpoint holds the steps from %d on", reached, done + 1
+        )
     return checkpoint
 
 
@@ -165,6 +169,15 @@ def _single_stream(
     successes = first_pass(config, inputs.corpus, generator, inputs.model.fingerprint)
     return SingleStream(
         config, inputs.corpus, pools.learners, Tracker.from_first_pass(successes, config.advantage.first_pass)
+    )
+
+
+def _describe(config: Config) -> str:
+    rollout, credit = config.rollout, config.credit.function or config.credit.name
+    return (
+        f"Training {config.model.path} with {credit} credit (recipe={config.recipe}): "
+        f"{config.run.steps} steps of {rollout.prompts_per_step} prompts × {rollout.group_size} responses, "
+        f"at most {rollout.max_new_tokens} tokens each"
     )
 
 

@@ -13,6 +13,7 @@ import psutil
 
 from pepo_launch.cells import Sweep, expand
 from pepo_launch.compose import load_config
+from pepo_launch.console import show_messages
 from pepo_launch.launcher import launcher_settings
 from pepo_rl.config import Config
 from pepo_rl.data.sources import check_sources
@@ -44,6 +45,7 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("--gpu-gib", type=float, metavar="GIB", help="the memory of each, in GiB")
     arguments = parser.parse_intermixed_args(argv)
+    show_messages()
     if arguments.multirun:
         sections = _plan_sweep(expand(arguments.settings), *_devices(arguments.gpus, arguments.gpu_gib))
     else:
