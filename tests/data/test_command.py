@@ -42,7 +42,7 @@ def test_a_list_mixes_and_a_custom_reward_needs_no_function(write, capsys):
 
 def test_rows_with_tests_are_taken_for_code(write, capsys):
     write("a.jsonl", [{"Question": "Q", "Test": "def test_f(): ..."}])
-    assert main(["data", "check", "a.jsonl"]) == 0
+    assert main(["data", "check", "a.jsonl", "reward.function=null"]) == 0
     assert "1 problems to train on" in (printed := capsys.readouterr()).out and "reward=code" in printed.err
 
 

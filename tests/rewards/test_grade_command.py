@@ -42,6 +42,12 @@ def test_settings_and_a_table(grade):
     assert lines[2]["status"] == "truncated" and "rows.csv has its header on row 2" in err
 
 
+def test_a_draft_inside_reasoning_that_the_template_opened_earns_nothing(grade):
+    rows = [{"answer": "5", "response": text} for text in (r"\boxed{5}", r"Hm.</think> \boxed{5}")]
+    _, lines, _ = grade(rows, "--opens-reasoning")
+    assert [(line["reward"], line["status"]) for line in lines] == [(0, "no_answer"), (1, "ok")]
+
+
 def test_a_custom_reward_that_prints(grade, tmp_path):
     source = "print('loading')\ndef f(text, problem): return print('hi') or len(text) * problem.weight"
     (tmp_path / "math.py").write_text(source)

@@ -41,13 +41,12 @@ def main(argv: list[str]) -> int:
     typed = dict(word.partition("=")[::2] for word in arguments.settings)
     config = _config(arguments.file, arguments.settings)
     check_sources(config.data)
-    reward = _reward(typed.get("reward"), typed.get("reward.function"), config.data)
+    reward = _reward(typed, config.data)
     if arguments.action == "show":
         _show(config.data, reward)
     else:
-        _check(
-            config.data, reward, _renderer(config.model) if "model.path" in typed else None, arguments.json
-        )
+        renderer = _renderer(config.model) if "model.path" in typed else None
+        _check(config.data, reward, renderer, arguments.json)
     return 0
 
 
@@ -88,7 +87,9 @@ def _check(data: DataConfig, reward: str, renderer: "PromptRenderer | None", as_
         print("prompt lengths were not checked; add model.path=MODEL for that")
 
 
-def _reward(reward: str | None, function: str | None, data: DataConfig) -> str:
+def _reward(typed: dict[str, str], data: DataConfig) -> str:
+    named = {key: text.strip("'\"") for key, text in typed.items() if text != "null"}
+    reward, function = named.get("reward"), named.get("reward.function")
     if function and reward not in (None, "custom"):
         raise UserError(f"reward.function needs reward=custom, not reward={reward}")
     if reward is not None and not names_a_reward(reward):
