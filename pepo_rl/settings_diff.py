@@ -8,9 +8,9 @@ from typing import Any
 
 from pepo_rl.config import Config
 
-_NEUTRAL_GROUPS = ("checkpoint", "cluster", "eval", "log")
+_NEUTRAL_GROUPS = ("checkpoint", "cluster", "log")
 _NEUTRAL_KEYS = frozenset(
-    """recipe advantage.cache_dir reward.workers reward.max_error_share
+    """recipe advantage.cache_dir reward.workers reward.max_error_share eval.every
     rollout.engine rollout.workers rollout.tensor_parallel rollout.max_sequences rollout.gpu_memory
     rollout.cpu_cache_gib learner.workers learner.zero_stage learner.max_tokens_per_micro_batch
     learner.activation_checkpointing learner.offload_optimizer

@@ -58,10 +58,12 @@ def for_intervention(checkpoint: str, words: Sequence[str], credit: Mapping[str,
 
 
 def _settings(words: Sequence[str]) -> tuple[Config, Subject]:
-    """Where model.path is a run or a checkpoint, they start from that run's."""
+    """Where model.path is a run, its model or a checkpoint, they start from that run's."""
     keys = given(words)
     asked = load_config([f"{key}={keys[key]}" for key in ("model.path", "data.eval") if key in keys])
     path = Path(asked.model.path).expanduser()
+    if (owner := RunFolder(path.resolve().parent)).model == path.resolve() and owner.run_file.is_file():
+        path = owner.path if owner.facts()["status"] == "finished" else path
     checkpoint = checkpoint_to_read(path)
     run = checkpoint.run if checkpoint else RunFolder(path)
     if not run.run_file.is_file():

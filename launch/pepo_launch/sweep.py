@@ -4,7 +4,7 @@ import logging
 import shlex
 import signal
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from pepo_launch.cells import Cell, expand
 from pepo_launch.child import pass_on, training
@@ -18,6 +18,7 @@ from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.loggers import check_loggers
 from pepo_rl.runs.resume import check_resumable, is_finished
 from pepo_rl.runs.stop import Stop, stop_requests
+from pepo_rl.settings_diff import digest
 from pepo_rl.terminal import printable
 from pepo_rl.user_code import source_digest
 
@@ -29,6 +30,7 @@ def run_sweep(words: Sequence[str]) -> int:
     slurm = launcher_settings(sweep.launcher, sweep.folder)
     with Stop() as stop, stop.at_once():
         finished = [_check(cell, runs_here=slurm is None) for cell in sweep.cells]
+    _warn_of_twins(sweep.cells)
     cells = [cell for cell, skip in zip(sweep.cells, finished, strict=True) if not skip]
     if any(finished):
         log.info("%d of %d cells are finished already", sum(finished), len(finished))
@@ -72,6 +74,16 @@ def _check_resumable(config: Config, *, runs_here: bool) -> None:
         config = replace(config, model=replace(config.model, dtype=folder.settings()["model"]["dtype"]))
     CreditRule(config.credit)
     check_resumable(folder, config, {"credit": source_digest(config.credit.function or config.credit.name)})
+
+
+def _warn_of_twins(cells: Sequence[Cell]) -> None:
+    """As in `method=grpo,pepo credit=custom`, where the rule replaces all that the methods differ in."""
+    first: dict[str, Cell] = {}
+    for cell in cells:
+        settings = asdict(load_config(cell.words))
+        settings["method"] = settings["run"]["dir"] = None
+        if (twin := first.setdefault(digest(settings), cell)) is not cell:
+            log.warning("%s and %s are the same run: other keys replace their method", twin.name, cell.name)
 
 
 def _is_finished(cell: Cell) -> bool:

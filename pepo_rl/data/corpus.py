@@ -20,6 +20,7 @@ from pepo_rl.data.vetting import FACTS, Facts, Part, Vetting
 from pepo_rl.errors import UserError
 from pepo_rl.records import Floats, Prompt
 from pepo_rl.terminal import printable
+from pepo_rl.user_code import source_digest
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,10 @@ class Corpus:
     rewards: set[str]
     source_weights: Floats  # one per training prompt; they sum to 1
     draws: Draws
+
+    @property
+    def reward_fingerprint(self) -> str:
+        return " ".join(sorted(map(source_digest, self.rewards)))
 
     def draw(self, step: int, count: int, refill: int = 0) -> list[Prompt]:
         """The prompts of a step, from 1. Each `refill` from 1 gives others, for dynamic sampling."""

@@ -23,7 +23,10 @@ def describe(
             notes += _lines(prompts.parts[0], f"{len(prompts):,} problems to evaluate on")
             counts["eval"][name] |= _counts(prompts.parts[0])
         else:
-            notes.append(f"{name}: {len(prompts):,} problems to evaluate on, kept out of training")
+            sources = ", ".join(part.reader.name for part in prompts.parts)
+            notes.append(
+                f"{name}: {len(prompts):,} problems to evaluate on, kept out of training, from {sources}"
+            )
     if train.renderer and not train.renderer.templated:
         notes.append("the model has no chat template, so prompts are plain text")
     return notes, counts

@@ -1,6 +1,7 @@
 """Generates and grades the evaluation sets, each under its own protocol."""
 
 import json
+import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,8 @@ from pepo_rl.rewards.health import VerdictWatch
 from pepo_rl.runs.files import replacing
 from pepo_rl.seeds import derive_seed
 from pepo_rl.step.generation import Generator, Order
+
+log = logging.getLogger(__name__)
 
 _SAMPLES = {"aime24": 16, "aime25": 16, "amc": 16}
 _SAMPLERS = {"livecodebench": (0.2, 0.95)}  # temperature, top-p
@@ -50,7 +53,11 @@ class Evaluator:
     def if_due(self, step: int) -> list[Evaluation]:
         every = self._config.eval.every
         due = step in (0, self._config.run.steps) or (every and step % every == 0)
-        return self.evaluate() if due and step not in self._done else []
+        if not (due and self._sets) or step in self._done:
+            return []
+        if step == 0:
+            log.info("Evaluating the model before training")
+        return self.evaluate()
 
     def evaluate(self) -> list[Evaluation]:
         orders = {name: self._orders(name) for name in self._sets}

@@ -13,7 +13,7 @@ from pepo_rl.settings_diff import decisive
 SetBy = Callable[[str], Mapping[str, Any]]  # the settings that a method implies
 
 _FIRST = ("model.path", "method")
-_ALSO_DECIDE_A_SCORE = ("run.steps", "eval.samples", "eval.temperature", "eval.top_p")
+_RULES = ("advantage.", "credit.")
 # A fingerprint is a setting of its own only where a file changed while these settings did not.
 _FINGERPRINTS_FOLLOW = {
     "model": ("model.path",),
@@ -38,7 +38,7 @@ class SeedGroup:
 
 def group_runs(runs: Sequence[History], set_by: SetBy) -> tuple[list[str], list[SeedGroup], list[LeftOut]]:
     """The keys that differ, the groups, and the runs that only repeat an earlier one's seed."""
-    keys = {key for run in runs for key in decisive(run.settings) if key != "seed"} | {*_ALSO_DECIDE_A_SCORE}
+    keys = {key for run in runs for key in decisive(run.settings) if key != "seed"} | {"run.steps"}
     twins = _partition(runs, keys | {"seed"})
     # Runs alike in all that decides a result were told apart on purpose, as in a sweep over engines.
     keys |= {key for same in twins for key in _differing(run.settings for run in same) if key != "run.dir"}
@@ -64,6 +64,10 @@ def group_runs(runs: Sequence[History], set_by: SetBy) -> tuple[list[str], list[
             group.runs.append(run)
 
     differing = _differing(group.chosen for group in groups.values()) | {"method"}
+    for group in groups.values():  # or a method's name would hide the rule that took the place of its own
+        replaced = [key for key in set_by(group.settings["method"]) if key.startswith(_RULES)]
+        differing |= {key for key in replaced if group.chosen.get(key)}
+        differing |= {"credit.function"} if group.settings.get("credit.function") else set()
     shown = [key for key in _FIRST if key in differing] + sorted(differing - set(_FIRST))
     return shown, sorted(groups.values(), key=lambda g: [_order(g.settings.get(k)) for k in shown]), repeats
 

@@ -13,8 +13,9 @@ from pepo_rl.config import Config
 from pepo_rl.errors import UserError
 from pepo_rl.evaluation.published import UNTRAINED
 from pepo_rl.records import Floats
+from pepo_rl.runs.changes import fingerprints_in
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.settings_diff import digest, flatten
+from pepo_rl.settings_diff import flatten
 
 _DEFAULTS = flatten(asdict(Config()))
 _NEEDED = {"method": str, "seed": int, "model.path": str, "run.steps": int}
@@ -61,8 +62,7 @@ def read_history(folder: RunFolder) -> History:
     accuracies = _by_name(_accuracies(folder.scores_file, folder.scores()))
     status = _field(folder.run_file, facts, "status", str)
     try:
-        sets = {name: own["fingerprint"] for name, own in facts.get("data", {}).get("eval", {}).items()}
-        fingerprints = facts.get("fingerprints", {}) | ({"data.eval": digest(sets)} if sets else {})
+        sets, fingerprints = list(facts.get("data", {}).get("eval", {})), fingerprints_in(facts)
         settings = _as_compared(settings, facts)
     except (LookupError, TypeError, AttributeError) as error:
         raise UserError(f"{folder.run_file} is damaged ({error!r})") from error
@@ -72,7 +72,7 @@ def read_history(folder: RunFolder) -> History:
         error=str(facts.get("error", "")),
         settings=settings,
         fingerprints=fingerprints,
-        sets=list(sets),
+        sets=sets,
         steps=len(lines),
         metrics=metrics,
         accuracies=accuracies,

@@ -9,7 +9,7 @@ from pepo_rl.runs.changes import find_changes
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.settings_diff import chosen, digest
 
-_THE_EVALUATIONS_OWN = ("seed", "model.path", "data.eval")
+_THE_EVALUATIONS_OWN = ("seed", "model.path", "data.eval", "eval.")
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Subject:
             return {"evaluation_of": subject, "fingerprints": dict(fingerprints)}
         trained, reward = self.run.facts(), {"reward": fingerprints["reward"]}
         overridden = [
-            {"after_step": self.steps, "name": change.name, "was": change.was, "now": change.now}
+            change.entry(self.steps)
             for change in find_changes(self.run, config, reward)
             if not change.name.startswith(_THE_EVALUATIONS_OWN)
         ]
@@ -41,5 +41,4 @@ class Subject:
 
     def digest(self, config: Config, *more: str) -> str:
         """Of the settings that decide its scores. A key that a later release adds does not alter it."""
-        protocol = [config.eval.samples, config.eval.temperature, config.eval.top_p]
-        return digest([chosen(asdict(config)), protocol, self.steps, *more])
+        return digest([chosen(asdict(config)), self.steps, *more])

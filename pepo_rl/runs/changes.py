@@ -7,7 +7,7 @@ from typing import Any
 from pepo_rl.config import Config
 from pepo_rl.redaction import redacted
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.settings_diff import decisive
+from pepo_rl.settings_diff import decisive, digest
 
 
 @dataclass(frozen=True)
@@ -19,14 +19,24 @@ class Change:
 
     def __str__(self) -> str:
         if self.is_input:
-            return f"the {self.name} has changed"
+            return f"the {self.name.replace('data.eval', 'evaluation data')} has changed"
         return f"{self.name} was {self.was!r} and is now {self.now!r}"
+
+    def entry(self, after_step: int) -> dict[str, Any]:
+        """As run.json lists it."""
+        return {"after_step": after_step, "name": self.name, "was": self.was, "now": self.now}
+
+
+def fingerprints_in(facts: Mapping[str, Any]) -> dict[str, str]:
+    """Of every input that a run.json describes, its evaluation sets included."""
+    sets = {name: own["fingerprint"] for name, own in facts.get("data", {}).get("eval", {}).items()}
+    return facts.get("fingerprints", {}) | ({"data.eval": digest(sets)} if sets else {})
 
 
 def find_changes(folder: RunFolder, config: Config, fingerprints: Mapping[str, str]) -> list[Change]:
     """A key or a fingerprint that is newer than the run is no change."""
     before, now = decisive(folder.settings()), decisive(redacted(asdict(config)))
-    recorded = folder.facts().get("fingerprints", {})
+    recorded = fingerprints_in(folder.facts())
     return [
         Change(key, before.get(key), now.get(key))
         for key in sorted(before.keys() | now.keys())

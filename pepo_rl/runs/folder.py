@@ -13,6 +13,7 @@ from pepo_rl.errors import UserError
 from pepo_rl.settings_diff import chosen, digest
 
 FORMAT = 1
+_SECTIONS = "model data reward advantage credit loss rollout learner eval run checkpoint cluster log"
 
 
 def step_name(step: int) -> str:
@@ -82,7 +83,10 @@ class RunFolder:
         return facts
 
     def settings(self) -> dict[str, Any]:
-        return _mapping(self.config_file, yaml.safe_load)
+        settings = _mapping(self.config_file, yaml.safe_load)
+        if lost := [name for name in _SECTIONS.split() if name not in settings]:  # defaults would stand in
+            raise UserError(f"{self.config_file} is damaged: it has no {lost[0]}")
+        return settings
 
     def metrics(self) -> list[dict[str, Any]]:
         return _lines(self.metrics_file)
@@ -105,12 +109,12 @@ def _mapping(path: Path, parse: Any) -> dict[str, Any]:
 
 
 def _lines(path: Path) -> list[dict[str, Any]]:
-    lines = path.read_bytes().split(b"\n") if path.exists() else []
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
     records = []
     for number, line in enumerate(lines, 1):
         try:
             records += [json.loads(line)] if line.strip() else []
         except ValueError:
-            if number < len(lines):  # the last line may be half written, by a run that is live or was killed
+            if line.endswith((b"\n", b"\r")):  # or it is half written, by a run that is live or was killed
                 raise UserError(f"{path}, line {number}, is not JSON") from None
     return records

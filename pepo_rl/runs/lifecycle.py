@@ -15,7 +15,7 @@ import yaml
 from pepo_rl.config import Config
 from pepo_rl.errors import RunError, UserError
 from pepo_rl.redaction import redacted
-from pepo_rl.runs.changes import find_changes
+from pepo_rl.runs.changes import find_changes, fingerprints_in
 from pepo_rl.runs.checkpoints import saved_checkpoints
 from pepo_rl.runs.files import replacing, write_json
 from pepo_rl.runs.folder import FORMAT, RunFolder
@@ -61,7 +61,7 @@ def running(folder: RunFolder, config: Config, facts: Mapping[str, Any]) -> Iter
         "started": before.get("started", now),
         **software,
         **facts,
-        "changes": _history(folder, config, facts.get("fingerprints", {}), done),
+        "changes": _history(folder, config, fingerprints_in(facts), done),
         "starts": [*before.get("starts", []), start],
     }
     write_json(folder.run_file, redacted(record))
@@ -91,7 +91,7 @@ def _history(folder: RunFolder, config: Config, fingerprints: Mapping[str, str],
     ]
     for change in find_changes(folder, config, fingerprints):
         log.warning("%s; that holds from step %d on (run.allow_changes)", change, done + 1)
-        entry = {"after_step": done, "name": change.name, "was": change.was, "now": change.now}
+        entry = change.entry(done)
         history += [entry] if entry not in history else []
     return history
 

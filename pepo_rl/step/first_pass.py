@@ -22,7 +22,6 @@ from pepo_rl.seeds import derive_seed
 from pepo_rl.step.generation import Generator, Order
 from pepo_rl.step.sampler import training_sampling
 from pepo_rl.step.single_stream import tracked_score
-from pepo_rl.user_code import source_digest
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +86,7 @@ def _cache_file(config: Config, corpus: Corpus, model_fingerprint: str) -> Path:
         asdict(training_sampling(config)),
         config.advantage.first_pass,
         reward,
-        sorted(source_digest(spec) for spec in corpus.rewards),
+        corpus.reward_fingerprint,
     ]
     key = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:24]
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "pepo"

@@ -170,7 +170,7 @@ def test_a_rules_argument_that_one_run_lacks_prevents_the_comparison(save, repor
     save(f"{custom} learner.lr=0.1", 0, 10)
     save(f"{custom} credit.args.x=1", 0, 20)
     made = report("--baseline", "learner.lr=0.1")
-    assert made["keys"] == ["method", "credit.args.x", "learner.lr"]
+    assert made["keys"] == ["method", "credit.args.x", "credit.function", "credit.name", "learner.lr"]
     assert not any(row["baseline"] for row in made["rows"])
 
 
@@ -250,3 +250,8 @@ def test_text_from_users_stays_text(save, report):
     assert {len(re.findall(r"(?<!\\)&", line)) for line in body.splitlines() if line.endswith(r"\\")} == {3}
     assert all(line.startswith("%") for line in comments.splitlines())
     assert {row["settings"]["data.instruction"] for row in report()["rows"]} == set(texts)
+
+
+def test_a_rule_that_replaces_the_methods_own_is_named_even_in_a_lone_row(save, report):
+    save("credit=custom credit.function=my.py:rule", 0, 50)
+    assert re.search(r"\| pepo +\| my.py:rule +\| custom +\|", report(form="md"))

@@ -231,3 +231,7 @@ def test_mistakes_are_named(run, tmp_path, capsys):
     ]:
         assert main(["eval", *words, *HERE, f"run.dir={tmp_path / 'out'}"]) == 2
         assert message in capsys.readouterr().err
+
+
+def test_the_path_that_training_prints_is_scored_as_its_run_is(run):
+    assert for_evaluation([f"model.path={run.model}"]) == for_evaluation([f"model.path={run.path}"])

@@ -203,3 +203,10 @@ def test_a_cell_that_dies_does_not_stop_the_rest(tiny_run, tmp_path, capsys):
     error = capsys.readouterr().err
     assert "1 of 2 cells failed" in error and "credit.args.dies-1 (status 7)" in error
     assert RunFolder(tmp_path / "sweep" / "credit.args.dies-0").facts()["status"] == "finished"
+
+
+@pytest.mark.parametrize(("extra", "warned"), [("credit=entropy_bonus", True), ("credit.tau=2", False)])
+def test_cells_that_differ_only_in_name_get_a_warning(tiny_run, tmp_path, monkeypatch, capsys, extra, warned):
+    monkeypatch.setattr(sweep, "_run", lambda cell, requests: 0)
+    assert main(["train", "-m", *tiny_run(tmp_path / "sweep", "method=grpo,pepo", extra)]) == 0
+    assert ("method-grpo and method-pepo are the same run" in capsys.readouterr().err) == warned

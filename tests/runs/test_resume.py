@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from pepo_rl.errors import UserError
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.lifecycle import claimed
 from tests.reference import (
@@ -179,3 +180,34 @@ def test_a_folder_in_use_or_with_other_files_is_refused(train, tmp_path, capsys)
     (tmp_path / "run" / "thesis.tex").write_text("mine")
     train(status=2)
     assert "holds other files" in capsys.readouterr().err
+
+
+def test_one_curve_is_never_made_of_two_sets_or_two_protocols(train, workshop, tmp_path, capsys):
+    rows, own = (workshop / "sums.jsonl").read_text().splitlines(True), tmp_path / "own.jsonl"
+    own.write_text("".join(rows[:2]))
+    words = [SHORT, f"data.eval={own}"]
+    train(*words)
+    train(*words, "run.steps=2", "eval.temperature=1", status=2)
+    assert "eval.temperature was 0" in capsys.readouterr().err
+    own.write_text("".join(rows[2:4]))
+    train(*words, "run.steps=2", status=2)
+    assert "(the evaluation data has changed)" in capsys.readouterr().err
+    [change] = train(*words, "run.steps=2", "run.allow_changes=true").facts()["changes"]
+    assert (change["name"], change["after_step"]) == ("data.eval", 1)
+
+
+@pytest.mark.parametrize("end", [b"\n", b"\r\n", b"\r"])
+def test_only_a_line_with_no_end_may_be_half_written(tmp_path, end):
+    run = RunFolder(tmp_path)
+    run.metrics_file.write_bytes(end.join([b'{"step": 1}', b'{"step": 2}', b'{"st']))
+    assert run.metrics() == [{"step": 1}, {"step": 2}]
+    run.metrics_file.write_bytes(run.metrics_file.read_bytes() + end)
+    with pytest.raises(UserError, match="line 3, is not JSON"):
+        run.metrics()
+
+
+def test_settings_that_were_cut_short_are_not_filled_with_defaults(train, capsys):
+    run = train()
+    run.config_file.write_text(run.config_file.read_text().partition("learner:")[0])
+    train("run.steps=2", "learner.lr=0.5", status=2)
+    assert "config.yaml is damaged: it has no learner" in capsys.readouterr().err

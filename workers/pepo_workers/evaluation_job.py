@@ -18,7 +18,6 @@ from pepo_rl.runs import lifecycle
 from pepo_rl.runs.files import replacing
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.step.generation import Generator
-from pepo_rl.user_code import source_digest
 from pepo_workers.cluster import pools
 from pepo_workers.export import model_folder
 from pepo_workers.inputs import Inputs, load_inputs, settle
@@ -39,8 +38,7 @@ class Job:
     def running(self, *other_models: str) -> Iterator[None]:
         """Takes the folder. `other_models` are the fingerprints of any that its results also depend on."""
         corpus = self.inputs.corpus
-        reward = " ".join(sorted(map(source_digest, corpus.rewards)))
-        fingerprints = {"model": self.inputs.model.fingerprint, "reward": reward}
+        fingerprints = {"model": self.inputs.model.fingerprint, "reward": corpus.reward_fingerprint}
         identity = self.subject.digest(self.config, *fingerprints.values(), corpus.fingerprint, *other_models)
         facts = self.subject.facts(self.config, fingerprints) | {
             self.kind: identity,

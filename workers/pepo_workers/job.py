@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from functools import partial
+from typing import Any
 
 import torch
 from safetensors.numpy import load_file
@@ -20,6 +21,7 @@ from pepo_rl.model.flops import training_flops
 from pepo_rl.protocols import Pools
 from pepo_rl.rewards.pool import RewardPool
 from pepo_rl.runs import lifecycle, resume
+from pepo_rl.runs.changes import fingerprints_in
 from pepo_rl.runs.checkpointer import Checkpointer
 from pepo_rl.runs.checkpoints import TRACKER_FILE, Checkpoint, drop_optimizer_state, newest_checkpoint
 from pepo_rl.runs.clock import Clock
@@ -55,19 +57,13 @@ def run_job(config: Config) -> RunFolder:
             inputs = load_inputs(config, placement)
             rewards = stack.enter_context(RewardPool(config.reward, inputs.corpus.rewards))
             stack.enter_context(lifecycle.claimed(folder))
-            fingerprints = _fingerprints(inputs)
-        resume.check_resumable(folder, config, fingerprints)
+            facts = _facts(inputs)
+        resume.check_resumable(folder, config, fingerprints_in(facts))
         if resume.is_finished(folder, config.run.steps):
             log.info("%s is finished already", folder.path)
         else:
             checkpoint = _rewind(folder)
             log.info("%s", _describe(config))
-            facts = {
-                "fingerprints": fingerprints,
-                "model_folder": str(inputs.model.folder),
-                "data": inputs.corpus.counts,
-                "placement": asdict(placement),
-            }
             with lifecycle.running(folder, config, facts):
                 with replacing(folder.tokenizer) as draft:
                     draft.mkdir()
@@ -181,12 +177,18 @@ def _describe(config: Config) -> str:
     )
 
 
-def _fingerprints(inputs: Inputs) -> dict[str, str]:
+def _facts(inputs: Inputs) -> dict[str, Any]:
+    """For run.json."""
     credit = inputs.config.credit
     return {
-        "model": inputs.model.fingerprint,
-        "architecture": inputs.model.architecture,
-        "data": inputs.corpus.fingerprint,
-        "reward": " ".join(sorted(source_digest(spec) for spec in inputs.corpus.rewards)),
-        "credit": source_digest(credit.function or credit.name),
+        "fingerprints": {
+            "model": inputs.model.fingerprint,
+            "architecture": inputs.model.architecture,
+            "data": inputs.corpus.fingerprint,
+            "reward": inputs.corpus.reward_fingerprint,
+            "credit": source_digest(credit.function or credit.name),
+        },
+        "model_folder": str(inputs.model.folder),
+        "data": inputs.corpus.counts,
+        "placement": asdict(inputs.placement),
     }
