@@ -14,8 +14,9 @@ from torch.profiler import ProfilerActivity, profile
 
 from pepo_rl.model.flops import training_flops
 from pepo_rl.model.head import Head
-from pepo_rl.model.packing import Family, pack
+from pepo_rl.model.packing import pack
 from pepo_rl.model.token_stats import token_stats
+from pepo_rl.records import Family
 from pepo_workers.determinism import avoid_unsuitable_kernels
 from pepo_workers.learner import peak
 

@@ -18,8 +18,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from pepo_launch.compose import load_config
 from pepo_rl.config import Config
-from pepo_rl.model.packing import Family, pack
-from pepo_rl.records import MicroBatch, Request, Sampling
+from pepo_rl.model.packing import pack
+from pepo_rl.records import Family, MicroBatch, Request, Sampling
 from pepo_workers.cluster.environment import environment, redirect_output, worker_environment
 from pepo_workers.engines.transformers_engine import TransformersEngine
 from pepo_workers.footprint import Footprint

@@ -5,8 +5,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Protocol
 
-from pepo_rl.model.packing import PackedRow
-from pepo_rl.records import Completion, Floats, Ids, MicroBatch, Request, Sums
+from pepo_rl.records import Completion, Floats, Ids, MicroBatch, PackedRow, Request, Sums
 
 
 class Engines(Protocol):

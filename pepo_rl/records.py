@@ -1,4 +1,4 @@
-"""What flows through a step: problem → prompt → request → completion → rollout → credited group."""
+"""What flows through a step, in the order of its stages: from a problem to the sums of its loss."""
 
 from __future__ import annotations
 
@@ -10,10 +10,9 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from pepo_rl.model.packing import PackedRow
-
 Ids: TypeAlias = "NDArray[np.int32]"
 Floats: TypeAlias = "NDArray[np.floating[Any]]"
+Member: TypeAlias = tuple[int, int]  # (family index, response index)
 FinishReason: TypeAlias = Literal["stop", "length"]
 Status: TypeAlias = Literal["ok", "no_answer", "truncated", "timeout", "error"]
 
@@ -66,9 +65,20 @@ class Sampling:
     top_k: int = 0  # 0 is off
 
 
+@dataclass(frozen=True)
+class Order:
+    """A prompt to answer once per seed, and to grade."""
+
+    prompt: Prompt
+    group: int
+    seeds: tuple[int, ...]
+    sampling: Sampling
+    length_buffer: int = 0
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
-    """One prompt to answer once per seed, on one engine."""
+    """What an engine needs of an order."""
 
     key: int
     prompt_ids: Ids
@@ -117,6 +127,27 @@ class Group:
 class CreditedGroup(Group):
     advantages: Floats  # A, one per rollout
     token_advantages: tuple[Floats, ...]  # Â, one [T] per rollout
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    """Responses that share a prompt, as the packer takes them."""
+
+    prompt_ids: Ids
+    responses: tuple[Ids, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class PackedRow:
+    """Prompts, each followed by its responses less their last tokens: L tokens fed, R response tokens."""
+
+    members: tuple[Member, ...]
+    lengths: Ids  # [members], summing to R
+    input_ids: Ids  # [L]
+    positions: Ids  # [L], each response counting on from its prompt
+    segments: Ids  # [S, 3]: length, then start and length of the prompt it also sees. They tile the row
+    targets: Ids  # [R], the members' response tokens
+    predictors: Ids  # [R], the place in the row that predicts each
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,11 +9,11 @@ from urllib.parse import quote
 
 from pepo_rl.config import Config
 from pepo_rl.evaluation.scores import Score, summarise
-from pepo_rl.records import Prompt, Rollout, Sampling
+from pepo_rl.records import Order, Prompt, Rollout, Sampling
 from pepo_rl.rewards.health import VerdictWatch
 from pepo_rl.runs.files import replacing
 from pepo_rl.seeds import derive_seed
-from pepo_rl.step.generation import Generator, Order
+from pepo_rl.step.generation import Generator
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pepo_rl.model.architecture import attention_windows, head_size
 from pepo_rl.model.attention import Attend, Layout, choose_attention
-from pepo_rl.model.packing import PackedRow
-from pepo_rl.records import Ids
+from pepo_rl.records import Ids, PackedRow
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pepo_rl.model.architecture import attention_windows, head_size
-from pepo_rl.model.packing import PackedRow
+from pepo_rl.records import PackedRow
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig

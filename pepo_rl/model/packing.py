@@ -4,37 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
-from pepo_rl.records import Ids
+from pepo_rl.records import Family, Ids, Member, PackedRow
 
 PAIRS_PER_TOKEN = 8192  # query-key pairs that cost as much as one token's linear layers, near 1B parameters
 WORTH_MOVING = 0.9  # a move between two rows may repeat a prompt, so it must cut the slower one to this share
-
-Member: TypeAlias = tuple[int, int]  # (family index, response index)
-
-
-@dataclass(frozen=True, eq=False)
-class Family:
-    prompt_ids: Ids
-    responses: tuple[Ids, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class PackedRow:
-    """Prompts, each followed by its responses less their last tokens: L tokens fed, R response tokens."""
-
-    members: tuple[Member, ...]
-    lengths: Ids  # [members], summing to R
-    input_ids: Ids  # [L]
-    positions: Ids  # [L], each response counting on from its prompt
-    segments: Ids  # [S, 3]: length, then start and length of the prompt it also sees. They tile the row
-    targets: Ids  # [R], the members' response tokens
-    predictors: Ids  # [R], the place in the row that predicts each
 
 
 class _Load(NamedTuple):

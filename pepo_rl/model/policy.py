@@ -15,7 +15,8 @@ from pepo_rl.model.decoder import Decoder, indices
 from pepo_rl.model.head import Head
 from pepo_rl.model.lora import add_adapters
 from pepo_rl.model.norm import replace_norms
-from pepo_rl.model.packing import Family, PackedRow, filler_row, pack
+from pepo_rl.model.packing import filler_row, pack
+from pepo_rl.records import Family, PackedRow
 
 
 class Policy(nn.Module):

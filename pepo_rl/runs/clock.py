@@ -41,11 +41,11 @@ class Clock:
         self._seconds[name] = self._seconds.get(name, 0.0) + seconds
         self._event(name, began, ph="X", dur=seconds * 1e6)
 
-    def begin(self, name: str) -> Callable[[], None]:
-        """Traces work that overlaps other work. Any thread may call the result to end it."""
+    def begin(self, name: str) -> Callable[[object], None]:
+        """Traces work that overlaps other work. The result ends it, as a future's callback on any thread."""
         tags = {"cat": "groups", "id": next(self._ids)}
         self._event(name, time.perf_counter(), ph="b", **tags)
-        return lambda: self._event(name, time.perf_counter(), ph="e", **tags)
+        return lambda _: self._event(name, time.perf_counter(), ph="e", **tags)
 
     def close(self) -> None:
         with self._lock:

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pepo_rl.config import LossConfig
-from pepo_rl.model.packing import Family, PackedRow, pack
-from pepo_rl.records import CreditedGroup, Floats, MicroBatch, Rollout
+from pepo_rl.model.packing import pack
+from pepo_rl.records import CreditedGroup, Family, Floats, MicroBatch, PackedRow, Rollout
 
 Anchors = Mapping[Rollout, Floats]
 

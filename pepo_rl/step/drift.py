@@ -4,9 +4,8 @@ import numpy as np
 
 from pepo_rl.config import Config
 from pepo_rl.errors import RunError
-from pepo_rl.model.packing import Family
 from pepo_rl.protocols import Pools
-from pepo_rl.records import Rollout, Sums
+from pepo_rl.records import Family, Rollout, Sums
 from pepo_rl.step.scoring import learner_logprobs
 
 _LIMITS = {"fp32": 0.005, "bf16": 0.1}  # nats per token

@@ -14,12 +14,12 @@ from tqdm import tqdm
 
 from pepo_rl.config import Config
 from pepo_rl.data.corpus import Corpus
-from pepo_rl.records import Floats
+from pepo_rl.records import Floats, Order
 from pepo_rl.rewards.health import VerdictWatch
 from pepo_rl.runs.files import replacing
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.seeds import derive_seed
-from pepo_rl.step.generation import Generator, Order
+from pepo_rl.step.generation import Generator
 from pepo_rl.step.sampler import training_sampling
 from pepo_rl.step.single_stream import tracked_score
 

@@ -4,25 +4,13 @@ import itertools
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from pepo_rl.algorithm.advantage import length_penalty
 from pepo_rl.protocols import Engines
-from pepo_rl.records import Completion, Ids, Prompt, Request, Rollout, Sampling, Verdict
+from pepo_rl.records import Completion, Ids, Order, Request, Rollout, Verdict
 from pepo_rl.rewards.pool import RewardPool
-
-
-@dataclass(frozen=True)
-class Order:
-    """A prompt to answer once per seed."""
-
-    prompt: Prompt
-    group: int
-    seeds: tuple[int, ...]
-    sampling: Sampling
-    length_buffer: int = 0
 
 
 class Generator:

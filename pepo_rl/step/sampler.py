@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from functools import partial
 
 from pepo_rl.config import Config
-from pepo_rl.records import Group, Prompt, Rollout, Sampling
+from pepo_rl.records import Group, Order, Prompt, Rollout, Sampling
 from pepo_rl.runs.clock import Clock
 from pepo_rl.seeds import derive_seed
-from pepo_rl.step.generation import Generator, Order
+from pepo_rl.step.generation import Generator
 
 Draw = Callable[[int, int, int], list[Prompt]]  # (step, count, refill round)
 Pending = dict[Future[tuple[Rollout, ...]], Order]
@@ -66,7 +65,7 @@ class Sampler:
         ]
         pending = dict(zip(self._generator.start(orders), orders, strict=True))
         for future, order in pending.items():
-            future.add_done_callback(partial(_close, self._clock.begin(f"step {step} group {order.group}")))
+            future.add_done_callback(self._clock.begin(f"step {step} group {order.group}"))
         return pending
 
     def _arrivals(self, pending: Pending) -> Iterator[list[Group]]:
@@ -97,7 +96,3 @@ class Sampler:
                 self.discarded.append(groups[group.index])
                 groups[group.index] = group
         return groups
-
-
-def _close(end: Callable[[], None], _: Future[tuple[Rollout, ...]]) -> None:
-    end()

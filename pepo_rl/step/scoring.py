@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pepo_rl.model.packing import Family, pack
+from pepo_rl.model.packing import pack
 from pepo_rl.protocols import Learners
-from pepo_rl.records import Floats
+from pepo_rl.records import Family, Floats
 
 
 def learner_logprobs(

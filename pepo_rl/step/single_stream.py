@@ -10,9 +10,8 @@ from pepo_rl.algorithm.tracker import Tracker, adaptive_forgetting
 from pepo_rl.config import Config
 from pepo_rl.data.corpus import Corpus
 from pepo_rl.errors import UserError
-from pepo_rl.model.packing import Family
 from pepo_rl.protocols import Learners
-from pepo_rl.records import Floats, Group, Ids, Prompt, Rollout
+from pepo_rl.records import Family, Floats, Group, Ids, Prompt, Rollout
 from pepo_rl.seeds import derive_seed
 from pepo_rl.step.scoring import learner_logprobs
 

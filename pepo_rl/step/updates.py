@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from pepo_rl.algorithm.loss import denominator
 from pepo_rl.config import Config
 from pepo_rl.errors import RunError
-from pepo_rl.model.packing import PackedRow
 from pepo_rl.protocols import Learners
-from pepo_rl.records import CreditedGroup, Sums
+from pepo_rl.records import CreditedGroup, PackedRow, Sums
 from pepo_rl.runs.clock import Clock
 from pepo_rl.step.batching import Anchors, family, in_loss, micro_batches, trained
 from pepo_rl.step.drift import check_mismatch

@@ -4,7 +4,8 @@ import sys
 import numpy as np
 import pytest
 
-from pepo_rl.model.packing import Family, pack
+from pepo_rl.model.packing import pack
+from pepo_rl.records import Family
 
 
 def numbered(shapes):

@@ -13,8 +13,9 @@ from pepo_rl.errors import UserError
 from pepo_rl.model import attention, token_stats
 from pepo_rl.model.architecture import check_architecture
 from pepo_rl.model.flops import training_flops
-from pepo_rl.model.packing import Family, filler_row, pack
+from pepo_rl.model.packing import filler_row, pack
 from pepo_rl.model.policy import Policy, load_policy, probe
+from pepo_rl.records import Family
 from pepo_workers.determinism import avoid_unsuitable_kernels
 from tests.model.test_attention import flash_rules
 from tests.tiny import VOCABULARY, plain_scores, save_tiny, tiny_model

@@ -90,7 +90,7 @@ _engine = None
 
 def _start(_, spec):
     global _engine
-    from pepo_workers.engines.protocol import start_engine
+    from pepo_workers.engines.runner import start_engine
 
     _engine = start_engine(spec)
     assert spec.device == "cpu" or torch.cuda.memory_allocated()

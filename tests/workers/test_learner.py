@@ -10,8 +10,7 @@ import torch
 
 from pepo_rl.config import Config, LearnerConfig, ModelConfig
 from pepo_rl.errors import RunError
-from pepo_rl.model.packing import Family
-from pepo_rl.records import CreditedGroup, Rollout
+from pepo_rl.records import CreditedGroup, Family, Rollout
 from pepo_rl.runs.clock import Clock
 from pepo_rl.step.batching import micro_batches
 from pepo_rl.step.scoring import learner_logprobs

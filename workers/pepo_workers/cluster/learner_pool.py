@@ -5,8 +5,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from pepo_rl.model.packing import PackedRow
-from pepo_rl.records import Floats, MicroBatch, Sums
+from pepo_rl.records import Floats, MicroBatch, PackedRow, Sums
 from pepo_workers.cluster.workers import Worker, results
 
 

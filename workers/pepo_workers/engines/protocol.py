@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from pepo_rl.records import Completion, Floats, Ids, Request
-from pepo_workers.determinism import set_deterministic
 from pepo_workers.specs import EngineSpec, Link
 from pepo_workers.sync.buckets import Weight
 
@@ -46,14 +45,3 @@ def check_fits(request: Request, spec: EngineSpec) -> None:
     needed = len(request.prompt_ids) + request.sampling.max_new_tokens
     if needed > spec.max_length:
         raise ValueError(f"a request needs {needed} tokens, but the engine was started for {spec.max_length}")
-
-
-def start_engine(spec: EngineSpec) -> Engine:
-    set_deterministic(spec.deterministic, spec.device)
-    if spec.kind == "vllm":
-        from pepo_workers.engines.vllm_engine import VllmEngine
-
-        return VllmEngine(spec)
-    from pepo_workers.engines.transformers_engine import TransformersEngine
-
-    return TransformersEngine(spec)

@@ -4,7 +4,8 @@ import queue
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from pepo_workers.engines.protocol import Finished, start_engine
+from pepo_workers.determinism import set_deterministic
+from pepo_workers.engines.protocol import Engine, Finished
 from pepo_workers.specs import EngineSpec
 
 _POLL_SECONDS = 2
@@ -61,3 +62,14 @@ class EngineRunner:
             self._thread.submit(self._step)
         except BaseException as error:
             self._finished.put(error)
+
+
+def start_engine(spec: EngineSpec) -> Engine:
+    set_deterministic(spec.deterministic, spec.device)
+    if spec.kind == "vllm":
+        from pepo_workers.engines.vllm_engine import VllmEngine
+
+        return VllmEngine(spec)
+    from pepo_workers.engines.transformers_engine import TransformersEngine
+
+    return TransformersEngine(spec)

@@ -13,9 +13,9 @@ from torch import Tensor
 from pepo_rl.algorithm.loss import importance_weights, k3, policy_loss
 from pepo_rl.errors import RunError
 from pepo_rl.model.dtypes import DTYPES
-from pepo_rl.model.packing import PackedRow, filler_row
+from pepo_rl.model.packing import filler_row
 from pepo_rl.model.policy import load_policy
-from pepo_rl.records import Floats, MicroBatch, Sums
+from pepo_rl.records import Floats, MicroBatch, PackedRow, Sums
 from pepo_workers.determinism import avoid_unsuitable_kernels, set_deterministic
 from pepo_workers.learner.peak import matrix_peak
 from pepo_workers.learner.state import load_state, save_state
