@@ -1,5 +1,6 @@
 """What a release has promised. Names may be added here, but none may be changed or taken away."""
 
+import csv
 import inspect
 import json
 import shutil
@@ -13,6 +14,7 @@ from pepo_launch.cli import COMMANDS, main
 from pepo_launch.compose import load_config
 from pepo_launch.config_files import GROUPS, options
 from pepo_launch.words import KEYS
+from pepo_rl.analysis.intervention import Point
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.rollouts import SCHEMA, read_rollouts
 from tests.reference import assert_matches_plain_torch, load, saved_tensors
@@ -55,12 +57,23 @@ def test_the_same_command_finds_the_same_folder(words):
 
 
 def test_what_a_run_writes(train):
-    assert set(PROMISED["metrics"].split()) == set(train().metrics()[0])
+    run = train("data.eval=auto")
+    sample = json.loads((run.samples(0) / "holdout.jsonl").read_text().splitlines()[0])
+    written = {
+        "metrics": run.metrics()[0],
+        "run.json": run.facts(),
+        "scores": run.scores()[0],
+        "samples": sample,
+    }
+    assert {name: set(record) for name, record in written.items()} == {
+        name: set(PROMISED[name].split()) for name in written
+    }
+    assert PROMISED["intervention"].split() == [field.name for field in fields(Point)]
     assert PROMISED["rollout_columns"].split() == SCHEMA.names
 
 
 class TestFormat1:
-    """The folder was written once, by the first release, with the words in its command.txt."""
+    """The folders were written once, by the first release, with the commands in command.txt."""
 
     @pytest.fixture
     def run(self, tmp_path, monkeypatch):
@@ -81,6 +94,16 @@ class TestFormat1:
         page = Path("run/report.html").read_text()
         assert all(f'"{saved.rollout.problem_id}"' in page for saved in read_rollouts(run.rollouts_file(2)))
 
+    def test_its_evaluation_reports(self, run, capsys):
+        assert main(["report", "evaluation", "--format", "csv"]) == 0
+        [score] = RunFolder(Path("evaluation")).scores()
+        assert score == run.scores()[-1] and score["accuracy"] > 0
+        [row] = csv.DictReader(capsys.readouterr().out.splitlines())
+        assert (row["method"], float(row["holdout_mean"])) == (
+            "pespo",
+            pytest.approx(100 * score["accuracy"]),
+        )
+
     def test_it_exports(self, run):
         assert main(["export", "run/checkpoints/step-000002", "out"]) == 0
         exported, saved = load("out").state_dict(), saved_tensors(run.checkpoints / "step-000002", "weights")
@@ -88,7 +111,7 @@ class TestFormat1:
 
     def test_it_resumes_and_ends_where_plain_adamw_does(self, run, capsys):
         before = run.metrics()
-        assert main([*Path("command.txt").read_text().split()[1:], "run.steps=3"]) == 0
+        assert main([*Path("command.txt").read_text().splitlines()[0].split()[1:], "run.steps=3"]) == 0
         assert "Resuming after step 2" in capsys.readouterr().err
         assert run.metrics()[:2] == before and len(run.metrics()) == 3
         assert_matches_plain_torch(run)

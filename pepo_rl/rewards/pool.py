@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
 
+from pepo_rl.allowance import count_cores
 from pepo_rl.errors import RunError, UserError
 from pepo_rl.records import Prompt, Verdict
 from pepo_rl.rewards.child import Child, describe_exit
@@ -36,7 +37,7 @@ class RewardPool:
         self._jobs: queue.SimpleQueue[tuple[Future[Verdict], str, Prompt, str] | None] = queue.SimpleQueue()
         self._closing = threading.Event()
         self._lock = threading.Lock()
-        count = config.workers or min(_usable_cores(), _MOST_DEFAULT_WORKERS)
+        count = config.workers or min(count_cores(), _MOST_DEFAULT_WORKERS)
         digests: dict[str, str] = {}
         workers = [_Worker(config, self._closing, digests) for _ in range(count)]
         try:
@@ -189,11 +190,3 @@ class _Worker:
                 env={"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
             )
             return child, Connection(ours.detach())
-
-
-def _usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0))
-    with contextlib.suppress(OSError, ValueError):  # no container, or "max" for no quota
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores

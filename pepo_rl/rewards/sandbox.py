@@ -67,7 +67,7 @@ class Program:
                 self._process.wait(TICK)
             self._check(clock, seconds)
         if os.fstat(self._stdout).st_size >= self._limit:
-            raise Failed("it printed more than reward.output_mb")
+            raise Failed("it printed more than reward.output_mib")
         if self._process.returncode:
             raise Failed(self.last_words() or describe_exit(self._process.returncode))
         return os.pread(self._stdout, os.fstat(self._stdout).st_size, 0)
@@ -87,7 +87,7 @@ class Program:
             self._check(clock, seconds)
         self._received += data
         if len(self._received) > self._limit:
-            raise Failed("it returned more than reward.output_mb")
+            raise Failed("it returned more than reward.output_mib")
         return bool(data)
 
     def _check(self, clock: Clock, seconds: float) -> None:
@@ -118,7 +118,7 @@ class Sandbox:
         self, job: dict[str, Any], stdin: bytes = b"", peer: socket.socket | None = None
     ) -> Iterator[Program]:
         """Yields once the harness is ready, so that starting is neither timed nor blamed on the program."""
-        output_limit = self._config.output_mb << 20
+        output_limit = self._config.output_mib << 20
         with contextlib.ExitStack() as stack:
 
             def file(content: bytes = b"") -> int:
@@ -129,7 +129,7 @@ class Sandbox:
 
             ours, theirs = map(stack.enter_context, socket.socketpair())
             links = {"channel": theirs.fileno()} | ({"peer": peer.fileno()} if peer else {})
-            limits = {"memory": self._config.memory_mb << 20, "file_size": output_limit}
+            limits = {"memory": self._config.memory_mib << 20, "file_size": output_limit}
             job_fd = file(marshal.dumps(job | links | limits | {"packages": self._packages}))
             passed, outputs = [job_fd, *links.values()], [file(), file()]
             if self._config.sandbox:
@@ -165,7 +165,7 @@ class Sandbox:
         return [
             *(str(self._bwrap), "--unshare-all", "--unshare-user", "--die-with-parent", "--cap-drop", "ALL"),
             *("--uid", "65534", "--gid", "65534", "--hostname", "sandbox", "--seccomp", str(filter_fd)),
-            *("--size", str(self._config.output_mb << 20), "--tmpfs", "/tmp", "--chdir", "/tmp"),
+            *("--size", str(self._config.output_mib << 20), "--tmpfs", "/tmp", "--chdir", "/tmp"),
             *(word for path in (*_SYSTEM, *python) for word in ("--ro-bind-try", path, path)),
             *("--ro-bind", str(Path(__file__).parent), "/harness/pepo_rl/rewards"),
             *("--dev", "/dev", "--remount-ro", "/dev", "--remount-ro", "/"),

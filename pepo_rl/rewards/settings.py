@@ -18,7 +18,7 @@ class RewardConfig:
     name: str = "math"
     """math, code or custom; chosen with `reward=`."""
     function: str | None = None
-    """The custom reward, as file.py:name or module:name."""
+    """Custom: file.py:name or module:name of score(response, problem), which returns a number."""
     last_number: bool = False
     """For math: the last number counts where there is no box."""
     score_truncated: bool = False
@@ -33,9 +33,9 @@ class RewardConfig:
     """For code: false runs the model's programs with your own access to files and the network."""
     test_seconds: float = 6.0
     """For code: seconds for one test case, or for one file of test functions."""
-    memory_mb: int = 2048
+    memory_mib: int = 2048
     """For code: a program's address space, in MiB."""
-    output_mb: int = 64
+    output_mib: int = 64
     """For code: what a program may print, and what it may keep on disk, in MiB."""
 
     @property
@@ -58,11 +58,13 @@ class RewardConfig:
             raise UserError(f"reward.function is set, but reward={self.name} ignores it; add reward=custom")
         if self.function is not None and not all(self.function.rpartition(":")):
             raise UserError(f"reward.function must be file.py:name or module:name, not {self.function!r}")
-        for key in ("timeout", "workers", "test_seconds", "output_mb"):
+        for key in ("timeout", "workers", "test_seconds", "output_mib"):
             value = getattr(self, key)
             if value is not None and not 0 < value < math.inf:
                 raise UserError(f"reward.{key} must be above 0 and finite, not {value}")
-        if self.memory_mb < 128:
-            raise UserError(f"reward.memory_mb must be at least 128, for Python itself, not {self.memory_mb}")
+        if self.memory_mib < 128:
+            raise UserError(
+                f"reward.memory_mib must be at least 128, for Python itself, not {self.memory_mib}"
+            )
         if not 0 <= self.max_error_share <= 1:
             raise UserError(f"reward.max_error_share must be from 0 to 1, not {self.max_error_share}")

@@ -45,7 +45,7 @@ def bubblewrap():
 def pool(bubblewrap):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PEPO_TEST_SECRET", "1")
-        config = RewardConfig(name="code", workers=1, test_seconds=1, memory_mb=256, output_mb=1)
+        config = RewardConfig(name="code", workers=1, test_seconds=1, memory_mib=256, output_mib=1)
         with RewardPool(config) as pool:
             yield pool
 

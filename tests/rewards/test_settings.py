@@ -21,7 +21,7 @@ def test_it_is_a_structured_config():
         ({"timeout": 0}, "reward.timeout"),
         ({"workers": 0}, "reward.workers"),
         ({"test_seconds": float("nan")}, "reward.test_seconds"),
-        ({"memory_mb": 1}, "reward.memory_mb"),
+        ({"memory_mib": 1}, "reward.memory_mib"),
         ({"max_error_share": 10}, "reward.max_error_share"),
     ],
 )

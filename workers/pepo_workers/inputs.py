@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 
+from pepo_rl.allowance import count_cores
 from pepo_rl.config import Config
 from pepo_rl.data.corpus import Corpus, load_corpus, load_evals
 from pepo_rl.data.prompts import PromptRenderer
@@ -10,7 +11,7 @@ from pepo_rl.errors import UserError
 from pepo_rl.model.architecture import check_architecture
 from pepo_rl.model_files import ModelFiles, locate_model
 from pepo_workers.cluster.joined_ray import survey
-from pepo_workers.placement import Hardware, Placement, count_cores, count_gpus, place, resolve
+from pepo_workers.placement import Hardware, Placement, count_gpus, place, resolve
 from pepo_workers.specs import EngineSpec
 
 log = logging.getLogger(__name__)

@@ -1,9 +1,7 @@
 """How many workers there are and where they go, from the settings and the devices found."""
 
 import importlib.util
-import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from pepo_rl.config import Config
 from pepo_rl.errors import UserError
@@ -37,14 +35,6 @@ def count_gpus() -> int:
     import torch
 
     return torch.cuda.device_count()
-
-
-def count_cores() -> int:
-    """Those that this job may use, which on a shared node or in a container is not all of the host's."""
-    cores = len(os.sched_getaffinity(0))
-    limit = Path("/sys/fs/cgroup/cpu.max")
-    quota, period = limit.read_text().split() if limit.is_file() else ("max", "")
-    return cores if quota == "max" else max(1, min(cores, int(quota) // int(period)))
 
 
 def place(config: Config, gpus: int, cores: int, nodes: int = 1, *, trains: bool = True) -> Placement:

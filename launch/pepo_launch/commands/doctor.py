@@ -92,7 +92,7 @@ def _shared_memory() -> str:
 def _devices() -> Iterator[str]:
     import torch
 
-    from pepo_workers.placement import count_cores
+    from pepo_rl.allowance import count_cores
 
     yield f"{count_cores()} core(s) with {torch.backends.cpu.get_cpu_capability()}"
     yield f"CUDA {torch.version.cuda}" if torch.version.cuda else "torch built without CUDA"

@@ -9,12 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import psutil
-
 from pepo_launch.cells import Sweep, expand
 from pepo_launch.compose import load_config
 from pepo_launch.console import show_messages
 from pepo_launch.launcher import launcher_settings
+from pepo_rl.allowance import count_cores, main_memory
 from pepo_rl.config import Config
 from pepo_rl.data.sources import check_sources
 from pepo_rl.errors import UserError
@@ -22,7 +21,7 @@ from pepo_rl.model.architecture import check_architecture
 from pepo_rl.model_files import ModelFiles, locate_model
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.terminal import printable
-from pepo_workers.placement import Placement, count_cores, count_gpus, place, resolve
+from pepo_workers.placement import Placement, count_gpus, place, resolve
 
 if TYPE_CHECKING:
     from pepo_workers.footprint import Disk, Footprint
@@ -167,7 +166,7 @@ def _memory(config: Config, placement: Placement, footprint: Footprint, gpu: int
         devices = placement.engines * config.rollout.tensor_parallel
         total = placement.learners * (learner.peak + learner.offloaded + PROCESS_OVERHEAD)
         total += devices * (engine.peak + PROCESS_OVERHEAD)
-        room, needs = _main_memory(), {"main memory": (total, _SMALLER_LEARNER)}
+        room, needs = main_memory(), {"main memory": (total, _SMALLER_LEARNER)}
     else:
         room, shared = gpu, placement.shared
         overhead = PROCESS_OVERHEAD * (2 if shared else 1)
@@ -187,13 +186,6 @@ def _memory(config: Config, placement: Placement, footprint: Footprint, gpu: int
         yield f"{name}: {_gib(need)} of {_gib(room)}, counting {_gib(PROCESS_OVERHEAD)} for each process"
         if need > 0.9 * room:
             yield f"Warning: this {'will' if need > room else 'may'} not fit; {advice}"
-
-
-def _main_memory() -> int:
-    limit = Path("/sys/fs/cgroup/memory.max")  # a container's, which psutil does not see
-    allowed = limit.read_text().strip() if limit.is_file() else ""
-    total = psutil.virtual_memory().total
-    return min(total, int(allowed)) if allowed.isdigit() else total
 
 
 def _room(folder: Path, needed: int) -> Iterator[str]:

@@ -25,8 +25,8 @@ reward:
   max_error_share: 0.1
   sandbox: true
   test_seconds: 6.0
-  memory_mb: 2048
-  output_mb: 64
+  memory_mib: 2048
+  output_mib: 64
 advantage:
   name: tracker
   first_pass: 0
@@ -90,8 +90,8 @@ learner:
   offload_optimizer: false
 eval:
   every: 10
-  samples: null
-  temperature: 0.0
+  samples: 4
+  temperature: 1.0
   top_p: null
 run:
   dir: run
@@ -105,7 +105,7 @@ run:
   trace: false
 checkpoint:
   every: 0
-  minutes: 30.0
+  minutes: 3.0
   keep: 2
   final: true
   drop_optimizer: false
