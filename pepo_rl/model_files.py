@@ -17,6 +17,9 @@ from pepo_rl.records import Ids
 from pepo_rl.settings_diff import digest
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
+# Not every small file: scores and notes are often saved beside a model.
+_DEFINING = """*.safetensors *.safetensors.index.json config.json generation_config.json tokenizer* vocab.*
+    merges.txt special_tokens_map.json added_tokens.json chat_template.* *.model *.tiktoken"""
 _SHAPING = """model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads
     num_key_value_heads head_dim attention_bias mlp_bias tie_word_embeddings""".split()  # noqa: SIM905
 
@@ -77,9 +80,10 @@ class ModelFiles:
     @cached_property
     def fingerprint(self) -> str:
         whole = hashlib.sha256()
-        for path in sorted(
-            path for pattern in [*_SMALL_FILES, "*.safetensors"] for path in self.folder.glob(pattern)
-        ):
+        files = {
+            path for pattern in _DEFINING.split() for path in self.folder.glob(pattern) if path.is_file()
+        }
+        for path in sorted(files):
             with path.open("rb") as file:
                 whole.update(hashlib.file_digest(file, "sha256").digest())
         return whole.hexdigest()[:16]

@@ -26,6 +26,9 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+DEFAULTS = flatten(asdict(Config()))
+
+
 def decisive(settings: Mapping[str, Any]) -> dict[str, Any]:
     """By dotted key. `run.steps` is not among them: more steps change none of the earlier ones."""
     return {
@@ -37,8 +40,7 @@ def decisive(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def chosen(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The decisive settings that are not the schema's default. A key that a later release adds is not one."""
-    defaults = flatten(asdict(Config()))
-    return {key: value for key, value in decisive(settings).items() if (key, value) not in defaults.items()}
+    return {key: value for key, value in decisive(settings).items() if (key, value) not in DEFAULTS.items()}
 
 
 def digest(value: Any) -> str:

@@ -1,13 +1,17 @@
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 import torch
 
+from pepo_rl.runs.checkpoints import newest_checkpoint
+from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.stop import SIGNALS
 from pepo_rl.step.generation import Generator
 from pepo_workers.cluster.learner_pool import LearnerPool
-from tests.reference import saved_tensors
+from tests.reference import saved_rows, saved_tensors
 
 HANDLED = (*SIGNALS, signal.SIGINT)
 
@@ -66,3 +70,31 @@ def test_a_second_ctrl_c_stops_at_once_and_the_next_start_says_what_was_lost(tra
     assert len(run.metrics()) == 1 and not run.checkpoints.exists()
     assert len(train(*settings).metrics()) == 3
     assert "had reached step 1, but no checkpoint holds the steps from 1 on" in capsys.readouterr().err
+
+
+def test_a_stopped_tracker_draws_anew_for_a_larger_step(train, monkeypatch):
+    settings = ["method=spo", "advantage.first_pass=0", "run.steps=2", "learner.updates_per_step=2"]
+    start, calls = Generator.start, []
+
+    def stopping(*args):
+        calls.append(None)
+        return signal.raise_signal(signal.SIGTERM) if len(calls) == 2 else start(*args)
+
+    monkeypatch.setattr(Generator, "start", stopping)
+    train(*settings, "checkpoint.every=0", status=75)
+    run = train(*settings, "rollout.prompts_per_step=6", "run.allow_changes=true")
+    assert len(saved_rows(run, 2)) == 6 and run.metrics()[1]["updates"] == 2
+
+
+@pytest.mark.slow
+def test_ctrl_c_saves_although_it_also_ended_the_reader_of_the_messages(tiny_run, tmp_path):
+    words = tiny_run(tmp_path / "run", "run.steps=100000", "checkpoint.every=0", "learner.lr=1e-5")
+    with subprocess.Popen(
+        [sys.executable, "-m", "pepo_launch", "train", *words], stderr=subprocess.PIPE
+    ) as job:
+        assert any(line.startswith(b"step 1/") for line in job.stderr)
+        job.stderr.close()
+        job.send_signal(signal.SIGINT)
+        assert job.wait(60) == 130
+    run = RunFolder(tmp_path / "run")
+    assert newest_checkpoint(run).step == len(run.metrics())

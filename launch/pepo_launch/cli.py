@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from pepo_rl.errors import Interrupted, RunError, Stopped, UserError
 from pepo_rl.redaction import redacted
-from pepo_rl.terminal import printable
+from pepo_rl.terminal import even_if_unheard, printable
 
 UNFINISHED = os.EX_TEMPFAIL  # 75: the same command goes on
 INTERRUPTED = 130
@@ -47,14 +47,19 @@ def exit_status(program: Callable[[], int]) -> int:
     try:
         return program()
     except (UserError, RunError) as error:
-        print(f"pepo: {printable(redacted(str(error)))}", file=sys.stderr)
+        _say(error)
         return 2 if isinstance(error, UserError) else 1
     except Stopped as stop:
-        print(f"pepo: {stop}", file=sys.stderr)
+        _say(stop)
         return INTERRUPTED if isinstance(stop, Interrupted) else UNFINISHED
     except KeyboardInterrupt:
-        print("\npepo: interrupted", file=sys.stderr)
+        _say("interrupted", opening="\n")
         return INTERRUPTED
     except BrokenPipeError:  # the reader, such as head, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def _say(ending: object, opening: str = "") -> None:
+    with even_if_unheard():
+        print(f"{opening}pepo: {printable(redacted(str(ending)))}", file=sys.stderr)

@@ -7,13 +7,14 @@ import sys
 from tqdm import tqdm
 
 from pepo_rl.redaction import redacted
-from pepo_rl.terminal import printable
+from pepo_rl.terminal import even_if_unheard, printable
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + printable(redacted(record.getMessage())), file=sys.stderr)
+        with even_if_unheard():
+            tqdm.write(prefix + printable(redacted(record.getMessage())), file=sys.stderr)
 
 
 def show_messages() -> None:

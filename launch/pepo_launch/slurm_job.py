@@ -66,10 +66,14 @@ def _configs(words: Sequence[str]) -> list[Config]:
     return [load_config(cell.words) for cell in sweep.cells]
 
 
-def _saved(folders: Sequence[RunFolder]) -> set[Path]:
+def _saved(folders: Sequence[RunFolder]) -> set[tuple[Path, str]]:
     """The work that a later job would not have to do again."""
-    checkpoints = {path for folder in folders for path in folder.checkpoints.glob("step-*")}
-    return checkpoints | {folder.model for folder in folders if folder.model.exists()}
+    saved: set[tuple[Path, str]] = set()
+    for folder in folders:
+        whole = [*folder.checkpoints.glob("step-*"), folder.model, folder.samples(0)]
+        saved |= {(path, "") for path in whole if path.exists()}
+        saved |= {(path, path.read_text()) for path in [folder.first_pass_file] if path.exists()}
+    return saved
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import difflib
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -12,11 +11,10 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from pepo_launch.config_files import GROUPS
-from pepo_rl.config import Config
 from pepo_rl.errors import UserError
-from pepo_rl.settings_diff import flatten
+from pepo_rl.settings_diff import DEFAULTS
 
-KEYS = tuple(flatten(asdict(Config())))
+KEYS = tuple(DEFAULTS)
 _PROSE_KEYS = ("data.instruction", "data.system_prompt")  # a comma in these is a comma, not a sweep
 
 

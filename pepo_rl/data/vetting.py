@@ -82,10 +82,11 @@ class Vetting:
         if not problem.messages:
             part.findings.add("empty_prompts", entry.file, entry.row)
             return None
-        text = "\0".join([reward, *(f"{m['role']}\0{m['content'].strip()}" for m in problem.messages)])
+        kind = reward if reward in BUILT_IN else "custom"  # the data is the same wherever the function lies
+        text = "\0".join([kind, *(f"{m['role']}\0{m['content'].strip()}" for m in problem.messages)])
         content = _hash(f"{text}\0{problem.answer!a}\0{entry.others!a}")
         # A custom reward may read any column, so only rows that are equal throughout are the same to it.
-        prompt = _hash(text) if reward in BUILT_IN else content
+        prompt = _hash(text if reward in BUILT_IN else f"{reward}\0{content}")
         answer = hash(comparable(problem.answer)) if reward == "math" and problem.answer else 0
         if self._answers.get(prompt) == answer:
             part.findings.add("duplicates", entry.file, entry.row)
@@ -95,8 +96,8 @@ class Vetting:
             if self.role == "train":
                 return None
         if prompt in self._answers:
-            kind = "duplicates" if prompt in self._conflicts else "conflicting_answers"
-            part.findings.add(kind, entry.file, entry.row, f"{problem.answer!r}, unlike an earlier row")
+            fault = "duplicates" if prompt in self._conflicts else "conflicting_answers"
+            part.findings.add(fault, entry.file, entry.row, f"{problem.answer!r}, unlike an earlier row")
             self._conflicts.add(prompt)
             return None
         self._answers[prompt] = answer

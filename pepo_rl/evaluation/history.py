@@ -3,21 +3,19 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pepo_rl.config import Config
 from pepo_rl.errors import UserError
 from pepo_rl.evaluation.published import UNTRAINED
 from pepo_rl.records import Floats
 from pepo_rl.runs.changes import fingerprints_in
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.settings_diff import flatten
+from pepo_rl.settings_diff import DEFAULTS, flatten
 
-_DEFAULTS = flatten(asdict(Config()))
 _NEEDED = {"method": str, "seed": int, "model.path": str, "run.steps": int}
 _OF_AN_UNTRAINED_MODEL = (
     *("seed", "model.", "data.", "reward.", "eval."),
@@ -88,7 +86,7 @@ def _settings(folder: RunFolder) -> dict[str, Any]:
     settings = flatten(saved)
     for key, kind in _NEEDED.items():
         _field(folder.config_file, settings, key, kind)
-    return _DEFAULTS | settings
+    return DEFAULTS | settings
 
 
 def _as_compared(settings: dict[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from pepo_rl.config import Config
 from pepo_rl.redaction import redacted
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.settings_diff import decisive, digest
+from pepo_rl.settings_diff import DEFAULTS, decisive, digest
 
 
 @dataclass(frozen=True)
@@ -34,18 +34,15 @@ def fingerprints_in(facts: Mapping[str, Any]) -> dict[str, str]:
 
 
 def find_changes(folder: RunFolder, config: Config, fingerprints: Mapping[str, str]) -> list[Change]:
-    """A key or a fingerprint that is newer than the run is no change."""
+    """A key that is newer than the run had its default. A fingerprint that is newer is no change."""
     before, now = decisive(folder.settings()), decisive(redacted(asdict(config)))
+    was = {key: DEFAULTS.get(key) for key in now} | before
     recorded = fingerprints_in(folder.facts())
-    return [
-        Change(key, before.get(key), now.get(key))
-        for key in sorted(before.keys() | now.keys())
-        if before.get(key) != now.get(key) and (key in before or key.startswith("credit.args."))
-    ] + [
-        Change(name, recorded[name], value, is_input=True)
-        for name, value in fingerprints.items()
-        if recorded.get(name, value) != value
-    ]
+    inputs = [name for name, value in fingerprints.items() if recorded.get(name, value) != value]
+    if "model" not in inputs and "architecture" in inputs:  # the same files, read by another transformers
+        inputs.remove("architecture")
+    keys = [Change(key, was[key], now.get(key)) for key in sorted(was) if was[key] != now.get(key)]
+    return keys + [Change(name, recorded[name], fingerprints[name], is_input=True) for name in inputs]
 
 
 def obstacle(changes: Sequence[Change], config: Config) -> str | None:

@@ -55,6 +55,11 @@ class RunFolder:
         return self.path / "logs"
 
     @property
+    def first_pass_file(self) -> Path:
+        """How far this run has taken the tracker's first pass, whose results are cached elsewhere."""
+        return self.logs / "first-pass.txt"
+
+    @property
     def model(self) -> Path:
         return self.path / "model"
 

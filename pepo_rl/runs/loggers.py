@@ -35,7 +35,7 @@ class Loggers:
         for name in _chosen(config):
             with self._guarded(name):
                 self._open[name] = _WandB(config, folder, done) if name == "wandb" else _TensorBoard(folder)
-        if self._open and done:
+        if self._open:
             history = [(metrics["step"], metrics) for metrics in folder.metrics()]
             history += [(s["step"], {f"eval/{s['name']}": s["accuracy"]}) for s in folder.scores()]
             for step, values in sorted(history, key=lambda entry: entry[0]):

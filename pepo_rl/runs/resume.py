@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 
 from pepo_rl.config import Config
 from pepo_rl.errors import UserError
@@ -32,12 +33,24 @@ def check_resumable(folder: RunFolder, config: Config, fingerprints: Mapping[str
         raise UserError(f"run.steps is {config.run.steps}, but {folder.path} has run {done} steps; {advice}")
 
 
+def hub_revision(folder: RunFolder, config: Config) -> str | None:
+    """The cached folder that the run's hub model came from. The hub may have a newer commit by now."""
+    if Path(config.model.path).expanduser().exists() or not steps_done(folder):
+        return None
+    cached = folder.facts().get("model_folder")
+    same = folder.settings()["model"]["path"] == config.model.path
+    return cached if same and cached and Path(cached, "config.json").is_file() else None
+
+
 def is_finished(folder: RunFolder, steps: int) -> bool:
     return folder.run_file.exists() and folder.facts()["status"] == "finished" and steps_done(folder) == steps
 
 
-def rewind(folder: RunFolder, step: int) -> None:
-    """Removes what came after `step`, so that each step appears once."""
+def rewind(folder: RunFolder, step: int, *, changed: bool = False) -> None:
+    """Removes what came after `step`, so that each step appears once.
+
+    A run that starts again with `changed` settings or inputs loses even its first evaluation.
+    """
     remove_leftovers(folder.path)  # first, as a full disk needs their room
     done = steps_done(folder)
     if is_finished(folder, done) and step < done:
@@ -47,18 +60,17 @@ def rewind(folder: RunFolder, step: int) -> None:
                 f"start a new run with model.path={folder.model}"
             )
         write_json(folder.run_file, folder.facts() | {"status": "unfinished"})
-    scores = folder.scores()
+    scores, last = folder.scores(), -1 if changed and not step else step
     # Samples are written before scores, so fewer scores than sets means that a kill cut them short.
     if sum(score["step"] == step for score in scores) < len(list(folder.samples(step).glob("*.jsonl"))):
         scores = [score for score in scores if score["step"] != step]
     for path, records in ((folder.metrics_file, folder.metrics()), (folder.scores_file, scores)):
         if path.exists():
             with replacing(path) as draft:
-                # With no checkpoint the settings may be new, so even the first evaluation is made again.
-                draft.write_text("".join(json.dumps(r) + "\n" for r in records if step and r["step"] <= step))
+                draft.write_text("".join(json.dumps(r) + "\n" for r in records if r["step"] <= last))
     for path in [*folder.path.glob("rollouts/step-*.parquet"), *folder.path.glob("eval/step-*")]:
         number = path.name.removeprefix("step-").removesuffix(".parquet")
-        if number.isdecimal() and (int(number) > step or not step):
+        if number.isdecimal() and int(number) > last:
             discard(path)
 
 

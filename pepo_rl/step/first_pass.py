@@ -19,9 +19,11 @@ from pepo_rl.rewards.health import VerdictWatch
 from pepo_rl.runs.files import replacing
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.seeds import derive_seed
+from pepo_rl.settings_diff import chosen
 from pepo_rl.step.generation import Generator
 from pepo_rl.step.sampler import training_sampling
 from pepo_rl.step.single_stream import tracked_score
+from pepo_rl.user_code import source_digest
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +63,8 @@ def first_pass(config: Config, corpus: Corpus, generator: Generator, model_finge
             successes = np.append(successes, [sum(map(tracked_score, group)) for group in groups])
             with replacing(path) as draft, draft.open("wb") as file:
                 np.save(file, successes)
+            with replacing(RunFolder.of(config).first_pass_file) as draft:
+                draft.write_text(f"{len(successes)} of {count} prompts\n")
     return successes
 
 
@@ -78,7 +82,8 @@ def _read(path: Path, count: int) -> Floats:
 
 
 def _cache_file(config: Config, corpus: Corpus, model_fingerprint: str) -> Path:
-    reward = {key: value for key, value in asdict(config.reward).items() if key != "workers"}
+    reward = {key: value for key, value in chosen(asdict(config)).items() if key.startswith("reward.")}
+    reward.pop("reward.function", None)  # its source counts, and not its place
     facts = [
         model_fingerprint,
         config.model.thinking,
@@ -86,7 +91,7 @@ def _cache_file(config: Config, corpus: Corpus, model_fingerprint: str) -> Path:
         asdict(training_sampling(config)),
         config.advantage.first_pass,
         reward,
-        corpus.reward_fingerprint,
+        [source_digest(source["reward"]) for source in corpus.counts["train"].values()],
     ]
     key = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:24]
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "pepo"

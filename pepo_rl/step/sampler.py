@@ -43,6 +43,7 @@ class Sampler:
             if ahead not in self._started:
                 self._started[ahead] = self._start(ahead, range(count), self._draw(ahead, count, 0), 0)
         pending = self._started.pop(step)
+        assert len(pending) == count, "the last update would wait for ever, and pass its gradient on"
         if self._stream:
             yield from self._arrivals(pending)
         else:

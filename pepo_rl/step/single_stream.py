@@ -31,7 +31,7 @@ class SingleStream:
         self._drawn: dict[int, NDArray[np.int64]] = {}  # steps that the engines have started, until visited
 
     def draw(self, step: int, count: int, refill: int) -> list[Prompt]:
-        if step not in self._drawn:
+        if len(self._drawn.get(step, ())) != count:  # a resume may have changed the count
             seed = derive_seed(self._config.seed, "draw", step)
             self._drawn[step] = self._tracker.draw(count, seed, self._corpus.source_weights)
         return [self._corpus.train[index] for index in self._drawn[step].tolist()]

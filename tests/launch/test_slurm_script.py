@@ -73,11 +73,16 @@ def test_every_node_runs_the_image_and_reads_the_heads_pipe(program, tmp_path):
     assert heard.read_text() == "first\n"
 
 
-@pytest.mark.parametrize("saves", [True, False])
+@pytest.mark.parametrize(
+    "saves",
+    ["mkdir checkpoints/step-000002;", "echo 2 > logs/first-pass.txt;", "mkdir -p eval/step-000000;", ""],
+)
 @pytest.mark.parametrize("ending", ["exit 75", "kill -KILL $$"])
 def test_a_job_that_saved_nothing_new_does_not_ask_to_be_requeued(monkeypatch, tmp_path, saves, ending):
     (tmp_path / "checkpoints" / "step-000001").mkdir(parents=True)
-    save = f"mkdir {tmp_path}/checkpoints/step-000002;" * saves
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs" / "first-pass.txt").write_text("1\n")
+    save = f"cd {tmp_path}; {saves}"
     training = f"trap '{save} {ending}' USR1; kill -USR1 $PPID; for _ in $(seq 999); do sleep 0.02; done"
     monkeypatch.setattr(child, "_TRAIN", ("bash", "-c", training))
     if saves:

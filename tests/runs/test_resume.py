@@ -211,3 +211,55 @@ def test_settings_that_were_cut_short_are_not_filled_with_defaults(train, capsys
     run.config_file.write_text(run.config_file.read_text().partition("learner:")[0])
     train("run.steps=2", "learner.lr=0.5", status=2)
     assert "config.yaml is damaged: it has no learner" in capsys.readouterr().err
+
+
+def edit_facts(run, **fingerprints):
+    facts = run.facts()
+    run.run_file.write_text(json.dumps(facts | {"fingerprints": facts["fingerprints"] | fingerprints}))
+
+
+def test_what_cannot_change_the_result_does_not_block_a_resume(train, workshop, tmp_path):
+    model = shutil.copytree(workshop / "model", tmp_path / "model")
+    words = [SHORT, "learner.lora_rank=2", f"model.path={model}"]
+    edit_facts(train(*words), architecture="as an older transformers read it")
+    (model / "eval_results.json").write_text("{}")
+    assert train(*words, "run.steps=2").facts()["changes"] == []
+    (model / "chat_template.jinja").write_text((model / "chat_template.jinja").read_text() + " ")
+    train(*words, "run.steps=3", status=2)
+
+
+def test_a_key_that_is_newer_than_the_run_had_its_default(train, capsys):
+    run = train(SHORT)
+    run.config_file.write_text(run.config_file.read_text().replace("  kl: 0.0\n", ""))
+    assert "kl" not in run.settings()["loss"]
+    train(SHORT, "run.steps=2", "loss.kl=0.5", status=2)
+    assert "loss.kl was 0.0 and is now 0.5" in capsys.readouterr().err
+    train(SHORT, "run.steps=2")
+
+
+def test_a_hub_model_stays_at_the_commit_that_the_run_began_with(train, workshop, monkeypatch):
+    monkeypatch.setattr("pepo_rl.model_files._download", lambda *_: workshop / "model")
+    train(SHORT, "model.path=someone/model")
+    monkeypatch.setattr("pepo_rl.model_files._download", lambda *_: pytest.fail("it asked the hub"))
+    assert len(train(SHORT, "model.path=someone/model", "run.steps=2").metrics()) == 2
+
+
+def test_a_moved_reward_keeps_the_trackers_counts_and_its_first_pass(train, workshop, tmp_path):
+    words = [SHORT, "method=spo", "advantage.first_pass=1", f"advantage.cache_dir={tmp_path / 'cache'}"]
+    assert train(*words).first_pass_file.read_text() == "40 of 40 prompts\n"
+    words += [
+        f"reward.function={shutil.copy(workshop / 'rewards.py', tmp_path)}:parity",
+        "reward.max_error_share=1",
+    ]
+    changes = train(*words, "run.steps=2", "run.allow_changes=true").facts()["changes"]
+    assert [change["name"] for change in changes] == ["reward.function"]
+    assert not train(*words, name="other").first_pass_file.exists()
+
+
+def test_the_first_evaluation_outlives_a_restart_unless_settings_changed(train, tmp_path, capsys):
+    (rule := tmp_path / "late.py").write_text("def rule(rollout, advantage):\n    raise KeyError\n")
+    words = [SHORT, "data.eval=auto", "credit=custom", f"credit.function={rule}:rule"]
+    for extra, evaluates in (("seed=0", True), ("seed=0", False), ("rollout.max_new_tokens=5", True)):
+        run = train(*words, extra, status=2)
+        assert ("Step 0, holdout" in capsys.readouterr().err) == evaluates
+        assert [score["step"] for score in run.scores()] == [0] and run.samples(0).is_dir()

@@ -52,9 +52,9 @@ def settle(config: Config, *, trains: bool) -> tuple[Config, Placement]:
     return resolve(config, placement), placement
 
 
-def load_inputs(config: Config, placement: Placement) -> Inputs:
-    """Takes what `settle` returned."""
-    model = ModelFiles(locate_model(config.model.path))
+def load_inputs(config: Config, placement: Placement, model_folder: str | None = None) -> Inputs:
+    """Takes what `settle` returned. `model_folder` is where model.path is known to lie."""
+    model = ModelFiles(locate_model(model_folder or config.model.path))
     if placement.learners or config.rollout.engine == "transformers":
         check_architecture(model.config)
     renderer = PromptRenderer(model.tokenizer, config.model.thinking)

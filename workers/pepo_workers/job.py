@@ -21,7 +21,7 @@ from pepo_rl.model.flops import training_flops
 from pepo_rl.protocols import Pools
 from pepo_rl.rewards.pool import RewardPool
 from pepo_rl.runs import lifecycle, resume
-from pepo_rl.runs.changes import fingerprints_in
+from pepo_rl.runs.changes import find_changes, fingerprints_in
 from pepo_rl.runs.checkpointer import Checkpointer
 from pepo_rl.runs.checkpoints import TRACKER_FILE, Checkpoint, drop_optimizer_state, newest_checkpoint
 from pepo_rl.runs.clock import Clock
@@ -54,7 +54,7 @@ def run_job(config: Config) -> RunFolder:
             rule = CreditRule(config.credit)
             check_loggers(config)
             resume.check_resumable(folder, config)
-            inputs = load_inputs(config, placement)
+            inputs = load_inputs(config, placement, resume.hub_revision(folder, config))
             rewards = stack.enter_context(RewardPool(config.reward, inputs.corpus.rewards))
             stack.enter_context(lifecycle.claimed(folder))
             facts = _facts(inputs)
@@ -62,7 +62,8 @@ def run_job(config: Config) -> RunFolder:
         if resume.is_finished(folder, config.run.steps):
             log.info("%s is finished already", folder.path)
         else:
-            checkpoint = _rewind(folder)
+            changed = folder.scores_file.exists() and find_changes(folder, config, fingerprints_in(facts))
+            checkpoint = _rewind(folder, changed=bool(changed))
             log.info("%s", _describe(config))
             with lifecycle.running(folder, config, facts):
                 with replacing(folder.tokenizer) as draft:
@@ -74,10 +75,10 @@ def run_job(config: Config) -> RunFolder:
     return folder
 
 
-def _rewind(folder: RunFolder) -> Checkpoint | None:
+def _rewind(folder: RunFolder, *, changed: bool = False) -> Checkpoint | None:
     checkpoint, reached = newest_checkpoint(folder), resume.steps_done(folder)
     done = checkpoint.step if checkpoint else 0
-    resume.rewind(folder, done)
+    resume.rewind(folder, done, changed=changed)
     log.info("%s %s", f"Resuming after step {done} in" if done else "Run folder:", folder.path)
     if reached > done:
         log.info(
