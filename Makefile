@@ -24,6 +24,7 @@ test-gpu: $(VENV)/.dev vllm
 
 # Slurm, several hosts and other long checks. It needs root, and Debian's packages that docs/clusters.md lists.
 test-cluster: $(VENV)/.dev vllm
+	$(INSTALL) --group cluster --editable .
 	$(BIN)/pytest -m cluster $(ARGS)
 
 test-install: $(VENV)/.dev
