@@ -34,9 +34,8 @@ class Progress:
         self._bar.close()
 
     def _cause(self, metrics: Mapping[str, Any]) -> str:
-        if metrics["truncated"] > 0.9 and (
-            self._config.reward.name != "custom" or self._config.loss.drop_truncated
-        ):
+        truncation_costs = self._config.reward.name != "custom" or self._config.loss.drop_truncated
+        if truncation_costs and metrics["truncated"] > 0.9:
             return (
                 f"as {metrics['truncated']:.0%} of responses were truncated; "
                 f"raise rollout.max_new_tokens ({self._config.rollout.max_new_tokens})"

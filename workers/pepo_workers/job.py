@@ -62,7 +62,7 @@ def run_job(config: Config) -> RunFolder:
         if resume.is_finished(folder, config.run.steps):
             log.info("%s is finished already", folder.path)
         else:
-            changed = folder.scores_file.exists() and find_changes(folder, config, fingerprints_in(facts))
+            changed = folder.samples(0).exists() and find_changes(folder, config, fingerprints_in(facts))
             checkpoint = _rewind(folder, changed=bool(changed))
             log.info("%s", _describe(config))
             with lifecycle.running(folder, config, facts):
