@@ -1,10 +1,12 @@
 import random
+from dataclasses import asdict
 
 import numpy as np
 import pytest
 import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from pepo_rl.config import Config, ModelConfig
 from pepo_rl.errors import UserError
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.token_text import run_tokenizer, token_texts
@@ -61,7 +63,7 @@ def test_a_broken_character_and_an_unknown_id_keep_to_their_own_tokens(make):
 def test_a_run_finds_the_nearest_tokenizer(tmp_path, monkeypatch):
     run = RunFolder(tmp_path / "run")
     run.path.mkdir()
-    run.config_file.write_text(yaml.safe_dump({"model": {"path": "some/model"}}))
+    run.config_file.write_text(yaml.safe_dump(asdict(Config(model=ModelConfig(path="some/model")))))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     with pytest.raises(UserError, match="its model is not on this machine"):
