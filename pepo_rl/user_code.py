@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from pepo_rl.errors import UserError
+from pepo_rl.own_imports import own_imports
 
 
 def load_function(spec: str, key: str) -> Callable[..., Any]:
@@ -20,7 +21,7 @@ def load_function(spec: str, key: str) -> Callable[..., Any]:
     if place.endswith(".py") and not Path(place).expanduser().is_file():
         raise UserError(f"{key}: there is no file {place}")
     try:
-        module = _import_file(place) if place.endswith(".py") else _import_module(place)
+        module = _import(place)
     except (Exception, SystemExit) as error:
         raise UserError(f"{key}: importing {place} failed with {type(error).__name__}: {error}") from error
     function = getattr(module, name, None)
@@ -29,9 +30,11 @@ def load_function(spec: str, key: str) -> Callable[..., Any]:
     return function
 
 
-def _import_module(name: str) -> ModuleType:
+def _import(place: str) -> ModuleType:
+    if place.endswith(".py"):
+        return _import_file(place)
     _search_last(Path.cwd())
-    return importlib.import_module(name)
+    return importlib.import_module(place)
 
 
 def _import_file(place: str) -> ModuleType:
@@ -57,10 +60,18 @@ def _search_last(folder: Path) -> None:
 
 
 def source_digest(spec: str) -> str:
-    """Changes when the file that defines the function does. A built-in name is its own digest."""
+    """Changes with the function's file, or one of the user's that it imports. A built-in name is its own."""
     if ":" not in spec:
         return spec
     place, _, name = spec.rpartition(":")
-    module = _import_file(place) if place.endswith(".py") else _import_module(place)
-    source = Path(module.__file__).read_bytes() if module.__file__ else place.encode()
+    files = _files_of(_import(place))
+    source = b"\0".join(file.read_bytes() for file in files) if files else place.encode()
     return f"{name}:{hashlib.sha256(source).hexdigest()[:16]}"
+
+
+def _files_of(module: ModuleType) -> list[Path]:
+    if not module.__file__:
+        return []
+    file = Path(module.__file__)
+    root = file.parents[module.__name__.count(".") + hasattr(module, "__path__")]
+    return [file, *own_imports(file, root)]

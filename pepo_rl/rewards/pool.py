@@ -134,7 +134,7 @@ class _Worker:
             self.stop()
             raise RunError(
                 f"the reward {spec} was edited while in use, so a replaced worker would score differently; "
-                "restore the file, or start again with the new one"
+                "restore its file and those that it imports, or start again with the new ones"
             )
         self._loaded.add(spec)
 
