@@ -45,7 +45,7 @@ def _asks_for_a_form(messages: Messages) -> bool:
 
 
 def _code_task(text: str, columns: Mapping[str, Any]) -> tuple[str, str]:
-    """The problem with the names that its tests will call, which no instruction replaces, and the default."""
+    """The problem with how its tests will call it, which no instruction replaces, and the default."""
     if starter := str(columns.get("starter_code") or "").rstrip():
         if starter not in text:
             text = f"{text.rstrip()}\n\nStart from this code:\n```python\n{starter}\n```"
@@ -55,12 +55,12 @@ def _code_task(text: str, columns: Mapping[str, Any]) -> tuple[str, str]:
     if name := columns.get("entry_point"):
         if re.search(rf"^def {re.escape(str(name))}\(", text, re.MULTILINE) and "```" not in text:
             return text, f"Complete the Python function above. {_FENCED}"
-        return text, f"The tests call `{name}`. {_FENCED}"
+        return f"{text.rstrip()}\n\nThe tests call `{name}`.", _FENCED
     if columns.get("public_test_cases") or columns.get("private_test_cases"):
         metadata = parsed(columns.get("metadata"))
         if isinstance(metadata, dict) and (name := metadata.get("func_name")):
-            return text, f"The tests call `{name}`. {_FENCED}"
-        return text, f"{_STDIN} {_FENCED}"
+            return f"{text.rstrip()}\n\nThe tests call `{name}`.", _FENCED
+        return f"{text.rstrip()}\n\n{_STDIN}", _FENCED
     return text, _FENCED
 
 

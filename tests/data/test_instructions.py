@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 
 from pepo_rl.data.instructions import MATH, worded
@@ -35,11 +37,17 @@ def test_a_system_prompt_replaces_the_rows():
     assert [m["content"] for m in worded(messages, {}, "math", "", None)] == ["old", "Q"]
 
 
-def test_code_prompts_say_what_the_tests_will_call():
-    assert "stdin" in text("Q", "code", public_test_cases="[]", starter_code="", metadata="{}")
-    called = text("Q", "code", public_test_cases="[]", starter_code="class Solution:\n  def f(self):")
+@pytest.mark.parametrize("instruction", [None, "", "Be brief."])
+def test_code_prompts_say_what_the_tests_will_call(instruction):
+    task = partial(text, "Q", "code", instruction)
+    assert "stdin" in task(public_test_cases="[]", starter_code="", metadata="{}")
+    called = task(public_test_cases="[]", starter_code="class Solution:\n  def f(self):")
     assert "```python\nclass Solution:\n  def f(self):\n```" in called and "stdin" not in called
-    assert "`f`" in text("Q", "code", public_test_cases="[]", metadata='{"func_name": "f"}')
-    assert "stdin" not in text("Q", "code", public_test_cases=None, test="def test_f(): ...")
+    assert "`f`" in task(public_test_cases="[]", metadata='{"func_name": "f"}')
+    assert "`f`" in task(entry_point="f")
+    assert "stdin" not in task(public_test_cases=None, test="def test_f(): ...")
+    assert "def f(x):" in task(test_info=[{"function_declaration": "def f(x):"}])
+
+
+def test_a_bare_function_is_to_be_completed():
     assert "Complete the Python function" in text('def f(x):\n    """Doubles."""\n', "code", entry_point="f")
-    assert "def f(x):" in text("Q", "code", "", test_info=[{"function_declaration": "def f(x):"}])
