@@ -14,10 +14,17 @@ from pepo_launch.cli import COMMANDS, main
 from pepo_launch.compose import load_config
 from pepo_launch.config_files import GROUPS, options
 from pepo_launch.words import KEYS
-from pepo_rl.analysis.intervention import Point
+from pepo_rl.analysis import curves, difficulty, heat_map, intervention, position
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.rollouts import SCHEMA, read_rollouts
-from tests.reference import assert_matches_plain_torch, load, saved_tensors
+from tests.reference import (
+    assert_matches_plain_torch,
+    load,
+    relative_error,
+    sampling_error,
+    saved_rows,
+    saved_tensors,
+)
 
 HERE = Path(__file__).parent / "promises"
 PROMISED = json.loads((HERE / "names.json").read_text())
@@ -68,8 +75,36 @@ def test_what_a_run_writes(train):
     assert {name: set(record) for name, record in written.items()} == {
         name: set(PROMISED[name].split()) for name in written
     }
-    assert PROMISED["intervention"].split() == [field.name for field in fields(Point)]
     assert PROMISED["rollout_columns"].split() == SCHEMA.names
+
+
+def test_the_columns_of_each_analysis():
+    rows = {
+        "position": position.Stretch,
+        "difficulty": difficulty.Slice,
+        "heatmap": heat_map.Token,
+        "intervention": intervention.Point,
+        "curves": curves.Point,
+    }
+    columns = {name: " ".join(field.name for field in fields(row)) for name, row in rows.items()}
+    assert columns == PROMISED["analyses"]
+
+
+def trained_by(line):
+    """The words of that line of command.txt, without `pepo`."""
+    return Path("command.txt").read_text().splitlines()[line].split()[1:]
+
+
+def assert_holds(ours, promised):
+    """Ours may have more fields."""
+    if isinstance(promised, dict):
+        for key, value in promised.items():
+            assert_holds(ours[key], value)
+    elif isinstance(promised, list):
+        for one, value in zip(ours, promised, strict=True):
+            assert_holds(one, value)
+    else:
+        assert ours == (pytest.approx(promised) if isinstance(promised, float) else promised)
 
 
 class TestFormat1:
@@ -104,6 +139,17 @@ class TestFormat1:
             pytest.approx(100 * score["accuracy"]),
         )
 
+    @pytest.mark.parametrize("form", ["json", "csv"])
+    def test_a_report_for_programs_keeps_its_fields_and_values(self, run, capsys, form):
+        read = json.loads if form == "json" else lambda text: list(csv.DictReader(text.splitlines()))
+        assert main(["report", "run", "lora", "--baseline", "learner.lora_rank=0", "--format", form]) == 0
+        assert_holds(read(capsys.readouterr().out), read(Path(f"report.{form}").read_text()))
+
+    @pytest.mark.parametrize("words", PROMISED["printed"])
+    def test_the_fields_of_printed_json(self, run, capsys, words):
+        assert main(words.split()) == 0
+        assert " ".join(json.loads(capsys.readouterr().out.splitlines()[0])) == PROMISED["printed"][words]
+
     def test_it_exports(self, run):
         assert main(["export", "run/checkpoints/step-000002", "out"]) == 0
         exported, saved = load("out").state_dict(), saved_tensors(run.checkpoints / "step-000002", "weights")
@@ -111,7 +157,25 @@ class TestFormat1:
 
     def test_it_resumes_and_ends_where_plain_adamw_does(self, run, capsys):
         before = run.metrics()
-        assert main([*Path("command.txt").read_text().splitlines()[0].split()[1:], "run.steps=3"]) == 0
+        assert main([*trained_by(0), "run.steps=3"]) == 0
         assert "Resuming after step 2" in capsys.readouterr().err
         assert run.metrics()[:2] == before and len(run.metrics()) == 3
         assert_matches_plain_torch(run)
+
+    def test_its_lora_checkpoint_exports_and_resumes_with_its_adapters_and_moments(self, run):
+        run, merged = RunFolder(Path("lora")), load("lora/model")
+        assert relative_error(merged.state_dict(), load("model").state_dict()) > 1e-3
+        assert main(["export", "lora/checkpoints/step-000002", "out"]) == 0
+        assert relative_error(load("out").state_dict(), merged.state_dict()) < 1e-6
+
+        def moments(step):
+            folder = run.checkpoints / f"step-{step:06d}"
+            return saved_tensors(folder, "exp_avg"), saved_tensors(folder, "exp_avg_sq")
+
+        old_means, old_squares = moments(2)
+        assert main([*trained_by(2), "run.steps=3"]) == 0
+        assert sampling_error(merged, saved_rows(run, 3), temperature=0.7).max() < 1e-4
+        means, squares = moments(3)
+        gradients = {name: (means[name] - 0.9 * old_means[name]) / 0.1 for name in means}
+        expected = {name: 0.999 * old_squares[name] + 0.001 * gradients[name] ** 2 for name in means}
+        assert relative_error(squares, expected) < 1e-4
