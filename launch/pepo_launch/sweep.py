@@ -20,7 +20,7 @@ from pepo_rl.runs.resume import check_resumable, is_finished
 from pepo_rl.runs.stop import Stop, stop_requests
 from pepo_rl.settings_diff import digest
 from pepo_rl.terminal import printable
-from pepo_rl.user_code import source_digest
+from pepo_rl.user_code import forgetting, source_digest
 
 log = logging.getLogger(__name__)
 
@@ -72,8 +72,10 @@ def _check_resumable(config: Config, *, runs_here: bool) -> None:
         config, _ = settle(config, trains=True)
     elif config.model.dtype == "auto" and folder.metrics():  # this machine's devices say nothing of the job's
         config = replace(config, model=replace(config.model, dtype=folder.settings()["model"]["dtype"]))
-    CreditRule(config.credit)
-    check_resumable(folder, config, {"credit": source_digest(config.credit.function or config.credit.name)})
+    with forgetting():  # each cell has a process of its own
+        CreditRule(config.credit)
+        rule = source_digest(config.credit.function or config.credit.name)
+    check_resumable(folder, config, {"credit": rule})
 
 
 def _warn_of_twins(cells: Sequence[Cell]) -> None:

@@ -205,6 +205,18 @@ def test_a_cell_that_dies_does_not_stop_the_rest(tiny_run, tmp_path, capsys):
     assert RunFolder(tmp_path / "sweep" / "credit.args.dies-0").facts()["status"] == "finished"
 
 
+def test_rules_of_different_cells_may_have_helpers_of_one_name(tiny_run, tmp_path, monkeypatch):
+    started = []
+    monkeypatch.setattr(sweep, "_run", lambda cell, requests: started.append(cell) or 0)
+    monkeypatch.chdir(tmp_path)
+    for name in ("one", "two"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "parts.py").write_text(f"def {name}(rollout, advantage): ...")
+        (tmp_path / name / "rule.py").write_text(f"from parts import {name} as rule")
+    rules = ["credit=custom", "credit.function=one/rule.py:rule,two/rule.py:rule"]
+    assert main(["train", "-m", *tiny_run(tmp_path / "sweep", *rules)]) == 0 and len(started) == 2
+
+
 @pytest.mark.parametrize(("extra", "warned"), [("credit=entropy_bonus", True), ("credit.tau=2", False)])
 def test_cells_that_differ_only_in_name_get_a_warning(tiny_run, tmp_path, monkeypatch, capsys, extra, warned):
     monkeypatch.setattr(sweep, "_run", lambda cell, requests: 0)
