@@ -20,6 +20,10 @@ from pepo_rl.runs.folder import RunFolder
 log = logging.getLogger(__name__)
 
 _SAMPLES = 8  # the paper's difficulty is passes out of 8
+_ONLY_IN_TRAINING = (
+    *("learner.", "loss.", "run.steps", "run.max_staleness"),
+    *("rollout.prompts_per_step", "rollout.group_size", "rollout.refill_rounds"),
+)
 
 
 def for_evaluation(words: Sequence[str]) -> tuple[Config, Subject]:
@@ -42,7 +46,7 @@ def for_sampling(words: Sequence[str]) -> tuple[Config, Subject]:
 
 def for_intervention(checkpoint: str, words: Sequence[str], credit: Mapping[str, Any]) -> tuple[Config, str]:
     """The base model's settings, and the checkpoint's path: of a live run, the one that is newest now."""
-    config, subject = _settings([*_without("model.path", words), f"model.path={checkpoint}"])
+    config, subject = _settings([*_without(["model.path"], words), f"model.path={checkpoint}"])
     checkpoint = config.model.path
     if subject.run and "model.path" not in given(words):
         config.model.path = subject.model
@@ -63,7 +67,12 @@ def _settings(words: Sequence[str]) -> tuple[Config, Subject]:
     asked = load_config([f"{key}={keys[key]}" for key in ("model.path", "data.eval") if key in keys])
     path = Path(asked.model.path).expanduser()
     if (owner := RunFolder(path.resolve().parent)).model == path.resolve() and owner.run_file.is_file():
-        path = owner.path if owner.facts()["status"] == "finished" else path
+        if owner.facts()["status"] != "finished":  # any model there is from before it was given more steps
+            raise UserError(
+                f"{path} is not up to date, as its run is unfinished; "
+                f"name {owner.path} for the newest checkpoint, or name a checkpoint"
+            )
+        path = owner.path
     checkpoint = checkpoint_to_read(path)
     run = checkpoint.run if checkpoint else RunFolder(path)
     if not run.run_file.is_file():
@@ -76,6 +85,9 @@ def _settings(words: Sequence[str]) -> tuple[Config, Subject]:
 
     if of_training := [key for key in keys if key.partition(".")[0] in ("method", "advantage", "credit")]:
         raise UserError(f"{of_training[0]} is a setting of training, and {run.path} is trained already")
+    if idle := [key for key in keys if key.startswith(_ONLY_IN_TRAINING)]:  # a report would show them as used
+        log.warning("%s is trained already, so these are ignored: %s", run.path, ", ".join(idle))
+        words = _without(idle, words)
     trained = saved_config(run.settings())
     steps = checkpoint.step if checkpoint else trained.run.steps
     if checkpoint:
@@ -89,7 +101,7 @@ def _settings(words: Sequence[str]) -> tuple[Config, Subject]:
     )
     if "recipe" in keys:
         base = _with_protocol(base, load_config([f"recipe={keys['recipe']}"]))
-    config = overridden(base, _without("recipe", words))
+    config = overridden(base, _without(["recipe"], words))
     config.model.path = str(checkpoint.path if checkpoint else run.model)
     _check_holdout(trained.data, config.data)
     return config, Subject(trained.model.path, steps, run)
@@ -105,8 +117,8 @@ def _check_holdout(trained: DataConfig, asked: DataConfig) -> None:
         )
 
 
-def _without(key: str, words: Sequence[str]) -> list[str]:
-    return [word for word in words if key not in given([word])]
+def _without(keys: Sequence[str], words: Sequence[str]) -> list[str]:
+    return [word for word in words if given([word]).keys().isdisjoint(keys)]
 
 
 def _with_protocol(run: Config, recipe: Config) -> Config:

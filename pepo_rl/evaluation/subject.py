@@ -5,11 +5,13 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from pepo_rl.config import Config
-from pepo_rl.runs.changes import find_changes
+from pepo_rl.runs.changes import find_changes, fingerprints_in
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.settings_diff import chosen, digest
 
 _THE_EVALUATIONS_OWN = ("seed", "model.path", "data.eval", "eval.")
+# Where one of these differs, so may the holdout's fingerprint, although the file is the same.
+_SHAPE_THE_HOLDOUT = ("data.", "reward.name", "model.thinking")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,16 @@ class Subject:
             "evaluation_of": subject | {"changes": [*trained.get("changes", []), *overridden]},
             "fingerprints": trained.get("fingerprints", {}) | reward,
         }
+
+    def holdout_has_moved(self, config: Config, counts: Mapping[str, Any]) -> bool:
+        """Whether changed data, now or within the run, has put other problems in it than were kept out."""
+        if self.run is None or config.data.eval != "auto":
+            return False
+        if any(change["name"] == "data.eval" for change in self.run.facts().get("changes", [])):
+            return True
+        changes = find_changes(self.run, config, fingerprints_in({"data": counts}))
+        reworded = any(not c.is_input and c.name.startswith(_SHAPE_THE_HOLDOUT) for c in changes)
+        return not reworded and any(change.is_input for change in changes)
 
     def digest(self, config: Config, *more: str) -> str:
         """Of the settings that decide its scores. A key that a later release adds does not alter it."""

@@ -91,6 +91,8 @@ def _history(folder: RunFolder, config: Config, fingerprints: Mapping[str, str],
     ]
     for change in find_changes(folder, config, fingerprints):
         log.warning("%s; that holds from step %d on (run.allow_changes)", change, done + 1)
+        if change.name == "data.eval" and config.data.eval == "auto":
+            log.warning("some problems of the new holdout may have been trained on")
         entry = change.entry(done)
         history += [entry] if entry not in history else []
     return history

@@ -158,6 +158,37 @@ def test_a_holdout_that_the_run_trained_on_is_warned_of(run, tmp_path, capsys):
         assert ("may have been trained on" in capsys.readouterr().err) == warns
 
 
+def test_a_holdout_that_changed_rows_have_moved_is_warned_of(train, workshop, tmp_path, capsys):
+    rows, own = (workshop / "sums.jsonl").read_text().splitlines(True), tmp_path / "own.jsonl"
+    own.write_text("".join(rows[:15]))
+    words = [f"data.train={own}", "data.eval=auto", "rollout.max_new_tokens=3"]
+    run = train(*words)
+
+    def warns(name, *more):
+        assert main(["eval", f"model.path={run.path}", f"run.dir={tmp_path / name}", *more]) == 0
+        return "may have been trained on" in capsys.readouterr().err
+
+    assert not warns("same") and not warns("reworded", "data.instruction=Quick.")
+    own.write_text("".join(rows))
+    assert warns("grown")
+    train(*words, "run.steps=2", "run.allow_changes=true")
+    assert "may have been trained on" in capsys.readouterr().err and warns("extended")
+
+
+def test_keys_of_training_do_not_enter_the_record_of_a_runs_evaluation(run, capsys):
+    show_messages()
+    words = [f"model.path={run.path}", "learner.lr=1", "loss.kl=0.1", "run.steps=7", "rollout.group_size=3"]
+    assert for_evaluation(words) == for_evaluation(words[:1])
+    assert "ignored: learner.lr, loss.kl, run.steps, rollout.group_size" in capsys.readouterr().err
+
+
+def test_the_old_model_of_a_run_that_is_going_on_is_not_taken_for_an_untrained_one(run, tmp_path, capsys):
+    other = RunFolder(shutil.copytree(run.path, tmp_path / "other"))
+    other.run_file.write_text(json.dumps(run.facts() | {"status": "running"}))
+    assert main(["eval", f"model.path={other.model}", *HERE, f"run.dir={tmp_path / 'out'}"]) == 2
+    assert "its run is unfinished" in capsys.readouterr().err
+
+
 def test_words_and_a_recipe_change_only_their_part_of_a_runs_settings(run):
     config, _ = for_evaluation([f"model.path={run.path}", "eval.temperature=0.5", "reward=math"])
     assert (config.eval.temperature, config.reward.spec, config.rollout.max_new_tokens) == (0.5, "math", 20)

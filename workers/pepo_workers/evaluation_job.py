@@ -1,6 +1,7 @@
 """A job with engines and no learner: an evaluation, or an analysis. Its folder is laid out as a run's is."""
 
 import json
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -21,6 +22,8 @@ from pepo_rl.step.generation import Generator
 from pepo_workers.cluster import pools
 from pepo_workers.export import model_folder
 from pepo_workers.inputs import Inputs, load_inputs, settle
+
+log = logging.getLogger(__name__)
 
 Kind = Literal["evaluation", "analysis"]  # run.json has the job's identity under this name
 
@@ -85,6 +88,8 @@ def open_job(kind: Kind, config: Config, subject: Subject) -> Iterator[Job]:
     # A checkpoint is converted beside the results, where every node of a cluster can read it.
     with model_folder(config.model.path, scratch=folder.path) as path:
         inputs = load_inputs(replace(config, model=replace(config.model, path=str(path))), placement)
+        if subject.holdout_has_moved(config, inputs.corpus.counts):
+            log.warning("the holdout has changed since the run began, so some of it may have been trained on")
         with RewardPool(config.reward, inputs.corpus.rewards) as rewards:
             yield Job(kind, config, inputs, folder, subject, rewards)
 
