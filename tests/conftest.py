@@ -4,10 +4,18 @@ from functools import partial
 
 import pytest
 
+from pepo_rl.user_code import forgetting
 from tests.workshop import build_workshop, tiny_words
 
 # Tiny models gain nothing from threads, and a busy machine makes them wait for each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """A command has a process to itself, but tests share one. This spans their wider fixtures too."""
+    with forgetting():
+        return (yield)
 
 
 def pytest_runtest_setup(item):

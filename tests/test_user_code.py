@@ -20,12 +20,6 @@ PROJECT = {
 UNUSED = {"json.py": "", "pepo_rl/__init__.py": "", "other.py": "", "kit/other.py": "", "sibling.py": ""}
 
 
-@pytest.fixture(autouse=True)
-def _forget_imports():
-    with forgetting():
-        yield
-
-
 def write(root, files):
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
