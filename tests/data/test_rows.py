@@ -102,7 +102,7 @@ def test_a_32_bit_float_reads_as_it_was_typed():
         ("a.csv", "question,answer\nq,1\nTotal,1\n", "row 3: 'Total' marks a row of totals"),
         ("a.csv", table().encode() + "é,1\n".encode("cp1252"), "line 6: .*save it as UTF-8"),
         ("a.csv", "question,answer\nСколько будет,1\n".encode("cp1251"), "line 2: .*save it as UTF-8"),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "a.jsonl.gz cannot be read"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-12], "a.jsonl.gz cannot be read"),
         ("a.parquet", b"PAR1 cut short", "a.parquet, row 1: the file is damaged"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
