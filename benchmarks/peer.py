@@ -1,57 +1,58 @@
-"""TRL's GRPOTrainer on the same prompts, in an environment of its own."""
+"""TRL's GRPOTrainer on the same prompts, with the same torch, transformers and vLLM."""
 
 import json
+import os
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from benchmarks import work
+from benchmarks.work import GROUP, MODEL, RATE, TEMPERATURE, Work
 from pepo_launch.compose import load_config
 from pepo_rl.data.corpus import load_corpus
 from pepo_rl.data.prompts import PromptRenderer
 from pepo_rl.model_files import ModelFiles, locate_model
 
-ENVIRONMENT = Path(".venv-trl")
+MODES = ("generate", "static", "continuous", "vllm")  # how it generates
+_PACKAGE = Path(".venv-trl")  # holds TRL alone
 
 
-def trl_step(data: str, steps: int, scratch: Path) -> dict[str, Any]:
-    config, model = load_config(work.settings(data, steps)), ModelFiles(locate_model(work.MODEL))
+def trl_step(work: Work, modes: list[str], steps: int, scratch: Path) -> dict[str, Any]:
+    config, model = load_config(work.settings(steps)), ModelFiles(locate_model(MODEL))
     corpus = load_corpus(
-        config.data, reward="math", renderer=PromptRenderer(model.tokenizer, None), seed=config.seed
+        config.data,
+        reward=config.reward.spec,
+        renderer=PromptRenderer(model.tokenizer, None),
+        seed=config.seed,
     )
-    problems = [p.problem for step in range(1, steps + 1) for p in corpus.draw(step, work.PROMPTS)]
-    task = {
+    problems = [p.problem for step in range(1, steps + 1) for p in corpus.draw(step, work.prompts)]
+    task = asdict(work) | {
         "model": str(model.folder),
         "rows": [{"prompt": problem.messages, "answer": problem.answer} for problem in problems],
         "steps": steps,
-        "prompts": work.PROMPTS,
-        "group": work.GROUP,
-        "new_tokens": work.NEW_TOKENS,
-        "temperature": work.TEMPERATURE,
-        "rate": work.RATE,
+        "group": GROUP,
+        "temperature": TEMPERATURE,
+        "rate": RATE,
     }
     (scratch / "task.json").write_text(json.dumps(task))
-    script = Path(__file__).with_name("peer_trl.py")
-    # With -P, kernels.py here does not shadow the package of that name, which transformers looks for.
-    subprocess.run([_python(), "-P", script, scratch], check=True, stdout=sys.stderr)
+    if not (_PACKAGE / "trl").exists():
+        install = [Path(sys.executable).with_name("uv"), "pip", "install", "--quiet", "--no-deps"]
+        subprocess.run(
+            [*install, "--python", sys.executable, "--target", _PACKAGE, "trl==1.20.0"], check=True
+        )
+    return {mode: _run(mode, scratch) for mode in modes}
+
+
+def _run(mode: str, scratch: Path) -> dict[str, Any]:
+    variables = {
+        "PYTHONPATH": str(_PACKAGE.resolve()),
+        "HF_HUB_OFFLINE": "1",  # which also keeps it from sending telemetry
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_CPU_KVCACHE_SPACE": "2",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    }
+    command = [sys.executable, "-m", "benchmarks.peer_trl", str(scratch), mode]
+    if status := subprocess.run(command, env=os.environ | variables, stdout=sys.stderr).returncode:
+        return {"failed_with_status": status}
     return json.loads((scratch / "trl.json").read_text())
-
-
-def _python() -> Path:
-    """With the same build of torch as ours."""
-    python, ready = ENVIRONMENT / "bin" / "python", ENVIRONMENT / ".ready"
-    if not ready.exists():
-        subprocess.run([sys.executable, "-m", "venv", ENVIRONMENT], check=True)
-        pip = [python, "-m", "pip", "install", "--quiet", "--no-compile"]
-        if subprocess.run(
-            [*pip, f"torch=={torch.__version__.partition('+cu')[0]}"], stdout=sys.stderr
-        ).returncode:
-            index = ["--index-url", "https://download.pytorch.org/whl/cpu"]
-            subprocess.run([*pip, f"torch=={torch.__version__}", *index], check=True, stdout=sys.stderr)
-        uv = [Path(sys.executable).with_name("uv"), "pip", "install", "--quiet", "--python", python]
-        subprocess.run([*uv, "trl==1.20.0"], check=True)
-        ready.touch()
-    return python

@@ -1,9 +1,10 @@
-"""Runs in TRL's environment: reads task.json in the given folder, and writes trl.json there."""
+"""`python -m benchmarks.peer_trl FOLDER MODE` trains with TRL on FOLDER/task.json, and writes trl.json."""
 
 import json
 import re
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,25 +13,37 @@ import torch
 import trl
 from datasets import Dataset
 from transformers import TrainerCallback
+from trl.generation import vllm_generation
 
-folder = Path(sys.argv[1])
+from benchmarks.rewards import parity
+
+folder, mode = Path(sys.argv[1]), sys.argv[2]
 task = json.loads((folder / "task.json").read_text())
 seconds: list[float] = []
 tokens: list[int] = []
 rewards: list[float] = []
 
 
-def last_number(
-    completions: list[Any], completion_ids: list[Any], answer: list[str], **_: Any
-) -> list[float]:
-    found = [re.findall(r"-?\d+(?:\.\d+)?", turns[0]["content"].replace(",", "")) for turns in completions]
-    scores = [
-        float(bool(numbers) and float(numbers[-1]) == float(a))
-        for numbers, a in zip(found, answer, strict=True)
-    ]
+def last_number(response: str, answer: str) -> float:
+    numbers = re.findall(r"-?\d+(?:\.\d+)?", response.replace(",", ""))
+    return float(bool(numbers) and float(numbers[-1]) == float(answer))
+
+
+def reward(completions: list[Any], completion_ids: list[Any], answer: list[str], **_: Any) -> list[float]:
+    score = {"last_number": last_number, "parity": parity}[task["reward"]]
+    scores = [float(score(turns[0]["content"], a)) for turns, a in zip(completions, answer, strict=True)]
     tokens.append(sum(map(len, completion_ids)))
     rewards.append(fmean(scores))
     return scores
+
+
+def reload_weights() -> None:
+    """TRL's own sync fails on the prepacked layers that vLLM has on a CPU."""
+    llm = trainer.vllm_generation.llm
+    llm.collective_rpc(
+        "reload_weights", kwargs={"weights_iterator": iter(trainer.model.state_dict().items())}
+    )
+    llm.reset_prefix_cache()
 
 
 class Timer(TrainerCallback):
@@ -43,6 +56,21 @@ class Timer(TrainerCallback):
 
 gpu = torch.cuda.is_available()
 micro_batch = task["prompts"] * task["group"] if gpu else task["group"]  # a group has the least padding
+longest = task["new_tokens"] + 512
+generation = {
+    "generate": {},
+    "static": {"cache_implementation": "static"},
+    "continuous": {
+        "use_transformers_continuous_batching": True,
+        "transformers_continuous_batching_config": {"max_memory_percent": 0.5 if gpu else 0.15},
+    },
+    # Its correction for vLLM's logprobs would cost it one more forward pass.
+    "vllm": {
+        "use_vllm": True,
+        "vllm_importance_sampling_correction": False,
+        "vllm_max_model_length": longest,
+    },
+}[mode]
 arguments = trl.GRPOConfig(
     output_dir=str(folder / "trl"),
     max_steps=task["steps"],
@@ -51,6 +79,7 @@ arguments = trl.GRPOConfig(
     gradient_accumulation_steps=task["prompts"] * task["group"] // micro_batch,
     max_completion_length=task["new_tokens"],
     temperature=task["temperature"],
+    top_p=task["top_p"],
     learning_rate=task["rate"],
     shuffle_dataset=False,
     beta=0.0,  # no reference model
@@ -62,9 +91,17 @@ arguments = trl.GRPOConfig(
     save_strategy="no",
     report_to="none",
     disable_tqdm=True,
+    **generation,
 )
 dataset = Dataset.from_list(task["rows"])
-trl.GRPOTrainer(task["model"], last_number, arguments, dataset, callbacks=[Timer()]).train()
+if mode == "vllm" and not gpu:  # or vLLM would make a group that listens on every interface
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    # TRL has no setting for the dtype, and vLLM would take bf16 from the model's config.
+    vllm_generation.LLM = partial(vllm_generation.LLM, dtype="float32", enforce_eager=True)
+trainer = trl.GRPOTrainer(task["model"], reward, arguments, dataset, callbacks=[Timer()])
+if mode == "vllm" and not gpu:
+    trainer.vllm_generation.sync_weights = reload_weights
+trainer.train()
 result = {
     "version": trl.__version__,
     "step_seconds": fmean(seconds[1:]),

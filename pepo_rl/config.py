@@ -108,9 +108,13 @@ class RolloutConfig:
     max_sequences: int = 512
     """Responses that one engine generates at a time. Memory only."""
     gpu_memory: float | None = None
-    """An engine's share of its GPU; null is 0.85, or 0.6 where the pools share it."""
+    """An engine's share of its GPU; null is 0.85, or less where a learner's weights need the room."""
     cpu_cache_gib: float = 2.0
     """An engine's KV cache on a CPU."""
+    draft_tokens: int = 0
+    """vLLM: at most this many guessed tokens a pass, as the batch drains; 0 is off. It changes no result."""
+    vllm_args: dict[str, Any] = field(default_factory=dict)
+    """Further arguments for vLLM, as in `rollout.vllm_args.kv_cache_dtype=fp8`."""
 
 
 @dataclass
@@ -204,7 +208,7 @@ class ClusterConfig:
     timeout_minutes: float = 60.0
     """A worker that takes longer over one call counts as dead."""
     share_devices: bool | None = None
-    """The pools take turns on the same devices; null shares one GPU, or the cores of an on-policy run."""
+    """The pools take turns on the same devices; null does so on-policy, where that fits and is faster."""
 
 
 @dataclass

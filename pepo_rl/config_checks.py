@@ -51,6 +51,7 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
     # vLLM refuses a higher temperature, and silently raises a lower one, which the learner would not follow.
     ("from 0.01 to 2", lambda value: 0.01 <= value <= 2, "rollout.temperature"),
     ("0, or from 0.01 to 2", lambda value: value == 0 or 0.01 <= value <= 2, "eval.temperature"),
+    ("from 0 to 16", lambda value: 0 <= value <= 16, "rollout.draft_tokens"),
     ("above 1", lambda value: value > 1, "loss.dual_clip"),
     ("a finite number", math.isfinite, "credit.success_threshold loss.entropy_bonus"),
     ("a positive odd number", lambda value: value > 0 and value % 2 == 1, "credit.window"),

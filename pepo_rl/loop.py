@@ -32,6 +32,7 @@ def train(
         while True:
             with stop.at_once():
                 evaluations = evaluator.if_due(done)
+                pools.usage()  # what came before the step is not counted in it
             recorder.scores(done, evaluations)
             if done == config.run.steps:
                 return
@@ -40,7 +41,8 @@ def train(
             updates = Updates(config, pools.learners, clock, flops, step)
             # A step can be given up until its first update, as the learners still hold the last one's state.
             for groups in stop.between(sampler.groups(step), unless=updates.begun):
-                pools.learners_turn()
+                with clock.span("sync"):
+                    pools.learners_turn()
                 with clock.span("credit"):
                     credited = credit(groups)
                 updates.feed(credited)
@@ -48,7 +50,7 @@ def train(
                 pools.sync(version=step)
             with clock.span("probe"):
                 mismatch = step_mismatch(updates.sums, updates.groups[0].rollouts[0], pools, config, step)
-            recorder.step(step, updates, mismatch, sampler.discarded, clock.end_step())
+            recorder.step(step, updates, mismatch, sampler.discarded, pools.usage(), clock.end_step())
             checkpointer.if_due(done := step)
     except Stopped:
         pools.engines.abandon()

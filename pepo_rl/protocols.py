@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Protocol
 
-from pepo_rl.records import Completion, Floats, Ids, MicroBatch, PackedRow, Request, Sums
+from pepo_rl.records import Completion, Floats, Ids, MicroBatch, PackedRow, Request, Sums, Usage
 
 
 class Engines(Protocol):
@@ -56,3 +56,6 @@ class Pools(Protocol):
 
     def sync(self, version: int) -> None:
         """Gives every engine the learners' weights, and verifies that."""
+
+    def usage(self) -> Usage:
+        """Since the last call."""

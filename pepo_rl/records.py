@@ -175,3 +175,14 @@ class Sums:
 
     def __add__(self, other: Sums) -> Sums:
         return Sums(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What the pools did over some time."""
+
+    engine_seconds: float  # spent generating, as a mean over engines
+    recomputed_tokens: int  # of responses that lost their cache, to preemption or to a sync
+    kv_peak: float  # the largest share of an engine's cache in use
+    tokens_per_pass: float | None  # that a running response gained: 1 without drafts, None with no pass
+    peak_memory: int  # bytes, of the fullest learner

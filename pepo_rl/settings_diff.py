@@ -12,8 +12,8 @@ _NEUTRAL_GROUPS = ("checkpoint", "cluster", "log")
 _NEUTRAL_KEYS = frozenset(
     """recipe advantage.cache_dir reward.workers reward.max_error_share eval.every
     rollout.engine rollout.workers rollout.tensor_parallel rollout.max_sequences rollout.gpu_memory
-    rollout.cpu_cache_gib learner.workers learner.zero_stage learner.max_tokens_per_micro_batch
-    learner.activation_checkpointing learner.offload_optimizer
+    rollout.cpu_cache_gib rollout.draft_tokens learner.workers learner.zero_stage
+    learner.max_tokens_per_micro_batch learner.activation_checkpointing learner.offload_optimizer
     run.dir run.steps run.stream run.deterministic run.allow_changes run.max_logprob_mismatch
     run.save_rollouts_every run.trace""".split()  # noqa: SIM905
 )
@@ -27,6 +27,15 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 DEFAULTS = flatten(asdict(Config()))
+OPEN_KEYS = (
+    "credit.args",
+    "rollout.vllm_args",
+)  # under which the user names keys that the schema cannot list
+
+
+def open_key(key: str) -> str | None:
+    """The one of `OPEN_KEYS` that this key is, or lies under."""
+    return next((name for name in OPEN_KEYS if f"{key}.".startswith(f"{name}.")), None)
 
 
 def decisive(settings: Mapping[str, Any]) -> dict[str, Any]:

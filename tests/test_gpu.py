@@ -46,9 +46,10 @@ def test_an_nccl_group_of_one(tmp_path, monkeypatch):
     """All of NCCL that a single GPU allows."""
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     weight = torch.randn(1000, 1000).bfloat16()
-    link = Link(str(tmp_path / "store"), 1, "nccl", "bf16", ((("weight", (1000, 1000)),),))
+    link = Link(str(tmp_path / "store"), 1, "nccl", "bf16", ((("weight", (1000, 1000)),),), keeps=True)
     channel = Channel(link, 0, torch.device("cuda", 0))
-    [kept] = channel.send([[weight.cuda()]], keep=True)
+    [kept] = channel.send([[weight.cuda()]])
+    torch.cuda.synchronize()
     assert torch.equal(kept, weight.flatten()) and channel.checksums() == [int(checksum(weight))]
 
 
@@ -69,8 +70,11 @@ class Pair:
         self.pool, self.groups = LearnerPool([learner]), make_groups(self.model)
 
     def connect(self, name):
-        self.link = Link(str(self.folder / name), 2, self.backend, "bf16", self.learner.layout())
-        results([self.engine.call("connect", self.link, 1), self.learner.call("connect", self.link)])
+        buckets, keeps = self.learner.layout(), self.backend in ("gloo", "nccl")
+        self.link = Link(str(self.folder / name), 2, self.backend, "bf16", buckets, keeps)
+        senders = self.link.pair(1) if self.backend == "ipc" else self.link
+        faults = results([self.engine.call("connect", self.link, 1), self.learner.call("connect", senders)])
+        assert faults == [None, None]
 
     def sync(self, version, how="send"):
         received, sent = results([self.engine.call("receive", version), self.learner.call(how)])
@@ -83,7 +87,7 @@ class Pair:
     def error(self):
         """Of fresh samples, against plain transformers in fp32 on a CPU."""
         self.engine.submit([Request(0, PROMPT, tuple(range(8)), Sampling(20, 0.8, 0.9))])
-        while not (finished := self.engine.poll()):
+        while not (finished := self.engine.poll().finished):
             pass
         rows = [vars(completion) | {"prompt_ids": PROMPT} for completion in finished[0][1]]
         return sampling_error(self.model, rows, 0.8).max()
@@ -104,7 +108,7 @@ def pair(gpus, workshop, folder, *settings):
         *(
             case(gpus, kind, backend, False)
             for kind in ("transformers", "vllm")
-            for gpus, backend in ((1, "memory"), (1, "gloo"), (2, "nccl"))
+            for gpus, backend in ((1, "ipc"), (1, "memory"), (1, "gloo"), (2, "nccl"))
         ),
         case(2, "vllm", "nccl", True),  # batch invariance changes NCCL's settings at one end only
     ],
@@ -118,9 +122,10 @@ def test_a_sync_and_its_repeat_over_a_new_link(workshop, tmp_path, gpus, kind, b
         assert both.error() > 3 * BF16_ERROR
         both.sync(1)
         assert both.error() < BF16_ERROR
-        update(both.pool, both.groups)
+        if both.link.keeps:  # pools that take turns never replace an engine after an update
+            update(both.pool, both.groups)
         both.connect("second")  # as for a replaced engine, which gets the last sync and not that update
-        both.sync(1, "resend")
+        both.sync(1, "resend" if both.link.keeps else "send")
         assert both.error() < BF16_ERROR
 
 
@@ -130,7 +135,7 @@ def _allocated(_):
 
 @pytest.mark.parametrize(("gpus", "kind"), [case(1, "transformers"), case(1, "vllm")])
 def test_each_turn_frees_the_others_memory(workshop, tmp_path, gpus, kind):
-    with pair(gpus, workshop, tmp_path, kind, "memory", False) as both:
+    with pair(gpus, workshop, tmp_path, kind, "ipc", False) as both:
         both.connect("link")
         for version in (1, 2):
             free = torch.cuda.mem_get_info()[0]
@@ -160,6 +165,7 @@ def run(tiny_run, tmp_path, monkeypatch, gpus):
         assert job.folder.facts()["placement"]["device"] == DEVICE
         logs = [log.read_text(errors="replace") for log in job.folder.logs.glob("*.log")]
         assert not any("failed its self-check" in text for text in (job.output, *logs))
+        assert "weights cannot pass by" not in job.output
         assert faults is None or job.output.count("Replacing it") == len(faults)
         return job.folder
 
@@ -173,9 +179,16 @@ def run(tiny_run, tmp_path, monkeypatch, gpus):
         case(1, f"{INLINE} learner.offload_optimizer=true"),
         case(1, f"{INLINE} {VLLM}"),
         case(1, VLLM),
-        case(2, VLLM),
-        case(4, f"{VLLM} rollout.tensor_parallel=2 learner.zero_stage=3"),
-        case(8, f"{VLLM} rollout.tensor_parallel=2 learner.zero_stage=3"),
+        case(1, f"{VLLM} rollout.draft_tokens=2"),
+        *(
+            case(gpus, f"{VLLM} cluster.share_devices={shared} {words}")
+            for shared in ("true", "false")
+            for gpus, words in (
+                (2, ""),
+                (4, "rollout.tensor_parallel=2 learner.zero_stage=3"),
+                (8, "rollout.tensor_parallel=2 learner.zero_stage=3"),
+            )
+        ),
     ],
 )
 def test_a_resumed_fp32_run_matches_plain_torch(run, words):
@@ -206,3 +219,10 @@ def test_a_deterministic_bf16_run_repeats_despite_a_resume_and_a_lost_engine(run
     assert all(line["grad_norm"] for line in unbroken.metrics())
     ends = (saved_tensors(folder.checkpoints / "step-000003", "weights") for folder in (broken, unbroken))
     torch.testing.assert_close(*ends, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("gpus", "words"), [case(1, f"{VLLM} rollout.vllm_args.kv_cache_dtype=fp8")])
+def test_an_fp8_cache_survives_sleep_and_syncs(run, words):
+    folder = run(f"{words} model.dtype=bf16 run.steps=3 run.max_logprob_mismatch=0.3")
+    first, *later = (line["logprob_mismatch"] for line in folder.metrics())
+    assert max(later) < 2 * first

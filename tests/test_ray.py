@@ -73,6 +73,22 @@ class TestTwoEnginesAndTwoLearnersUnderZero3:
 
 
 @pytest.mark.vllm
+def test_two_engines_with_drafts_and_two_learners_take_turns_exactly(tiny_run, tmp_path):
+    on_cpus_or(2)
+    settings = ["rollout.engine=vllm", "rollout.workers=2", "learner.workers=2", "cluster.share_devices=true"]
+    settings += ["run.steps=3", "rollout.top_p=0.6", "rollout.draft_tokens=2", "rollout.max_sequences=4"]
+    with started(tiny_run, tmp_path, *settings, "rollout.vllm_args.block_size=64") as job:
+        assert job.watch() == 0, job.output
+    replay = assert_matches_plain_torch(job.folder)
+    for step, line in enumerate(job.folder.metrics(), 1):
+        assert sampling_error(replay.at(step - 1), saved_rows(job.folder, step), 0.9).max() < 1e-3
+        assert 0 < line["engine_idle"] < 1 and 0 < line["learner_idle"] < 1 and 0 < line["kv_peak"] < 1
+        assert line["recomputed_tokens"] == 0 and line["peak_memory_gib"] > 0.1
+    assert max(line["tokens_per_pass"] for line in job.folder.metrics()) > 1
+    assert job.folder.facts()["placement"]["shared"] and "cannot pass" not in job.output
+
+
+@pytest.mark.vllm
 def test_a_tensor_parallel_engine_running_ahead_and_then_ctrl_c(tiny_run, tmp_path):
     on_cpus_or(3)
     settings = ["rollout.engine=vllm", "rollout.tensor_parallel=2", "run.max_staleness=1", "run.steps=1000"]

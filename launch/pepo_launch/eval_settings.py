@@ -94,7 +94,8 @@ def _settings(words: Sequence[str]) -> tuple[Config, Subject]:
         log.info("Evaluating %s", checkpoint.path)
     base = replace(
         trained,
-        rollout=replace(trained.rollout, workers=None, tensor_parallel=1, gpu_memory=None),  # of that machine
+        # These were chosen for that machine.
+        rollout=replace(trained.rollout, workers=None, tensor_parallel=1, gpu_memory=None, draft_tokens=0),
         learner=replace(trained.learner, workers=None),
         run=replace(trained.run, dir=None, steps=steps),
         cluster=replace(trained.cluster, address=None),

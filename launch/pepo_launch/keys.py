@@ -15,7 +15,7 @@ import yaml
 from pepo_launch.config_files import option_text, options
 from pepo_rl.config import Config
 from pepo_rl.errors import UserError
-from pepo_rl.settings_diff import flatten
+from pepo_rl.settings_diff import flatten, open_key
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,8 @@ def look_up(words: Sequence[str]) -> list[Key]:
     keys, wanted = all_keys(), set()
     names = [key.name for key in keys]
     for word in words:
-        word = re.sub(r"(?<=^credit\.args)\..*", "", word.partition("=")[0].lstrip("+"))
+        word = word.partition("=")[0].lstrip("+")
+        word = open_key(word) or word
         start = re.compile(rf"(?<![a-z]){re.escape(word)}", re.IGNORECASE)
         found = [word] if word in names else [key.name for key in keys if start.search(_text(key))]
         if not found:

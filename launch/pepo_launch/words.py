@@ -12,7 +12,7 @@ from hydra.errors import HydraException
 
 from pepo_launch.config_files import GROUPS
 from pepo_rl.errors import UserError
-from pepo_rl.settings_diff import DEFAULTS
+from pepo_rl.settings_diff import DEFAULTS, OPEN_KEYS, open_key
 
 KEYS = tuple(DEFAULTS)
 _PROSE_KEYS = ("data.instruction", "data.system_prompt")  # a comma in these is a comma, not a sweep
@@ -25,17 +25,15 @@ def normalise(word: str, *, sweep: bool = False) -> str:
     if not equals:
         example = f", such as model.path={word}" if os.path.isdir(word) else ""
         raise UserError(f"{word!r} is not a setting; write key=value{example}")
-    if key.startswith("credit.args."):
-        key = f"++{key}"  # the user's own keys, which the schema cannot list
-    elif key not in (*KEYS, *GROUPS, "credit.args"):
+    if open_key(key):
+        key = f"++{key}"
+    elif key not in (*KEYS, *GROUPS):
         if key == "sweep":
             raise UserError(f"{word} names a sweep, which `pepo train -m` runs")
         if is_hydras(key):
             raise UserError(f"{word} says where a sweep's cells run, so it needs `pepo train -m`")
-        close = difflib.get_close_matches(key, [*KEYS, *GROUPS], 1)
+        close = difflib.get_close_matches(key, [*KEYS, *GROUPS, *OPEN_KEYS], 1)
         raise UserError(f"there is no key {key}" + (f"; did you mean {close[0]}?" if close else ""))
-    elif key == "credit.args":
-        key = "++credit.args"
     already_quoted = value[:1] in ("'", '"')
     if key in _PROSE_KEYS and value != "null" and not (already_quoted and parses(key, value, sweep)):
         return f"{key}={quoted(value)}"

@@ -8,7 +8,7 @@ from typing import Any
 
 from pepo_rl.evaluation.history import History
 from pepo_rl.evaluation.results import LeftOut
-from pepo_rl.settings_diff import decisive
+from pepo_rl.settings_diff import decisive, open_key
 
 SetBy = Callable[[str], Mapping[str, Any]]  # the settings that a method implies
 
@@ -48,7 +48,7 @@ def group_runs(runs: Sequence[History], set_by: SetBy) -> tuple[list[str], list[
         for same in _partition(runs, {key for key in keys if key.startswith(prefixes)})
         if name in _differing(run.fingerprints for run in same)
     }
-    no_arguments = {key: "" for key in keys if key.startswith("credit.args.")}
+    no_arguments = {key: "" for key in keys if open_key(key)}
 
     groups: dict[str, SeedGroup] = {}
     repeats = []

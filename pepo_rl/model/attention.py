@@ -4,9 +4,10 @@ A segment's keys are its prompt's followed by its own, so its queries are the la
 causality is aligned to the bottom right, as it is in FlashAttention 2.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import cache, partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -65,16 +66,20 @@ def choose_attention(hidden: Tensor, heads: int, size: int, key_heads: int) -> A
 
 
 def attend_varlen(query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None) -> Tensor:
+    key, value = key.index_select(0, layout.keys), value.index_select(0, layout.keys)
+    grouping: dict[str, Any] = {"enable_gqa": True}
+    if "enable_gqa" not in inspect.signature(varlen_attn).parameters:  # torch 2.11
+        (key, value), grouping = _ungrouped(query, key, value), {}
     output = varlen_attn(
         query,
-        key.index_select(0, layout.keys),
-        value.index_select(0, layout.keys),
+        key,
+        value,
         layout.query_edges,
         layout.key_edges,
         max(layout.query_lengths),
         max(layout.key_lengths),
         window_size=(-1 if window is None else window - 1, 0),
-        enable_gqa=True,
+        **grouping,
     )
     assert isinstance(output, Tensor)
     return output
@@ -85,7 +90,7 @@ def attend_by_segment(
 ) -> Tensor:
     key, value = key.index_select(0, layout.keys), value.index_select(0, layout.keys)
     if query.is_cuda:  # its memory-efficient kernel, the one that takes a mask, wants equal head counts
-        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+        key, value = _ungrouped(query, key, value)
     queries = query[None].split(layout.query_lengths, 1)  # by token first, so each piece is contiguous
     keys, values = (x[None].split(layout.key_lengths, 1) for x in (key, value))
     outputs = []
@@ -93,6 +98,10 @@ def attend_by_segment(
         q, k, v = (x.transpose(1, 2) for x in segment)
         outputs.append(scaled_dot_product_attention(q, k, v, mask, enable_gqa=not q.is_cuda).transpose(1, 2))
     return torch.cat(outputs, 1).squeeze(0)
+
+
+def _ungrouped(query: Tensor, *tensors: Tensor) -> list[Tensor]:
+    return [x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in tensors]
 
 
 @cache

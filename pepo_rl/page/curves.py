@@ -22,6 +22,12 @@ _CHARTS = {  # title, and whether it is a share
     "grad_norm": ("Gradient norm, before clipping", False),
     "loss": ("Loss", False),
     "step_seconds": ("Seconds per step", False),
+    "engine_idle": ("Engines idle", True),
+    "learner_idle": ("Learners idle", True),
+    "kv_peak": ("KV cache in use, at its peak", True),
+    "recomputed_tokens": ("Tokens computed twice", False),
+    "tokens_per_pass": ("Tokens a response gains in a pass", False),
+    "peak_memory_gib": ("A learner's peak memory, GiB", False),
 }
 
 

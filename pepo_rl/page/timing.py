@@ -12,7 +12,7 @@ _STAGES = {
     "pack": "Packing",
     "train": "Forward and backward passes",
     "apply": "Optimizer updates",
-    "sync": "Sending weights to the engines",
+    "sync": "Sending weights, and handing over shared devices",
     "probe": "Checking logprobs",
 }
 _CHARTED = 4

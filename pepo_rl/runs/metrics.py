@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from pepo_rl.records import Group
+from pepo_rl.records import Group, Usage
 from pepo_rl.step.updates import Updates
 
 
@@ -14,6 +14,7 @@ def step_metrics(
     updates: Updates,
     mismatch: float,
     discarded: Sequence[Group],
+    usage: Usage,
     seconds: Mapping[str, float],
     peak_flops: float,
 ) -> dict[str, Any]:
@@ -49,6 +50,12 @@ def step_metrics(
         "tokens_per_second": (tokens + discarded_tokens) / seconds["step_seconds"],
         "learner_flops": updates.flops,
         "mfu": updates.flops / (training_seconds * peak_flops) if training_seconds else None,
+        "engine_idle": max(0.0, 1 - usage.engine_seconds / seconds["step_seconds"]),
+        "learner_idle": 1 - (training_seconds + seconds["score_seconds"]) / seconds["step_seconds"],
+        "recomputed_tokens": usage.recomputed_tokens,
+        "kv_peak": usage.kv_peak,
+        "tokens_per_pass": usage.tokens_per_pass,
+        "peak_memory_gib": usage.peak_memory / 2**30,
         **seconds,
         **{f"reward/{source}": fmean(rewards) for source, rewards in by_source.items() if len(by_source) > 1},
     }

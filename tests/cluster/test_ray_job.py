@@ -1,6 +1,8 @@
 """`ray job submit` to a cluster of two hosts that is started as the KubeRay manifest's would be."""
 
+import json
 import secrets
+import sys
 from importlib import resources
 
 import pytest
@@ -9,12 +11,13 @@ import yaml
 from pepo_rl.runs.folder import RunFolder
 from pepo_workers.cluster.environment import scratch_folder
 from tests.cluster.hosts import hosts, wait_for
+from tests.jobs import ROOT
 from tests.reference import assert_matches_plain_torch, sampling_error, saved_rows
 
 pytestmark = pytest.mark.cluster
 
 
-def start_ray(nodes, scratch):
+def start_ray(nodes, scratch, *extra):
     files, job = yaml.safe_load_all((resources.files("pepo_launch") / "rayjob.yaml").read_text())
     [container] = job["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["containers"]
     for name, text in files["data"].items():
@@ -26,7 +29,12 @@ def start_ray(nodes, scratch):
     ]
     for node, role in zip(nodes, ["--head", f"--address={nodes[0].ip}:6379"], strict=True):
         node.variables |= variables
-        options = [f"--node-ip-address={node.ip}", f"--temp-dir={scratch / node.name}", "--num-cpus=1"]
+        options = [
+            f"--node-ip-address={node.ip}",
+            f"--temp-dir={scratch / node.name}",
+            "--num-cpus=1",
+            *extra,
+        ]
         with (scratch / "start.log").open("a") as log:
             start = node.start(
                 "ray", "start", role, *options, "--object-store-memory=200000000", stdout=log, stderr=log
@@ -61,3 +69,31 @@ def test_a_submitted_job_brings_its_own_reward_and_rule_and_spans_two_hosts(tiny
         assert row["token_advantages"] == pytest.approx(
             [row["advantage"] * h for h in row["entropies"]], abs=1e-5
         )
+
+
+def on_two_hosts(command, folder, *ray_options):
+    output = folder / "output.txt"
+    with scratch_folder() as scratch, hosts(2, folder) as nodes, output.open("w") as file:
+        start_ray(nodes, scratch, *ray_options)
+        assert nodes[0].start(*command, stdout=file, stderr=file, cwd=ROOT).wait() == 0, output.read_text()
+    return output.read_text()
+
+
+def test_pools_that_take_turns_on_two_hosts_hand_over_within_each(tiny_run, tmp_path):
+    words = ["cluster.mode=ray", "cluster.address=auto", "cluster.share_devices=true", "run.steps=2"]
+    words += ["rollout.workers=2", "learner.workers=2", "learner.zero_stage=3"]
+    run = RunFolder(tmp_path / "run")
+    assert "cannot pass" not in on_two_hosts(["pepo", "train", *tiny_run(run.path, *words)], tmp_path)
+    places = {log.stem: log.read_text().splitlines()[0].split()[-1] for log in run.logs.glob("*-?.log")}
+    assert places["engine-0"] == places["learner-0"] != places["engine-1"] == places["learner-1"]
+    assert sampling_error(assert_matches_plain_torch(run).at(1), saved_rows(run, 2), 0.9).max() < 1e-3
+
+
+@pytest.mark.vllm
+def test_under_staleness_the_learners_get_a_whole_node_of_gpus_that_ray_is_only_told_of(workshop, tmp_path):
+    words = ["cluster.address=auto", "run.max_staleness=1"]
+    command = [sys.executable, "-m", "tests.seats", str(workshop / "model"), str(tmp_path), *words]
+    output = on_two_hosts(command, tmp_path, "--num-gpus=2")
+    seats = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
+    [[theirs], [ours]] = ({node for node, _ in seats[kind]} for kind in ("engine", "learner"))
+    assert theirs != ours and all(sorted(gpus for _, gpus in own) == ["0", "1"] for own in seats.values())

@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -50,7 +51,7 @@ def plan(tmp_path, capsys):
 def test_each_recipe_is_estimated_to_fit_its_gpus(plan, recipe, model, gpus, engine):
     text = plan(model, f"recipe={recipe} rollout.engine={engine} {gpus}")
     assert "Warning" not in text, text
-    assert ("taking turns" in text) == (recipe == "single_gpu")
+    assert "taking turns" in text
 
 
 def test_the_batch_and_what_will_not_fit(plan):
@@ -60,8 +61,81 @@ def test_the_batch_and_what_will_not_fit(plan):
     assert "will not fit; lower learner.max_tokens_per_micro_batch" in text
     assert "raise rollout.gpu_memory" in plan("qwen3_4b", "recipe=qwen3_4b --gpus 2 --gpu-gib 8")
     assert "40,960 positions" in plan("qwen3_4b", "rollout.max_new_tokens=40000")
-    assert "need 5 GPUs" in plan("qwen3_4b", "learner.workers=4 --gpus 2 --gpu-gib 80", status=2)
+    assert "need 5 GPUs" in plan(
+        "qwen3_4b", "learner.workers=4 cluster.share_devices=false --gpus 2 --gpu-gib 80", status=2
+    )
     assert "needs --gpus" in plan("qwen3_4b", "--gpus 0 --gpu-gib 80", status=2)
+
+
+@pytest.fixture
+def timed(plan):
+    def estimate(words):
+        work = "--gpu H200 --mean-tokens 3600 --trained-share 0.5"
+        return json.loads(plan("qwen3_1_7b", f"recipe=qwen3_1_7b rollout.engine=vllm {work} {words} --json"))
+
+    return estimate
+
+
+@pytest.mark.vllm
+class TestTime:
+    def test_it_is_what_a_calculation_on_paper_gives(self, timed):
+        """Every response has 4,096 tokens, and one GPU makes 128 of them at once."""
+        plan = timed("--gpus 4 --mean-tokens 4096")
+        cached = 128 * (100 + 2048) * 2 * 28 * 8 * 128 * 2
+        generate = 4096 * (1.2e-3 + (2 * 1.72e9 + cached) / (0.8 * 4.8e12))
+        train = 0.5 * 128 * 4096 * (6 * 1.72e9 + 12 * 28 * 2048 * 2148) / (0.4 * 989e12)
+        assert (plan["engines"], plan["learners"], plan["shared"]) == (4, 4, True)
+        assert plan["stage_seconds"]["generate"] == pytest.approx(generate, rel=0.02)
+        assert plan["stage_seconds"]["train"] == pytest.approx(train, rel=0.15)
+        assert plan["step_seconds"] == pytest.approx(sum(plan["stage_seconds"].values()))
+        assert plan["engine_idle"] == pytest.approx(1 - generate / plan["step_seconds"], abs=0.02)
+
+    def test_the_hours_count_the_evaluations(self, timed):
+        plan, bare = timed("--gpus 2"), timed("--gpus 2 data.eval=null")
+        assert bare["run_hours"] == pytest.approx(500 * plan["step_seconds"] / 3600)
+        assert plan["run_hours"] - bare["run_hours"] == pytest.approx(11 * plan["evaluation_seconds"] / 3600)
+        responses = 500 + 16 * (30 + 30 + 83)
+        assert plan["evaluation_seconds"] / responses == pytest.approx(
+            plan["stage_seconds"]["generate"] / 512, rel=0.1
+        )
+
+    @pytest.mark.parametrize(
+        "slower",
+        [
+            "--gpu a100",
+            "--gpus 1",
+            "--mean-tokens 4000",
+            "--trained-share 1",
+            "cluster.share_devices=false",
+            "learner.activation_checkpointing=true",
+            "rollout.gpu_memory=0.2",
+            "rollout.max_sequences=32",
+            "rollout.vllm_args.kv_cache_dtype=auto",
+        ],
+    )
+    def test_what_should_slow_a_step_does(self, timed, slower):
+        base = "--gpus 2 rollout.vllm_args.kv_cache_dtype=fp8"
+        assert timed(f"{base} {slower}")["step_seconds"] > 1.03 * timed(base)["step_seconds"]
+
+
+def test_the_time_is_called_an_estimate_and_this_machine_is_measured(plan):
+    assert re.search(r"Time \(estimated\)\n.* H100 .*no GPU run", plan("qwen3_4b", "--gpu H100"))
+    text = plan("qwen3_1_7b", "--gpus 0 --mean-tokens 1 --trained-share 0")
+    assert "as measured here" in text and "the learners for 100%" in text
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--mean-tokens 49", "--mean-tokens must be from 1 to rollout.max_new_tokens (48)"),
+        ("--mean-tokens nan", "--mean-tokens must be"),
+        ("--trained-share 50", "--trained-share must be from 0 to 1"),
+        ("--gpus 1000000000 --gpu H100", "--gpus must be from 0 to"),
+        ("--gpus 0 --gpu H100", "--gpu needs --gpus"),
+    ],
+)
+def test_a_flag_out_of_range_is_refused(plan, words, message):
+    assert message in plan("qwen3_4b", words, status=2)
 
 
 def test_a_sweeps_disk_is_the_sum_of_its_cells(tmp_path, capsys):

@@ -1,3 +1,4 @@
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -55,6 +56,15 @@ def test_each_token_sees_exactly_its_ancestors(monkeypatch, path, window):
     assert_matches_a_dense_mask(path, window)
 
 
+def test_a_kernel_that_knows_no_grouped_heads_gets_them_repeated(monkeypatch):
+    def older(query, key, value, *sizes, window_size):
+        assert query.shape[1] == key.shape[1] == value.shape[1]
+        return flash_rules(query, key, value, *sizes, window_size=window_size, enable_gqa=True)
+
+    monkeypatch.setattr(attention, "varlen_attn", older)
+    assert_matches_a_dense_mask(attend_varlen, 4)
+
+
 def test_torch_accepts_the_variable_length_call():
     meta = torch.device("meta")
     query, key = (torch.empty(25, n, 64, device=meta, dtype=torch.bfloat16).requires_grad_() for n in (6, 2))
@@ -66,7 +76,7 @@ def test_the_self_check_passes_a_right_kernel_and_rejects_one_aligned_top_left(m
     check = attention.kernel_works.__wrapped__
     monkeypatch.setattr(attention, "varlen_attn", flash_rules)
     assert check(CPU, torch.bfloat16, 4, 64, 2)
-    monkeypatch.setattr(attention, "varlen_attn", lambda *a, **k: flash_rules(*a, **k, align=0))
+    monkeypatch.setattr(attention, "varlen_attn", partial(flash_rules, align=0))
     with pytest.warns(UserWarning, match="relative error"):
         assert not check(CPU, torch.bfloat16, 4, 64, 2)
 

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from pepo_rl.records import Request, Sampling
 from pepo_workers.cluster.engine_pool import EnginePool
@@ -9,20 +10,43 @@ from pepo_workers.specs import EngineSpec
 from tests.reference import load
 
 
-def test_engines_share_groups_evenly_and_keep_each_whole(workshop, tmp_path):
-    spec = EngineSpec(
-        "transformers", str(workshop / "model"), "fp32", "cpu", (), 20, 1.0, 8, 1, 0.5, 0.01, False
-    )
-    with inline_cluster(Placement("cpu", 2, 0, False, 1, 1)) as cluster:
-        pool = EnginePool(cluster.worker, [Role("engine", index, tmp_path) for index in range(2)], spec, 0)
-        pool.wait_until_started()
-        for index, worker in enumerate(pool.workers):  # a version of its own marks each engine's work
-            worker.call(
-                "load", [(n, p.detach()) for n, p in load(spec.path).named_parameters()], index
-            ).result()
-        requests = [
-            Request(key, np.arange(5, dtype=np.int32), (1, 2, 3), Sampling(4, 1.0)) for key in range(6)
-        ]
-        futures = pool.submit(requests)
-        engines = [[completion.policy_version for completion in future.result()] for future in futures]
-    assert engines == [[0, 0, 0], [1, 1, 1]] * 3
+@pytest.fixture
+def engines_of(workshop, tmp_path):
+    """Generates groups of 3 with these lengths on two engines, and says which engine made each response."""
+
+    def generate(lengths, slots, deterministic=False):
+        path = str(workshop / "model")
+        spec = EngineSpec("transformers", path, "fp32", "cpu", (), 400, 1.0, slots, 1, 0.5, 0.1, False)
+        with inline_cluster(Placement("cpu", 2, 0, False, 1, 1)) as cluster:
+            pool = EnginePool(
+                cluster.worker, [Role("engine", index, tmp_path) for index in range(2)], spec, 0
+            )
+            pool.wait_until_started()
+            pool._spec = EngineSpec(**vars(spec) | {"deterministic": deterministic})  # torch is left alone
+            for index, worker in enumerate(pool.workers):  # a version of its own marks each engine's work
+                worker.call(
+                    "load", [(n, p.detach()) for n, p in load(path).named_parameters()], index
+                ).result()
+            prompt = np.arange(5, dtype=np.int32)
+            futures = pool.submit(
+                [Request(k, prompt, (1, 2, 3), Sampling(n, 1.0)) for k, n in enumerate(lengths)]
+            )
+            groups = [future.result(60) for future in futures]
+            assert [[len(c.response_ids) for c in group] for group in groups] == [3 * [n] for n in lengths]
+            meters = pool.run("read_meter")
+            assert sum(meter.tokens for meter in meters) == 3 * sum(lengths)  # none was made twice
+        return [[completion.policy_version for completion in group] for group in groups]
+
+    return generate
+
+
+def test_engines_share_groups_evenly_and_keep_each_whole(engines_of):
+    assert engines_of(6 * [4], slots=8) == [[0, 0, 0], [1, 1, 1]] * 3
+
+
+def test_a_free_engine_takes_the_groups_that_another_has_not_begun(engines_of):
+    assert engines_of([390, 2, 2, 2, 2, 2, 2, 2], slots=3) == [[0, 0, 0]] + 7 * [[1, 1, 1]]
+
+
+def test_a_deterministic_run_leaves_groups_where_they_were_dealt(engines_of):
+    assert engines_of([100, 2, 2, 2], slots=3, deterministic=True) == [[0, 0, 0], [1, 1, 1]] * 2

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from pepo_rl.errors import RunError
+from pepo_rl.errors import RunError, UserError
 from pepo_rl.model_files import ModelFiles
 from pepo_rl.records import Request, Sampling
 from pepo_workers.specs import EngineSpec, Link
@@ -40,13 +41,13 @@ _keys = itertools.count()
 class Bench:
     """An engine, stepped by the test, with the plain model that it should agree with."""
 
-    def __init__(self, worker, kind, architecture, tied, folder):
+    def __init__(self, worker, kind, architecture, tied, folder, **settings):
         self.worker, self.architecture, self.tied, self.version = worker, architecture, tied, 0
         path = Path(save_tiny(folder / "model", architecture, tied=tied, **SHAPE))
         (path / "generation_config.json").write_text(json.dumps(ODD_DEFAULTS | {"eos_token_id": [EOS, END]}))
         self.model, stop_ids = load(path), ModelFiles(path).stop_ids
         spec = EngineSpec(kind, str(path), "fp32", DEVICE, stop_ids, 200, 0.8, 24, 1, 0.3, 0.05, sleeps=True)
-        worker.call(_start, spec).result()
+        worker.call(_start, replace(spec, **settings)).result()
         self.runs_ahead = (kind, DEVICE) == ("vllm", "cuda")  # by one step, whose tokens a sync drops
         assert not self.runs_ahead or self.do("model_runner") == "V2"
         # One tensor per bucket, so that q, k and v arrive apart.
@@ -85,7 +86,7 @@ class Bench:
         return sampling_error(self.model, rows, temperature or 1.0, 0.8).max()
 
 
-_engine = None
+_engine, _aside = None, []
 
 
 def _start(_, spec):
@@ -94,6 +95,15 @@ def _start(_, spec):
 
     _engine = start_engine(spec)
     assert spec.device == "cpu" or torch.cuda.memory_allocated()
+
+
+def _put_aside(_):
+    _aside.append(_engine)
+
+
+def _take_back(_):
+    global _engine
+    _engine = _aside.pop()
 
 
 def _do(_, method, *args):
@@ -236,7 +246,7 @@ def test_a_sync_in_mid_response_keeps_each_tokens_own_numbers(bench):
         assert is_old[: is_old.sum()].all() and is_new[is_old.sum() :].all()
         assert completion.policy_version == bench.version - is_old.any()
         straddling += is_old.any() and is_new.any()
-    assert straddling
+    assert straddling and bench.do("meter").recomputed_tokens >= straddling
 
 
 def test_an_aborted_request_never_finishes(bench):
@@ -267,19 +277,19 @@ def _connect_under_batch_invariance(_):
 
     from pepo_workers.engines import vllm_worker
 
-    def settings(*_):
+    def settings():
         return {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
 
     worker = SimpleNamespace(rank=0, device=None)
     with (
         patch.dict(os.environ),
         patch.multiple(nccl, _unpinned_env=None, _nccl_has_no_cache=lambda: True),
-        patch.object(vllm_worker, "Channel", settings),
+        patch.object(vllm_worker, "Channel", lambda *_: SimpleNamespace(settings=settings(), fault=None)),
     ):
         learners = settings()
         override_envs_for_invariance()
         vllm_worker.WorkerExtension.pepo_connect(worker, None, 1)
-        return learners, settings(), worker._pepo_channel
+        return learners, settings(), worker._pepo_channel.settings
 
 
 @pytest.mark.vllm
@@ -294,11 +304,12 @@ def _gpu_settings(_, spec):
     import triton
     from vllm import envs
 
-    from pepo_workers.engines import vllm_engine
+    from pepo_workers.engines.vllm_engine import engine_args
 
-    arguments = vllm_engine.EngineArgs(**vllm_engine._arguments(spec))
+    arguments = engine_args(spec)
     return (
         arguments.max_num_batched_tokens,
+        arguments.kv_cache_dtype,
         envs.VLLM_USE_FLASHINFER_SAMPLER,
         triton.knobs.language.fp32_default,
     )
@@ -307,7 +318,79 @@ def _gpu_settings(_, spec):
 @pytest.mark.vllm
 def test_vllm_and_triton_know_the_settings_for_a_gpu(worker, workshop):
     spec = EngineSpec("vllm", str(workshop / "model"), "fp32", "cuda", (), 200, 1.0, 4096, 2, 0.6, 0, True)
-    assert worker.call(_gpu_settings, spec).result() == (4096, False, "ieee")
+    assert worker.call(_gpu_settings, spec).result() == (None, "auto", False, "ieee")  # None: by the card
+    wide = replace(spec, max_sequences=9000, vllm_args={"kv_cache_dtype": "fp8"})
+    assert worker.call(_gpu_settings, wide).result()[:2] == (9000, "fp8")
+    with pytest.raises(UserError, match="no argument kv_cache_type; did you mean kv_cache_dtype"):
+        worker.call(_gpu_settings, replace(spec, vllm_args={"kv_cache_type": "fp8"})).result()
+
+
+@contextmanager
+def own_bench(worker, folder, kind="vllm", **settings):
+    """On a CPU it has the module's worker, which keeps the `bench` fixture's engine for later."""
+    folder.mkdir()
+    if DEVICE == "cuda":
+        worker = ProcessWorker("engine", 0, folder)
+    worker.call(_put_aside).result()
+    bench = Bench(worker, kind, "qwen3", True, folder, **settings)
+    try:
+        yield bench
+    finally:
+        worker.end() if DEVICE == "cuda" else worker.call(_take_back).result()
+
+
+def _admit_everything(_):
+    _engine._admission._capacity = 10**9
+
+
+@pytest.mark.vllm
+def test_a_small_cache_loses_no_token_to_preemption_as_it_would_without_admission(worker, tmp_path):
+    blocks = {"block_size": 32, "num_gpu_blocks_override": 24}
+    with own_bench(worker, tmp_path / "small", stop_ids=(), vllm_args=blocks) as bench:
+
+        def generate():
+            keys = [bench.submit(PROMPT[shift:][:40], range(4), Sampling(100, 1.0)) for shift in range(4)]
+            bench.do("step")
+            unbegun, finished = list(bench.do("unbegun")), bench.drain()
+            assert all(bench.error(PROMPT[n:][:40], finished[key], 1.0) < 1e-3 for n, key in enumerate(keys))
+            return keys, unbegun, finished, bench.do("meter")
+
+        keys, unbegun, finished, meter = generate()
+        assert unbegun == keys[1:] and list(finished) == keys
+        assert (meter.tokens, meter.response_passes, meter.recomputed_tokens) == (1600, 1600, 0)
+        assert 0.6 < meter.kv_peak <= 1
+        bench.worker.call(_admit_everything).result()
+        assert generate()[3].recomputed_tokens > 100
+
+
+def assert_same(ours, theirs):
+    for one, other in zip(ours, theirs, strict=True):
+        assert one.response_ids.tolist() == other.response_ids.tolist()
+        assert one.finish_reason == other.finish_reason
+        assert_allclose([one.logprobs, one.entropies], [other.logprobs, other.entropies], atol=1e-4)
+
+
+@pytest.mark.vllm
+def test_a_seed_gives_the_same_with_drafts_as_without(worker, tmp_path):
+    samplers = [Sampling(40, 0.6, 0.6), Sampling(37, 0.0), Sampling(40, 1.0), Sampling(40, 0.3, top_k=3)]
+
+    def generate(name, **settings):
+        # Few at a time, so that later siblings can draw on earlier ones; those of one seed on all of theirs.
+        with own_bench(worker, tmp_path / name, max_sequences=5, **settings) as bench:
+            keys = [bench.submit(PROMPT[:30], [1, 2, 3, 4, 5, 1, 6, 2, 7], s) for s in samplers]
+            finished = bench.drain()
+            for key, sampling in zip(keys, samplers, strict=True):
+                assert bench.error(PROMPT[:30], finished[key], sampling.temperature) < 1e-3
+            meter, key = bench.do("meter"), bench.submit(PROMPT[:30], 9 * [1], samplers[1])
+            bench.do("step"), bench.do("step"), bench.sync()
+            assert bench.error(PROMPT[:30], bench.drain()[key][5:], 0.0) < 1e-3
+        return [completion for key in keys for completion in finished[key]], meter
+
+    (plain, _), (drafted, meter) = generate("plain"), generate("drafted", draft_tokens=3)
+    assert_same(drafted, plain)
+    assert meter.tokens == sum(len(c.response_ids) for c in plain) > 1.2 * meter.response_passes
+    if DEVICE == "cpu":  # where both engines have one sampler
+        assert_same(generate("embedded", kind="transformers")[0], plain)
 
 
 @pytest.mark.vllm
@@ -327,5 +410,15 @@ def test_vllms_second_model_runner(tmp_path):
         [after] = bench.generate(prompt, [1], Sampling(2, 1.0))
         assert bench.error(prompt, [after], 1.0) < 1e-3 and after.policy_version == 1
         assert_allclose(bench.do("score", prompt, after.response_ids), after.logprobs, atol=1e-3)
+
+        # One at a time. The first has only wrong drafts, the second its sibling's tokens, the third a mix.
+        def generate(name, **settings):
+            with own_bench(worker, tmp_path / name, max_sequences=1, **settings) as own:
+                assert own.do("model_runner") == "V2"
+                return own.generate(prompt[:8], [1, 1, 2], Sampling(5, 0.6, 0.6)), own.do("meter")
+
+        (plain, _), (drafted, meter) = generate("plain"), generate("drafted", draft_tokens=2)
+        assert_same(drafted, plain)
+        assert meter.response_passes <= meter.tokens - 2
     finally:
         worker.end()

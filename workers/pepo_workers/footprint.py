@@ -10,9 +10,10 @@ from pepo_rl.config import Config
 from pepo_rl.model.architecture import head_size
 from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.model.head import BUDGET_BYTES
+from pepo_workers.hardware import GIB
 from pepo_workers.specs import REDUCE_BUCKET, SLOT_CACHE_SHARE, state_leaves_device
+from pepo_workers.sync.buckets import BUCKET_BYTES
 
-GIB = 2**30
 PROCESS_OVERHEAD = GIB  # an allowance: on a GPU the CUDA context and workspaces, on a CPU the libraries
 _SAVED_PER_TOKEN = 16  # an id, three floats and some text, compressed
 
@@ -85,6 +86,25 @@ class Footprint:
         update = groups * (self._config.data.max_prompt_tokens + rollout.group_size * rollout.max_new_tokens)
         return max(self.longest, min(learner.max_tokens_per_micro_batch, update))
 
+    @property
+    def cache_per_token(self) -> int:
+        """On one of an engine's devices."""
+        rollout = self._config.rollout
+        width = 1 if str(rollout.vllm_args.get("kv_cache_dtype")).startswith("fp8") else self._width
+        return width * 2 * self._model.num_hidden_layers * self._key // rollout.tensor_parallel
+
+    def on_gpus(self, gpu: int, shared: bool) -> tuple[int, int]:
+        """The most that a GPU of this size holds while a learner works there, and while an engine does."""
+        if not shared:
+            return self.learner().peak + PROCESS_OVERHEAD, self.engine(gpu).peak + PROCESS_OVERHEAD
+        learner, beside = self.learner(), self.beside_engine()
+        return learner.peak + beside - learner.asleep, self.engine(gpu).peak + beside
+
+    def beside_engine(self) -> int:
+        """What a shared GPU holds that is not the engine's: a sleeping learner, and the sync's buffer."""
+        buffer = max(BUCKET_BYTES, self._width * self._embedding) * (self._config.cluster.mode == "ray")
+        return self.learner().asleep + buffer + 2 * PROCESS_OVERHEAD
+
     def learner(self) -> LearnerMemory:
         settings, width = self._config.learner, self._width
         stage, ranks = settings.zero_stage, settings.workers or 1
@@ -126,10 +146,10 @@ class Footprint:
         """`gpu` is the device's whole memory, or None on a CPU."""
         rollout, model, width = self._config.rollout, self._model, self._width
         weights = width * self.parameters // rollout.tensor_parallel
-        sequence = width * 2 * model.num_hidden_layers * self._key * self.longest // rollout.tensor_parallel
-        prompt = (
-            width * self._config.data.max_prompt_tokens * 4 * (model.hidden_size + model.intermediate_size)
-        )
+        sequence, read = self.cache_per_token * self.longest, self._config.data.max_prompt_tokens
+        if gpu and rollout.engine == "vllm":  # the tokens of a pass, as it chooses them
+            read = 16384 if gpu >= 70 * GIB else 8192
+        prompt = width * read * 4 * (model.hidden_size + model.intermediate_size)
         per_row = 3 * 4 * model.vocab_size  # the logits, and the sampler's copies
         busiest = prompt + per_row * rollout.max_sequences
         if gpu is None:

@@ -1,17 +1,21 @@
 """Loads and checks all that a job needs, so that a mistake is named before any engine starts."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from pepo_rl.allowance import count_cores
 from pepo_rl.config import Config
 from pepo_rl.data.corpus import Corpus, load_corpus, load_evals
 from pepo_rl.data.prompts import PromptRenderer
 from pepo_rl.errors import UserError
 from pepo_rl.model.architecture import check_architecture
 from pepo_rl.model_files import ModelFiles, locate_model
+from pepo_rl.runs.folder import RunFolder
+from pepo_rl.runs.resume import steps_done
 from pepo_workers.cluster.joined_ray import survey
-from pepo_workers.placement import Hardware, Placement, count_gpus, place, resolve
+from pepo_workers.hardware import local_hardware
+from pepo_workers.placement import Placement
+from pepo_workers.planner import place
 from pepo_workers.specs import EngineSpec
 
 log = logging.getLogger(__name__)
@@ -42,14 +46,38 @@ class Inputs:
             cpu_cache_gib=rollout.cpu_cache_gib,
             sleeps=self.placement.shared,
             deterministic=self.config.run.deterministic,
+            draft_tokens=rollout.draft_tokens,
+            vllm_args=rollout.vllm_args,
         )
 
 
-def settle(config: Config, *, trains: bool) -> tuple[Config, Placement]:
-    address = config.cluster.address
-    found = survey(address) if address else Hardware(count_gpus(), count_cores())
-    placement = place(config, found.gpus, found.cores, found.nodes, trains=trains)
-    return resolve(config, placement), placement
+def settle(
+    config: Config, earlier: Placement | None = None, model_folder: str | None = None, *, trains: bool
+) -> tuple[Config, Placement]:
+    """Decides every `auto`, for the devices found. `earlier` is a resumed run's placement."""
+    hardware = survey(config.cluster.address) if config.cluster.address else local_hardware()
+    model = model_shape(model_folder or config.model.path) if hardware.gpus and trains else None
+    return place(config, hardware, model, earlier, trains=trains)
+
+
+def earlier_placement(folder: RunFolder, config: Config) -> Placement | None:
+    """That of the run in this folder, if it has made a step and its engines are to be as wide."""
+    width = config.rollout.tensor_parallel
+    if not (folder.run_file.exists() and steps_done(folder)) or "placement" not in folder.facts():
+        return None
+    if folder.settings()["rollout"]["tensor_parallel"] != width:
+        return None
+    placement = Placement(**folder.facts()["placement"])
+    if placement.device == "cuda" and not placement.gpus:  # the first release did not record them
+        return replace(placement, gpus=placement.gpus_used(width))
+    return placement
+
+
+def model_shape(path: str) -> Any:
+    """The transformers config of a model that can be trained. It fetches no weights."""
+    model = ModelFiles(locate_model(path, weights=False)).config
+    check_architecture(model)
+    return model
 
 
 def load_inputs(config: Config, placement: Placement, model_folder: str | None = None) -> Inputs:

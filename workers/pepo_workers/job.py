@@ -39,7 +39,7 @@ from pepo_rl.step.single_stream import SingleStream
 from pepo_rl.user_code import source_digest
 from pepo_workers.cluster.pools import open_pools
 from pepo_workers.cluster.workers import LearnerLost
-from pepo_workers.inputs import Inputs, load_inputs, settle
+from pepo_workers.inputs import Inputs, earlier_placement, load_inputs, settle
 
 log = logging.getLogger(__name__)
 
@@ -50,11 +50,12 @@ def run_job(config: Config) -> RunFolder:
     config = replace(config, run=replace(config.run, dir=config.run.dir or str(folder.path)))
     with Stop() as stop, ExitStack() as stack:
         with stop.at_once():
-            config, placement = settle(config, trains=True)
+            revision = resume.hub_revision(folder, config)
+            config, placement = settle(config, earlier_placement(folder, config), revision, trains=True)
             rule = CreditRule(config.credit)
             check_loggers(config)
             resume.check_resumable(folder, config)
-            inputs = load_inputs(config, placement, resume.hub_revision(folder, config))
+            inputs = load_inputs(config, placement, revision)
             rewards = stack.enter_context(RewardPool(config.reward, inputs.corpus.rewards))
             stack.enter_context(lifecycle.claimed(folder))
             facts = _facts(inputs)

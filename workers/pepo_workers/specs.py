@@ -1,6 +1,8 @@
 """What the driver and its workers both know. Reading it loads no engine."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from pepo_rl.config import Config, LearnerConfig
 
@@ -25,6 +27,8 @@ class EngineSpec:
     cpu_cache_gib: float
     sleeps: bool  # it hands its device's memory to a learner between steps
     deterministic: bool = False
+    draft_tokens: int = 0
+    vllm_args: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -43,9 +47,14 @@ class Link:
 
     store: str  # where its members meet
     size: int
-    backend: str  # nccl, gloo, or memory for pools that share one machine's devices
+    backend: str  # nccl or gloo; for pools that take turns, ipc on one device or memory on one node
     dtype: str
     buckets: tuple[Bucket, ...]
+    keeps: bool = False  # a broadcast leaves a copy in main memory, for an engine that is replaced
+
+    def pair(self, rank: int) -> "Link":
+        """Over ipc, each receiver has a sender of its own."""
+        return replace(self, store=f"{self.store}-{rank}", size=2)
 
 
 def state_leaves_device(config: LearnerConfig) -> bool:

@@ -1,13 +1,16 @@
-"""`pepo plan`: what a run would do and need. It starts nothing, and reads only the model's config."""
+"""`pepo plan`: what a run would do, need and take. It starts nothing, and reads only the model's config."""
 
 from __future__ import annotations
 
 import argparse
+import json
 import math
 import shutil
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pepo_launch.cells import Sweep, expand
 from pepo_launch.compose import load_config
@@ -17,116 +20,171 @@ from pepo_rl.allowance import count_cores, main_memory
 from pepo_rl.config import Config
 from pepo_rl.data.sources import check_sources
 from pepo_rl.errors import UserError
-from pepo_rl.model.architecture import check_architecture
-from pepo_rl.model_files import ModelFiles, locate_model
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.terminal import printable
-from pepo_workers.placement import Placement, count_gpus, place, resolve
+from pepo_workers.hardware import CARDS, GIB, NODE_GPUS, Hardware, card_like, local_hardware, measured_core
+from pepo_workers.placement import Placement
+from pepo_workers.planner import FULL, place
 
 if TYPE_CHECKING:
     from pepo_workers.footprint import Disk, Footprint
 
+_MOST_GPUS = 65_536
 _SMALLER_LEARNER = (
     "lower learner.max_tokens_per_micro_batch, or set learner.activation_checkpointing=true, "
     "learner.offload_optimizer=true or learner.lora_rank"
 )
 
 
+@dataclass(frozen=True)
+class _Plan:
+    sections: dict[str, list[str]]
+    fields: dict[str, Any]  # for --json
+    disk: Disk
+
+    @property
+    def warnings(self) -> list[str]:
+        return _warnings(self.sections)
+
+
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="pepo plan",
-        description="Prints a run's batch, placement, memory and disk, and warns of what will not fit.",
-    )
-    parser.add_argument("settings", nargs="*", metavar="key=value", default=[], help="as for pepo train")
-    parser.add_argument("-m", "--multirun", action="store_true", help="plan a sweep, and total its disk")
-    parser.add_argument(
-        "--gpus", type=int, metavar="N", help="plan for this many GPUs, not for those found here"
-    )
-    parser.add_argument("--gpu-gib", type=float, metavar="GIB", help="the memory of each, in GiB")
-    arguments = parser.parse_intermixed_args(argv)
+    arguments = _parser().parse_intermixed_args(argv)
     show_messages()
     if arguments.multirun:
-        sections = _plan_sweep(expand(arguments.settings), *_devices(arguments.gpus, arguments.gpu_gib))
+        sections, fields = _plan_sweep(expand(arguments.settings), arguments)
     else:
         config = load_config(arguments.settings)
-        sections, disk = _plan_run(config, *_devices(arguments.gpus, arguments.gpu_gib))
+        plan = _plan_run(config, arguments)
+        sections, fields, disk = plan.sections, plan.fields, plan.disk
         sections["Disk (estimated)"] = [
             f"at most {_gib(disk.total)} = checkpoints {_gib(disk.checkpoints)} + model {_gib(disk.model)} "
             f"+ rollouts {_gib(disk.rollouts)}",
             *_room(RunFolder.of(config).path, disk.total),
         ]
-    print(printable("\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items())))
+    if arguments.json:
+        print(json.dumps(fields | {"warnings": _warnings(sections)}))
+    else:
+        print(printable("\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items())))
     return 0
 
 
-def _plan_sweep(sweep: Sweep, gpus: int, gpu: int | None) -> dict[str, list[str]]:
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="pepo plan",
+        description="Prints a run's batch and placement, estimates its time, memory and disk, and warns of "
+        "what will not fit.",
+    )
+    add = parser.add_argument
+    add("settings", nargs="*", metavar="key=value", default=[], help="as for pepo train")
+    add("-m", "--multirun", action="store_true", help="plan a sweep, and total its time and disk")
+    add("--gpus", type=int, metavar="N", help="plan for this many GPUs, not for those found here")
+    add("--gpu", type=str.upper, choices=CARDS, metavar="NAME", help=f"their kind: {', '.join(CARDS)}")
+    add("--gpu-gib", type=float, metavar="GIB", help="the memory of each, in GiB")
+    add("--mean-tokens", type=float, metavar="N", help="of a response; by default 7/8 of the most")
+    add("--trained-share", type=float, metavar="X", help="of tokens, with a gradient; by default 0.5")
+    add("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def _plan_sweep(sweep: Sweep, arguments: argparse.Namespace) -> tuple[dict[str, list[str]], dict[str, Any]]:
     launcher_settings(sweep.launcher, sweep.folder)
-    lines, total = [], 0
+    lines, cells, total, hours = [], [], 0, 0.0
     for cell in sweep.cells:
         try:
-            sections, disk = _plan_run(load_config(cell.words), gpus, gpu)
+            plan = _plan_run(load_config(cell.words), arguments)
         except UserError as error:
             raise UserError(f"{cell.name}: {error}") from error
-        total += disk.total
-        lines.append(f"{cell.name}: at most {_gib(disk.total)}")
-        lines += [f"  {line}" for part in sections.values() for line in part if line.startswith("Warning")]
-    return {
+        total += plan.disk.total
+        hours += plan.fields["run_hours"]
+        cells.append({"name": cell.name} | plan.fields)
+        lines.append(
+            f"{cell.name}: about {plan.fields['run_hours']:,.2f} hours, at most {_gib(plan.disk.total)}"
+        )
+        lines += [f"  {line}" for line in plan.warnings]
+    sections = {
         f"Cells in {sweep.folder}": lines,
+        "Time (estimated)": [f"{hours:,.2f} hours, one cell after another"],
         "Disk (estimated)": [
             f"at most {_gib(total)} for {len(sweep.cells):,} cell(s)",
             *_room(sweep.folder, total),
         ],
     }
+    return sections, {"run_hours": hours, "cells": cells}
 
 
-def _plan_run(config: Config, gpus: int, gpu: int | None) -> tuple[dict[str, list[str]], Disk]:
+def _plan_run(config: Config, arguments: argparse.Namespace) -> _Plan:
     check_sources(config.data)
-    placement = place(config, gpus, count_cores())
-    config = resolve(config, placement)
-    model = ModelFiles(locate_model(config.model.path, weights=False)).config
-    check_architecture(model)
+    mean, share = arguments.mean_tokens, arguments.trained_share
+    if not (mean is None or 1 <= mean <= config.rollout.max_new_tokens):
+        raise UserError(
+            f"--mean-tokens must be from 1 to rollout.max_new_tokens ({config.rollout.max_new_tokens})"
+        )
+    if not (share is None or 0 <= share <= 1):
+        raise UserError("--trained-share must be from 0 to 1")
+    hardware = _hardware(arguments.gpus, arguments.gpu, arguments.gpu_gib)
 
-    from pepo_workers.footprint import Footprint  # loads torch, which a misspelt key should not wait for
+    # These load torch, which a misspelt key should not wait for.
+    from pepo_launch.plan_time import RunTime
+    from pepo_workers.cost import CostModel, Workload
+    from pepo_workers.footprint import Footprint
+    from pepo_workers.inputs import earlier_placement, model_shape
 
-    footprint = Footprint(config, model)
+    model = model_shape(config.model.path)
+    config, placement = place(config, hardware, model, earlier_placement(RunFolder.of(config), config))
+    footprint, gpu = Footprint(config, model), hardware.card.memory if hardware.gpus else None
+    cost = CostModel(config, model, placement, hardware)
+    time = RunTime.estimate(config, cost, Workload.expected(config, mean, share))
     size = f"{footprint.parameters:,} parameters, {footprint.trainable:,} trained, in {config.model.dtype}"
-    devices = (
-        f"{gpus} GPU(s) of {_gib(gpu)}"
-        if gpu
-        else f"no GPU (plan for some with --gpus), {count_cores()} cores"
-    )
+    devices = f"no GPU (plan for some with --gpu and --gpus), {hardware.cores} cores"
+    speed = f"as measured here: {hardware.card.fp32_peak / 1e9:,.0f} GFLOP/s a core"
+    if gpu:
+        devices = f"{hardware.gpus} GPU(s) of {_gib(gpu)}" + f", on {hardware.nodes} nodes" * (
+            hardware.nodes > 1
+        )
+        speed = f"at the speed of the {hardware.card.name} (--gpu); no GPU run has checked this estimate"
     sections = {
         "Run": [f"{config.method} on {config.model.path}", size],
         "Batch": list(_batch(config, footprint)),
         "Placement": [devices, f"{config.rollout.engine}: {placement.describe()}"],
+        "Time (estimated)": [speed, *time.lines()],
         "Memory (estimated)": list(_memory(config, placement, footprint, gpu)),
     }
+    if config.advantage.name == "tracker" and config.advantage.first_pass:
+        sections["Time (estimated)"].append("the tracker's first pass comes on top")
     if footprint.longest >= (context := getattr(model, "max_position_embeddings", None) or math.inf):
         sections["Batch"].append(
             f"Warning: the model has {context:,} positions, so a prompt of more than "
             f"{max(0, context - config.rollout.max_new_tokens - 1):,} tokens will not fit; "
             "lower rollout.max_new_tokens or data.max_prompt_tokens"
         )
-    return sections, footprint.disk()
+    fields = {"engines": placement.engines, "learners": placement.learners, "shared": placement.shared}
+    return _Plan(sections, fields | time.fields(), footprint.disk())
 
 
-def _devices(count: int | None, gib: float | None) -> tuple[int, int | None]:
-    """How many GPUs, and the bytes of each."""
-    if (count or 0) < 0 or not (gib is None or 0 < gib < math.inf):
-        raise UserError("--gpus must be 0 or more, and --gpu-gib above 0")
-    count = count_gpus() if count is None else count
+@cache
+def _hardware(count: int | None, name: str | None, gib: float | None) -> Hardware:
+    if not 0 <= (count or 0) <= _MOST_GPUS or not (gib is None or 0 < gib < 1e6):
+        raise UserError(f"--gpus must be from 0 to {_MOST_GPUS:,}, and --gpu-gib above 0 and below a million")
+    here = local_hardware()
+    count = (here.gpus or int(bool(name))) if count is None else count
     if not count:
-        if gib:
-            raise UserError("--gpu-gib needs --gpus, to say how many GPUs there are")
-        return 0, None
+        if gib or name:
+            raise UserError(f"--gpu{'' if name else '-gib'} needs --gpus, to say how many GPUs there are")
+        return Hardware(0, count_cores(), card=measured_core())
+    if not (name or gib or here.gpus):
+        raise UserError(
+            "there is no GPU here to take the size from; add --gpu or --gpu-gib, such as --gpu H200"
+        )
+    card = CARDS[name] if name else here.card
     if gib:
-        return count, int(gib * 2**30)
-    if not count_gpus():
-        raise UserError("there is no GPU here to take the size from; add --gpu-gib, such as --gpu-gib 140")
+        card = card_like(max(1, int(gib * GIB)), name or (card.name if here.gpus else ""))
+    nodes = 1 if count <= here.gpus else -(-count // NODE_GPUS)
+    return replace(here, gpus=count, nodes=nodes, card=card)
 
-    import torch
 
-    return count, min(torch.cuda.get_device_properties(i).total_memory for i in range(count_gpus()))
+def _warnings(sections: dict[str, list[str]]) -> list[str]:
+    lines = [line.strip() for part in sections.values() for line in part]
+    return [line for line in lines if line.startswith("Warning")]
 
 
 def _batch(config: Config, footprint: Footprint) -> Iterator[str]:
@@ -169,22 +227,19 @@ def _memory(config: Config, placement: Placement, footprint: Footprint, gpu: int
         room, needs = main_memory(), {"main memory": (total, _SMALLER_LEARNER)}
     else:
         room, shared = gpu, placement.shared
-        overhead = PROCESS_OVERHEAD * (2 if shared else 1)
         names = (
             ["the learner's turn", "the engine's turn"] if shared else ["a learner's GPU", "an engine's GPU"]
         )
+        training, generating = footprint.on_gpus(gpu, shared)
         needs = {
-            names[0]: (learner.peak + overhead, _SMALLER_LEARNER),
-            names[1]: (
-                engine.peak + shared * learner.asleep + overhead,
-                "lower rollout.gpu_memory, or use more GPUs",
-            ),
+            names[0]: (training, _SMALLER_LEARNER),
+            names[1]: (generating, "lower rollout.gpu_memory, or use more GPUs"),
         }
         if learner.offloaded:
             yield f"in main memory: {_gib(placement.learners * learner.offloaded)} of optimizer state"
     for name, (need, advice) in needs.items():
         yield f"{name}: {_gib(need)} of {_gib(room)}, counting {_gib(PROCESS_OVERHEAD)} for each process"
-        if need > 0.9 * room:
+        if need > FULL * room:
             yield f"Warning: this {'will' if need > room else 'may'} not fit; {advice}"
 
 

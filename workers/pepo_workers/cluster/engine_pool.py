@@ -1,8 +1,8 @@
-"""The rollout pool, as the driver sees it. It replaces engines that are lost."""
+"""The rollout pool, as the driver sees it. It keeps every engine busy, and replaces those that are lost."""
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from typing import Any
 
@@ -30,6 +30,7 @@ class EnginePool:
         self._books = threading.Lock()  # held, briefly, for what follows
         self._outcomes: dict[int, Outcome] = {}
         self._shares: list[dict[int, Request]] = [{} for _ in roles]  # what a replacement must be given
+        self._unbegun, self._has_room = [0] * len(roles), [True] * len(roles)  # as last reported
         self._failure: BaseException | None = None
 
     def wait_until_started(self) -> None:
@@ -57,12 +58,7 @@ class EnginePool:
                     index = min(range(len(dealt)), key=lambda index: len(self._shares[index]))
                     self._outcomes[request.key], self._shares[index][request.key] = outcome, request
                     dealt[index].append(request)
-            calls = [worker.call("submit", share) for worker, share in zip(self.workers, dealt, strict=True)]
-            for index, call in enumerate(calls):
-                try:
-                    call.result()
-                except EngineLost as loss:
-                    self.replace([index], loss)
+            self._hand_out(dict(enumerate(dealt)))
         return outcomes
 
     def score(self, prompt_ids: Ids, response_ids: Ids) -> list[Floats]:
@@ -118,6 +114,39 @@ class EnginePool:
         self._failure = self._failure or RunError("the engines are closed")
         self.abandon()
 
+    def _hand_out(self, dealt: Mapping[int, list[Request]]) -> None:
+        """The requests are in the engines' shares already. Hold the lock."""
+        calls = {index: self.workers[index].call("submit", share) for index, share in dealt.items()}
+        for index, call in calls.items():
+            self._has_room[index] &= not dealt[index]
+            try:
+                call.result()
+            except EngineLost as loss:
+                self.replace([index], loss)
+
+    def _rebalance(self) -> None:
+        """Gives each engine that has room some of the groups that another has not begun."""
+        if self._spec.deterministic or not any(self._unbegun) or not self.lock.acquire(blocking=False):
+            return  # whoever reports next will try again
+        try:
+            for taker in range(len(self.workers)):
+                giver = max(range(len(self.workers)), key=self._unbegun.__getitem__)
+                if self._has_room[taker] and self._unbegun[giver] and giver != taker and self._outcomes:
+                    self._move(giver, taker)
+        finally:
+            self.lock.release()
+
+    def _move(self, giver: int, taker: int) -> None:
+        self._unbegun[giver] //= 2
+        try:
+            keys = self.workers[giver].call("give_up").result()
+        except EngineLost as loss:
+            return self.replace([giver], loss)
+        with self._books:
+            moved = [self._shares[giver].pop(key) for key in keys if key in self._shares[giver]]
+            self._shares[taker].update((request.key, request) for request in moved)
+        self._hand_out({taker: moved})
+
     def _watch(self, index: int) -> None:
         arguments = (index, self.workers[index])
         threading.Thread(target=self._collect, args=arguments, name="collector", daemon=True).start()
@@ -125,9 +154,11 @@ class EnginePool:
     def _collect(self, index: int, worker: Worker) -> None:
         try:
             try:
-                while not self._failure and (finished := worker.call("poll").result()) is not None:
+                while not self._failure and (report := worker.call("poll").result()) is not None:
+                    finished, self._unbegun[index], self._has_room[index] = report
                     for key, completions in finished:
                         self._deliver(index, key, completions)
+                    self._rebalance()
             except EngineLost as loss:
                 # An idle engine is replaced when it is next called: until then a learner may hold its GPU.
                 with self.lock:

@@ -50,7 +50,7 @@ class InlineWorker:
 
 
 class InlineCluster:
-    in_process = one_machine = True
+    in_process = True
 
     def __init__(self, scratch: Path, stack: ExitStack) -> None:
         self._scratch, self._stack = scratch, stack

@@ -6,27 +6,37 @@ import socket
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pepo_rl.config import Config
 from pepo_rl.errors import UserError
 from pepo_workers.cluster.environment import environment
-from pepo_workers.cluster.ray_cluster import RayCluster
+from pepo_workers.cluster.ray_cluster import SEES_EVERY_GPU, RayCluster
 from pepo_workers.cluster.ray_session import DRIVER_ENVIRONMENT, connected
-from pepo_workers.placement import Hardware, Placement
+from pepo_workers.hardware import Hardware, local_card
+from pepo_workers.placement import Placement
 from pepo_workers.rendezvous import serve_store
 
 
 def survey(address: str) -> Hardware:
     with _joined(address):
-        resources = [node["Resources"] for node in _working_nodes()]
-    gpus, cores = (int(sum(node.get(kind, 0) for node in resources)) for kind in ("GPU", "CPU"))
-    return Hardware(gpus, max(cores, 1), max(len(resources), 1))
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        nodes = _working_nodes()
+        gpus, cores = (int(sum(node["Resources"].get(kind, 0) for node in nodes)) for kind in ("GPU", "CPU"))
+        hardware = Hardware(gpus, max(cores, 1), max(len(nodes), 1))
+        # The driver's node may have no GPU. The task asks for none, so it need not wait for one.
+        look = ray.remote(num_cpus=0, max_calls=1, runtime_env={"env_vars": SEES_EVERY_GPU})(local_card)
+        places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes if gpus]
+        cards = filter(None, ray.get([look.options(scheduling_strategy=place).remote() for place in places]))
+        return replace(hardware, card=min(cards, key=lambda card: card.memory, default=hardware.card))
 
 
 @contextmanager
-def joined_ray(config: Config, placement: Placement, models: int) -> Iterator[RayCluster]:
+def joined_ray(config: Config, placement: Placement) -> Iterator[RayCluster]:
     assert config.cluster.address
     with _joined(config.cluster.address):
         import ray
@@ -34,9 +44,7 @@ def joined_ray(config: Config, placement: Placement, models: int) -> Iterator[Ra
         with serve_store(ray.util.get_node_ip_address()) as store:
             nodes = [node["NodeID"] for node in _working_nodes()]
             variables = {"HOME": str(Path.home())}  # the cluster's own may be a scratch folder
-            cluster = RayCluster(
-                config, placement, models, variables, lambda: store + uuid.uuid4().hex, nodes
-            )
+            cluster = RayCluster(config, placement, variables, lambda: store + uuid.uuid4().hex, nodes)
             with closing(cluster):
                 yield cluster
 

@@ -9,15 +9,16 @@ from pepo_workers.cluster.environment import worker_environment
 from pepo_workers.cluster.ray_cluster import RayCluster
 from pepo_workers.cluster.ray_session import own_head, ray_environment
 from pepo_workers.cluster.reaper import reaped_scratch
-from pepo_workers.placement import Placement, count_gpus
+from pepo_workers.hardware import count_gpus
+from pepo_workers.placement import Placement
 
 
 @contextmanager
-def local_ray(config: Config, placement: Placement, models: int) -> Iterator[RayCluster]:
+def local_ray(config: Config, placement: Placement) -> Iterator[RayCluster]:
     gpus = count_gpus() if placement.device == "cuda" else 0
     # With no CPUs, Ray keeps no idle workers.
     with reaped_scratch() as scratch, own_head(scratch, ray_environment(scratch), cpus=0, gpus=gpus):
         variables = worker_environment(placement.device, scratch)
-        cluster = RayCluster(config, placement, models, variables, lambda: str(scratch / uuid.uuid4().hex))
+        cluster = RayCluster(config, placement, variables, lambda: str(scratch / uuid.uuid4().hex))
         with closing(cluster):
             yield cluster

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from pathlib import Path
+from statistics import fmean
 
 from pepo_rl.config import Config
-from pepo_rl.errors import UserError
+from pepo_rl.records import Usage
 from pepo_workers.cluster.engine_pool import EnginePool
 from pepo_workers.cluster.inline import inline_cluster
 from pepo_workers.cluster.joined_ray import joined_ray
@@ -20,7 +21,7 @@ from pepo_workers.specs import EngineSpec, LearnerSpec
 class WorkerPools:
     def __init__(self, engines: EnginePool, learners: LearnerPool, sync: WeightSync, shared: bool) -> None:
         self.engines, self.learners, self.shared = engines, learners, shared
-        self._sync, self._engines_asleep = sync, False
+        self.weight_sync, self._engines_asleep = sync, False
 
     def learners_turn(self) -> None:
         if self.shared and not self._engines_asleep:
@@ -36,7 +37,18 @@ class WorkerPools:
 
     def sync(self, version: int) -> None:
         self.engines_turn()
-        self._sync.publish(version)
+        self.weight_sync.publish(version)
+
+    def usage(self) -> Usage:
+        meters, peaks = self.engines.run("read_meter"), results(self.learners.call("peak_memory"))
+        passes = sum(meter.response_passes for meter in meters)
+        return Usage(
+            engine_seconds=fmean(meter.busy_seconds for meter in meters),
+            recomputed_tokens=sum(meter.recomputed_tokens for meter in meters),
+            kv_peak=max(meter.kv_peak for meter in meters),
+            tokens_per_pass=sum(meter.tokens for meter in meters) / passes if passes else None,
+            peak_memory=max(peaks),
+        )
 
 
 @contextmanager
@@ -59,7 +71,9 @@ def open_pools(config: Config, placement: Placement, spec: EngineSpec, logs: Pat
             results(starting)
             engines.wait_until_started()
             learner_pool = LearnerPool(learners)
-            sync = WeightSync(cluster, placement, spec, engines, learner_pool)
+            sync = WeightSync(
+                cluster, placement, spec, engines, learner_pool, config.cluster.max_restarts > 0
+            )
             yield WorkerPools(engines, learner_pool, sync, placement.shared)
 
 
@@ -74,9 +88,7 @@ def open_engine_pools(
     config: Config, placement: Placement, specs: Sequence[EngineSpec], logs: Path
 ) -> Iterator[list[EnginePool]]:
     """One pool per model, all on the same devices."""
-    if len(specs) > 1 and placement.device == "cuda" and config.rollout.tensor_parallel > 1:
-        raise UserError("two models share each engine's GPU here, so rollout.tensor_parallel must be 1")
-    with _open_cluster(config, placement, len(specs)) as cluster, ExitStack() as stack:
+    with _open_cluster(config, placement) as cluster, ExitStack() as stack:
         pools = []
         for number, spec in enumerate(specs):
             roles = _roles("engine", placement.engines, logs / f"model-{number}" if number else logs)
@@ -86,10 +98,10 @@ def open_engine_pools(
         yield pools
 
 
-def _open_cluster(config: Config, placement: Placement, models: int = 1) -> AbstractContextManager[Cluster]:
+def _open_cluster(config: Config, placement: Placement) -> AbstractContextManager[Cluster]:
     if config.cluster.mode == "inline":
         return inline_cluster(placement)
-    return (joined_ray if config.cluster.address else local_ray)(config, placement, models)
+    return (joined_ray if config.cluster.address else local_ray)(config, placement)
 
 
 def _roles(kind: str, count: int, logs: Path) -> list[Role]:

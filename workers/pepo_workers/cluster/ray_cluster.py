@@ -1,5 +1,6 @@
 """Workers as Ray actors, on a private instance or on a cluster that is already there."""
 
+import math
 import os
 import sys
 import threading
@@ -7,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pepo_rl.config import Config
 from pepo_rl.errors import RunError, UserError
@@ -15,8 +16,34 @@ from pepo_workers.cluster.environment import CPU_WORKER, node_environment, redir
 from pepo_workers.cluster.workers import Role, Shell
 from pepo_workers.placement import Placement
 
+SEES_EVERY_GPU = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+
+
+class _Seat(NamedTuple):
+    """Ray gives no actor a part of several GPUs, so the job reserves bundles, and shares them out itself."""
+
+    strategy: Any  # which names the bundle
+    size: int
+    gpus: slice
+
+    def visible_devices(self) -> str:
+        import ray
+
+        ask = ray.remote(num_cpus=0, num_gpus=self.size, max_calls=1)(_visible_devices)
+        return ",".join(sorted(ray.get(ask.options(scheduling_strategy=self.strategy).remote()))[self.gpus])
+
+
+def _visible_devices() -> list[str]:
+    import ray
+
+    return list(map(str, ray.get_gpu_ids()))
+
 
 class _Actor(Shell):
+    def __init__(self, role: Role, seat: _Seat | None) -> None:
+        super().__init__(role)
+        self._seat = seat
+
     def run(self, method: str, *args: Any) -> Any:
         if method == "start":
             self._settle(args[0].path)
@@ -25,7 +52,7 @@ class _Actor(Shell):
     def _settle(self, model: str) -> None:
         import ray
 
-        address = ray.util.get_node_ip_address()
+        address, self.node = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
         for key, path in (("run.dir", self._role.logs.parent), ("model.path", Path(model))):
             if not path.is_dir():
                 raise UserError(f"{key}: the node {address} cannot see {path}; all nodes must share it")
@@ -33,6 +60,8 @@ class _Actor(Shell):
         sys.stdout, sys.stderr = (open(number, "w", buffering=1, closefd=False) for number in (1, 2))  # noqa: SIM115
         print(f"{self._role}: process {os.getpid()} on {address}")
         os.environ.update(node_environment(address))
+        if self._seat:  # nothing has touched CUDA yet
+            os.environ["CUDA_VISIBLE_DEVICES"] = self._seat.visible_devices()
 
 
 class RayWorker:
@@ -90,24 +119,23 @@ class RayCluster:
         self,
         config: Config,
         placement: Placement,
-        models: int,
         variables: Mapping[str, str],
         store: Callable[[], str],
         nodes: Sequence[str] = (),
     ) -> None:
-        """`models` engines share each engine's devices. `nodes` are where CPU workers go."""
+        """`nodes` are where CPU workers go."""
         import ray
 
         self.store, self.lock, self.closed, self.seconds = store, threading.Lock(), threading.Event(), 0
         self._placement, self._variables, self._nodes = placement, variables, nodes
-        self.one_machine = not config.cluster.address  # a joined cluster may gain a node at any time
-        self._width, self._models = config.rollout.tensor_parallel, models
+        self._width = config.rollout.tensor_parallel
         self._workers: list[RayWorker] = []
         self._actor_class = ray.remote(_Actor)
         if placement.device == "cuda":  # reserved all at once, so that two jobs never each hold half
-            own = [self._width] * placement.engines + [1] * placement.learners
-            gpus = [1] * max(placement.engines, placement.learners) if placement.shared else own
-            self._devices = ray.util.placement_group([{"GPU": count} for count in gpus])
+            counts = [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
+            self._node_gpus = math.gcd(*counts) or 1
+            self._bundles = placement.bundles(self._width, self._node_gpus)
+            self._devices = ray.util.placement_group([{"GPU": count} for count in self._bundles])
         minutes = config.cluster.timeout_minutes
         threading.Thread(target=self._watch, args=(minutes,), name="watchdog", daemon=True).start()
 
@@ -120,32 +148,34 @@ class RayCluster:
             "HF_HUB_OFFLINE": "1",  # the driver has fetched all that is needed
             "OMP_NUM_THREADS": str(placement.engine_threads if is_engine else placement.learner_threads),
         }
+        seat = self._seat(role) if placement.device == "cuda" else None
         options = {
             "num_cpus": 0,  # workers are sized by threads
             "max_concurrency": 2 if is_engine else 1,  # one of an engine's calls is always a waiting poll
             "runtime_env": {"env_vars": variables},
-            **self._place(role),
+            **({"scheduling_strategy": seat.strategy} if seat else self._node(role)),
         }
         with self.lock:
             if self.closed.is_set():
                 raise RunError("the cluster is closed")
-            self._workers.append(RayWorker(role, self._actor_class.options(**options).remote(role), self))
+            actor = self._actor_class.options(**options).remote(role, seat)
+            self._workers.append(RayWorker(role, actor, self))
             return self._workers[-1]
 
     def close(self) -> None:
         with self.lock:
             self.closed.set()
 
-    def _place(self, role: Role) -> dict[str, Any]:
+    def _seat(self, role: Role) -> _Seat:
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        bundle, gpus = self._placement.seat(role.kind, role.index, self._width, self._node_gpus)
+        return _Seat(PlacementGroupSchedulingStrategy(self._devices, bundle), self._bundles[bundle], gpus)
+
+    def _node(self, role: Role) -> dict[str, Any]:
         from ray.util import scheduling_strategies as strategies
 
         placement, is_engine = self._placement, role.kind == "engine"
-        if placement.device == "cuda":
-            bundle = role.index + (0 if is_engine or placement.shared else placement.engines)
-            return {
-                "num_gpus": 0.5 if placement.shared else self._width / self._models if is_engine else 1,
-                "scheduling_strategy": strategies.PlacementGroupSchedulingStrategy(self._devices, bundle),
-            }
         if not (nodes := self._nodes):
             return {}
         if len(nodes) > 1 and placement.learners and not placement.shared:

@@ -1,5 +1,6 @@
 """The driver's side of a weight sync: who takes part, the verification, and what follows a failure."""
 
+import logging
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
@@ -13,6 +14,11 @@ from pepo_workers.placement import Placement
 from pepo_workers.specs import EngineSpec, Link
 from pepo_workers.sync.channel import verify
 
+log = logging.getLogger(__name__)
+
+Senders = dict[int, Link]  # by learner
+Receivers = dict[Worker, tuple[Link, int]]  # with the rank of the engine's first device
+
 
 class WeightSync:
     def __init__(
@@ -22,21 +28,22 @@ class WeightSync:
         spec: EngineSpec,
         engines: EnginePool,
         learners: LearnerPool,
+        restarts: bool,
     ) -> None:
         self._cluster, self._engines, self._learners = cluster, engines, learners
-        self._width = spec.tensor_parallel
-        self._link = Link(
-            store="",
-            size=0,
-            backend=_backend(placement, cluster),
-            dtype=spec.dtype,
-            buckets=learners.workers[0].call("layout").result(),
-        )
+        self._width, self._shared = spec.tensor_parallel, placement.shared
+        self._backends = transports(placement, self._width)
+        buckets = learners.workers[0].call("layout").result()
+        self._link = Link("", 0, "", spec.dtype, buckets, keeps=restarts and not placement.shared)
         self._linked: list[Worker] = []
         self._version: int | None = None  # None while the engines hold the weights that they started with
         engines.prepare = self._restore
         if not cluster.in_process:  # a transport that cannot work should say so before the first step
             self._with_every_engine(self._connect)
+
+    @property
+    def backend(self) -> str:
+        return self._backends[0]
 
     def publish(self, version: int) -> None:
         if self._cluster.in_process:
@@ -55,8 +62,11 @@ class WeightSync:
                 self._engines.replace(range(len(self._engines.workers)), loss, collective)
 
     def _restore(self, engines: Sequence[Worker]) -> None:
-        """From the first learner's copy of the last sync: its own weights may be some updates further on."""
-        if self._version is not None:
+        if self._version is None:
+            return
+        if self._shared:  # while engines generate, the learners rest at the last sync
+            self._transfer(self._version, "send", self._learners.workers, engines)
+        else:  # from the first learner's copy: its own weights may be some updates further on
             self._transfer(self._version, "resend", self._learners.workers[:1], engines)
 
     def _transfer(
@@ -66,13 +76,50 @@ class WeightSync:
             self._connect(engines)
         receiving = [engine.call("receive", version) for engine in engines]
         replies = self._join(engines, receiving, [learner.call(how) for learner in learners])
-        verify(self._link, sent=replies[len(engines)], received=replies[: len(engines)])
+        # Against one sender's checksums, which also finds learners that differ.
+        verify(self._link, sent=next(filter(None, replies[len(engines) :])), received=replies[: len(engines)])
 
     def _connect(self, engines: Sequence[Worker]) -> None:
-        link = replace(self._link, store=self._cluster.store(), size=1 + len(engines) * self._width)
-        joining = [engine.call("connect", link, 1 + i * self._width) for i, engine in enumerate(engines)]
-        self._join(engines, joining, [self._learners.workers[0].call("connect", link)])
+        while fault := self._try(engines):
+            failed = self._backends.pop(0)
+            log.warning("weights cannot pass by %s (%s), so they pass by %s", failed, fault, self.backend)
         self._linked = list(engines)
+
+    def _try(self, engines: Sequence[Worker]) -> str | None:
+        if not (routes := self._routes(engines)):
+            return "an engine has no learner on its node"
+        senders, receivers = routes
+        joining = [engine.call("connect", *receivers[engine]) for engine in engines]
+        # Only the first sends between pools of their own, where the rest may be busy with an update.
+        learners = self._learners.workers[: None if self._shared else 1]
+        offering = [learner.call("connect", senders.get(rank)) for rank, learner in enumerate(learners)]
+        return next(filter(None, self._join(engines, joining, offering)), None)
+
+    def _routes(self, engines: Sequence[Worker]) -> tuple[Senders, Receivers] | None:
+        width = self._width
+
+        def new_link(count: int) -> Link:
+            store = self._cluster.store()
+            return replace(self._link, store=store, size=1 + count * width, backend=self.backend)
+
+        if self.backend == "ipc":  # learner n shares its GPU with the engines' nth device
+            link, firsts = new_link(len(engines)), {engine: engine.role.index * width for engine in engines}
+            senders = {n: link.pair(1 + n) for first in firsts.values() for n in range(first, first + width)}
+            return senders, {engine: (link, 1 + first) for engine, first in firsts.items()}
+        audiences = {0: list(engines)}
+        if self.backend == "memory":  # a node's first learner serves its engines
+            nodes = self._join(engines, [e.call("node") for e in engines], self._learners.call("node"))
+            theirs, ours, audiences = nodes[: len(engines)], nodes[len(engines) :], {}
+            if not set(theirs) <= set(ours):
+                return None
+            for engine, node in zip(engines, theirs, strict=True):
+                audiences.setdefault(ours.index(node), []).append(engine)
+        senders = {learner: new_link(len(audience)) for learner, audience in audiences.items()}
+        return senders, {
+            engine: (senders[learner], 1 + place * width)
+            for learner, audience in audiences.items()
+            for place, engine in enumerate(audience)
+        }
 
     def _join(
         self, engines: Sequence[Worker], theirs: list[Future[Any]], learners: list[Future[Any]]
@@ -90,7 +137,10 @@ class WeightSync:
             raise
 
 
-def _backend(placement: Placement, cluster: Cluster) -> str:
-    if placement.shared:
-        return "memory" if cluster.one_machine else "gloo"
-    return "nccl" if placement.device == "cuda" else "gloo"
+def transports(placement: Placement, width: int) -> list[str]:
+    """The best first. NCCL refuses two ranks on one GPU."""
+    on_gpus = placement.device == "cuda"
+    if not placement.shared:
+        return ["nccl" if on_gpus else "gloo"]
+    paired = on_gpus and placement.learners >= placement.engines * width
+    return ["ipc"] * paired + ["memory", "gloo"]

@@ -83,7 +83,6 @@ class Worker(Protocol):
 
 class Cluster(Protocol):
     in_process: bool
-    one_machine: bool
 
     def worker(self, role: Role) -> Worker: ...
 
@@ -97,12 +96,15 @@ class Shell:
     def __init__(self, role: Role) -> None:
         self._role = role
         self.target: Any = None
+        self.node = ""  # workers with the same one can map each other's memory
 
     def run(self, method: str, *args: Any) -> Any:
         try:
             if method == "start":
                 self.target = resolve_name(_CLASSES[self._role.kind])(*args)
                 return None
+            if method == "node":
+                return self.node
             return getattr(self.target, method)(*args)
         except (UserError, RunError):
             raise

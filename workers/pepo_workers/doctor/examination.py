@@ -21,8 +21,8 @@ from pepo_rl.rewards.settings import RewardConfig
 from pepo_workers.cluster.environment import environment
 from pepo_workers.doctor.evidence import Evidence, Failed, require
 from pepo_workers.doctor.tiny import tiny_model, tiny_tokenizer
+from pepo_workers.hardware import count_gpus
 from pepo_workers.job import run_job
-from pepo_workers.placement import count_gpus
 
 log = logging.getLogger(__name__)
 

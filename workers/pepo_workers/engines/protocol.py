@@ -1,6 +1,7 @@
 """What every rollout engine does."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from pepo_rl.records import Completion, Floats, Ids, Request
@@ -10,9 +11,30 @@ from pepo_workers.sync.buckets import Weight
 Finished = tuple[int, tuple[Completion, ...]]  # a request's key, and one completion per seed
 
 
+@dataclass
+class Meter:
+    """An engine's running counts."""
+
+    tokens: int = 0
+    response_passes: int = 0  # each pass counts once for every response that it extended
+    recomputed_tokens: int = 0  # of responses that lost their cache, to preemption or to a sync
+    kv_peak: float = 0.0  # the largest share of the cache in use
+    busy_seconds: float = 0.0
+
+
 class Engine(Protocol):
+    meter: Meter
+
     @property
     def busy(self) -> bool: ...
+
+    @property
+    def unbegun(self) -> Collection[int]:
+        """The keys of requests that have no response running yet, in order."""
+
+    @property
+    def has_room(self) -> bool:
+        """Whether a new request would start at once."""
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Queues requests, to be started in order."""
@@ -25,7 +47,8 @@ class Engine(Protocol):
     def score(self, prompt_ids: Ids, response_ids: Ids) -> Floats:
         """The response's logprobs at temperature 1. It does not wait for queued requests."""
 
-    def connect(self, link: Link, first_rank: int) -> None: ...
+    def connect(self, link: Link, first_rank: int) -> str | None:
+        """Returns why the link cannot be used, where another kind may be tried."""
 
     def receive(self, version: int) -> list[list[int]]:
         """Loads weights from the link, for running requests too. Returns each device's checksums."""

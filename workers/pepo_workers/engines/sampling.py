@@ -1,26 +1,81 @@
-"""The transformers engine's sampler."""
+"""Draws a token from each row of logits, for the transformers engine and for vLLM's first model runner.
+
+A row's distribution is inverted at its own random number in [0, 1), so no row depends on the batch.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from pepo_rl.model.token_stats import BITS_PER_NAT, token_stats
 from pepo_rl.records import Sampling
 
+_BLOCK = 128  # words
+_FIRST_CANDIDATES = 32  # nearly always reach top-p in a trained model, and cost far less than a sort
 
-def sample_tokens(logits: Tensor, sampling: Sampling, uniforms: Tensor) -> Tensor:
-    """Inverts each row's distribution at its own random number in [0, 1), so no row depends on the batch."""
+
+def sample(
+    logits: Tensor, samplings: Sequence[Sampling], uniforms: Sequence[float], entropy_temperature: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's token, with its logprob and the row's entropy. The logits are left as they are."""
+    device = logits.device
+    temperatures = torch.tensor([s.temperature or 1.0 for s in samplings], dtype=torch.float32, device=device)
+    draws = torch.tensor(uniforms, dtype=torch.float64, device=device)
+    entropies, log_normalisers = token_stats(logits, temperatures, entropy_temperature)
+    by_sampling = defaultdict(list)
+    for row, sampling in enumerate(samplings):
+        by_sampling[sampling].append(row)
+    tokens = torch.empty(len(logits), dtype=torch.long, device=device)
+    for sampling, places in by_sampling.items():
+        rows = slice(None) if len(places) == len(logits) else places
+        tokens[rows] = _tokens(logits[rows], log_normalisers[rows], draws[rows], sampling)
+    return tokens, logits.gather(1, tokens[:, None])[:, 0].float() / temperatures - log_normalisers, entropies
+
+
+def _tokens(logits: Tensor, log_normalisers: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
     if sampling.temperature == 0:
         return logits.argmax(1)
-    probabilities = (logits.float() / sampling.temperature).softmax(1)
-    if not sampling.top_k and sampling.top_p == 1:
-        return _invert(probabilities, uniforms)[:, 0]
-    ranked, tokens = probabilities.topk(min(sampling.top_k or logits.shape[1], logits.shape[1]))
-    if sampling.top_p < 1:  # the fewest tokens that reach top-p of what top-k left
-        reached = ranked.cumsum(1)
-        ranked = ranked * (reached - ranked < sampling.top_p * reached[:, -1:])
-    return tokens.gather(1, _invert(ranked, uniforms))[:, 0]
+    if sampling.top_k or sampling.top_p < 1:
+        return _from_the_top(logits, log_normalisers, uniforms, sampling, sampling.top_k or _FIRST_CANDIDATES)
+    # A block of words first and then a word in it, as a running sum over the vocabulary is slow.
+    probabilities = _probabilities(logits, log_normalisers, sampling)
+    if spare := -logits.shape[1] % _BLOCK:
+        probabilities = pad(probabilities, (0, spare))
+    blocks = probabilities.view(len(logits), -1, _BLOCK)
+    block, within = _invert(blocks.sum(2), uniforms)
+    word, _ = _invert(blocks[torch.arange(len(block), device=block.device), block], within)
+    return (block * _BLOCK + word).clamp(max=logits.shape[1] - 1)
 
 
-def _invert(weights: Tensor, uniforms: Tensor) -> Tensor:
+def _from_the_top(
+    logits: Tensor, log_normalisers: Tensor, uniforms: Tensor, sampling: Sampling, count: int
+) -> Tensor:
+    """Among the fewest tokens that reach top-p of what top-k leaves, looking at the best `count` first."""
+    top, candidates = logits.topk(min(count, logits.shape[1]))
+    ranked = _probabilities(top, log_normalisers, sampling)
+    reached = ranked.cumsum(1)
+    if sampling.top_p < 1:
+        ranked *= reached - ranked < sampling.top_p * (reached[:, -1:] if sampling.top_k else 1)
+    tokens = candidates.gather(1, _invert(ranked, uniforms)[0][:, None])[:, 0]
+    if not sampling.top_k and count < logits.shape[1] and (short := reached[:, -1] < sampling.top_p).any():
+        tokens[short] = _from_the_top(
+            logits[short], log_normalisers[short], uniforms[short], sampling, _FIRST_CANDIDATES * count
+        )
+    return tokens
+
+
+def _probabilities(logits: Tensor, log_normalisers: Tensor, sampling: Sampling) -> Tensor:
+    offsets = log_normalisers[:, None] * -BITS_PER_NAT
+    return torch.add(offsets, logits.float(), alpha=BITS_PER_NAT / sampling.temperature).exp2_()
+
+
+def _invert(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """The place that each random number falls on, and how far into it, which is uniform again."""
     cumulative = weights.cumsum(1, dtype=torch.float64)  # fp32 would give most of the tail no width at all
-    places = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
-    return places.clamp(max=weights.shape[1] - 1)
+    targets = uniforms[:, None].clamp(0, 1 - 1e-15) * cumulative[:, -1:]
+    places = torch.searchsorted(cumulative, targets, right=True).clamp(max=weights.shape[1] - 1)
+    within = 1 - (cumulative.gather(1, places) - targets) / weights.gather(1, places)
+    return places[:, 0], within[:, 0]

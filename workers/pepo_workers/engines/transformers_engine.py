@@ -1,7 +1,7 @@
 """The embedded rollout engine: continuous batching on a plain transformers model."""
 
-from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,11 +12,11 @@ from transformers import AutoModelForCausalLM
 from pepo_rl.errors import RunError
 from pepo_rl.model.architecture import head_size
 from pepo_rl.model.dtypes import DTYPES
-from pepo_rl.model.token_stats import token_stats, warm_up
+from pepo_rl.model.token_stats import warm_up
 from pepo_rl.records import Completion, FinishReason, Floats, Ids, Request
 from pepo_workers.determinism import avoid_unsuitable_kernels
-from pepo_workers.engines.protocol import Finished, check_fits
-from pepo_workers.engines.sampling import sample_tokens
+from pepo_workers.engines.protocol import Finished, Meter, check_fits
+from pepo_workers.engines.sampling import sample
 from pepo_workers.engines.slot_cache import ATTENTION, Decode, Prefill
 from pepo_workers.specs import SLOT_CACHE_SHARE, EngineSpec, Link
 from pepo_workers.sync.buckets import Weight
@@ -69,10 +69,20 @@ class TransformersEngine:
         self._open: dict[int, list[_Response]] = {}
         self._waiting: deque[_Response] = deque()
         self._running: list[_Response] = []  # by slot
+        self._unbegun: dict[int, None] = {}
+        self.meter = Meter()
 
     @property
     def busy(self) -> bool:
         return bool(self._open)
+
+    @property
+    def unbegun(self) -> Collection[int]:
+        return self._unbegun
+
+    @property
+    def has_room(self) -> bool:
+        return not self._open or (not self._waiting and len(self._running) < self._cache.shape[2])
 
     def submit(self, requests: Sequence[Request]) -> None:
         for request in requests:
@@ -81,6 +91,7 @@ class TransformersEngine:
                 _Response(request, np.random.default_rng(seed)) for seed in request.seeds
             ]
             self._waiting += self._open[request.key]
+            self._unbegun[request.key] = None
 
     def step(self) -> list[Finished]:
         hidden = [self._decode()] if self._running else []
@@ -95,6 +106,7 @@ class TransformersEngine:
 
     def abort(self, keys: Sequence[int]) -> None:
         dropped = {response for key in keys for response in self._open.pop(key, ())}
+        self._unbegun = dict.fromkeys(key for key in self._unbegun if key in self._open)
         self._waiting = deque(response for response in self._waiting if response not in dropped)
         self._release([response for response in self._running if response in dropped])
 
@@ -103,8 +115,9 @@ class TransformersEngine:
         logprobs = self.model.lm_head(hidden[len(prompt_ids) - 1 :]).float().log_softmax(1)
         return logprobs.gather(1, self._tensor(response_ids.tolist())[:, None])[:, 0].cpu().numpy()
 
-    def connect(self, link: Link, first_rank: int) -> None:
+    def connect(self, link: Link, first_rank: int) -> str | None:
         self._channel = Channel(link, first_rank, self._device)
+        return self._channel.fault
 
     def receive(self, version: int) -> list[list[int]]:
         self.load(self._channel.receive(), version)
@@ -119,6 +132,7 @@ class TransformersEngine:
                 f"the sync left {len(stale)} of the engine's weights as they were, such as {min(stale)}"
             )
         self._version = version
+        self.meter.recomputed_tokens += sum(len(response.tokens) for response in self._running)
         self._waiting.extendleft(reversed(self._running))  # they recompute their cache under the new weights
         self._running = []
 
@@ -151,6 +165,7 @@ class TransformersEngine:
     def _prefill(self) -> Tensor:
         """Starts the next response, and the siblings that wait behind it, on one pass over the prompt."""
         first, start = self._waiting[0], len(self._running)
+        self._unbegun.pop(first.request.key, None)
         self._running.append(self._waiting.popleft())
         while self._waiting and len(self._running) < self._cache.shape[2]:
             if (self._waiting[0].request, self._waiting[0].tokens) != (first.request, first.tokens):
@@ -173,19 +188,15 @@ class TransformersEngine:
 
     def _extend(self, logits: Tensor) -> None:
         """Gives every running response one more token."""
-        by_sampling = defaultdict(list)
-        for slot, response in enumerate(self._running):
-            by_sampling[response.request.sampling].append(slot)
-        for sampling, slots in by_sampling.items():
-            rows = logits if len(slots) == len(logits) else logits[slots]
-            responses = [self._running[slot] for slot in slots]
-            uniforms = self._tensor([response.random.random() for response in responses], torch.float64)
-            tokens = sample_tokens(rows, sampling, uniforms)
-            temperatures = self._tensor([sampling.temperature or 1.0] * len(rows), torch.float32)
-            entropies, log_normalisers = token_stats(rows, temperatures, self._spec.entropy_temperature)
-            logprobs = rows.gather(1, tokens[:, None])[:, 0].float() / temperatures - log_normalisers
-            for values in zip(responses, tokens.tolist(), logprobs.tolist(), entropies.tolist(), strict=True):
-                self._append(*values)
+        responses, meter = self._running, self.meter
+        samplings = [response.request.sampling for response in responses]
+        uniforms = [response.random.random() for response in responses]
+        columns = sample(logits, samplings, uniforms, self._spec.entropy_temperature)
+        for response, *values in zip(responses, *(column.tolist() for column in columns), strict=True):
+            self._append(response, *values)
+        meter.tokens += len(responses)
+        meter.response_passes += len(responses)
+        meter.kv_peak = max(meter.kv_peak, len(responses) / self._cache.shape[2])
 
     def _append(self, response: _Response, token: int, logprob: float, entropy: float) -> None:
         if not response.tokens:
@@ -207,5 +218,5 @@ class TransformersEngine:
                 filled = slice(last.length)
                 self._cache[:, :, slot, :, filled] = self._cache[:, :, len(self._running), :, filled]
 
-    def _tensor(self, values: Sequence[float], dtype: torch.dtype = torch.long) -> Tensor:
-        return torch.tensor(values, dtype=dtype, device=self._device)
+    def _tensor(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self._device)

@@ -1,15 +1,18 @@
 """The tuned rollout engine."""
 
+import difflib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
 
-from pepo_rl.errors import RunError
-from pepo_rl.model.dtypes import DTYPES
+from pepo_rl.errors import RunError, UserError
 from pepo_rl.records import Completion, Floats, Ids, Request
-from pepo_workers.engines.protocol import Finished, check_fits
+from pepo_workers.engines.admission import Admission, Progress
+from pepo_workers.engines.protocol import Finished, Meter, check_fits
+from pepo_workers.engines.vllm_arguments import engine_arguments
 from pepo_workers.specs import EngineSpec, Link
 from pepo_workers.sync.buckets import Weight
 
@@ -25,57 +28,67 @@ os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # or fp32 attention on a GP
 
 from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.sampling_params import RequestOutputKind
+from vllm.triton_utils import HAS_TRITON
+from vllm.usage.usage_lib import UsageContext
 
-from pepo_workers.engines.vllm_worker import WorkerExtension, read_columns
+from pepo_workers.engines.vllm_sampler import read_columns
+from pepo_workers.engines.vllm_worker import SchedulerView
 
 _PROBE = "probe"
 
 
 class VllmEngine:
     def __init__(self, spec: EngineSpec) -> None:
-        self._spec = spec
-        self.llm = LLMEngine.from_engine_args(EngineArgs(**_arguments(spec)))
+        self._spec, self.meter = spec, Meter()
+        # Only with a usage context does it choose the tokens of a pass by the card. Nothing is reported.
+        self.llm = LLMEngine.from_engine_args(engine_args(spec), UsageContext.LLM_CLASS)
         [self.model_runner, *_] = self.llm.collective_rpc("pepo_install", args=(spec.entropy_temperature,))
-        self._open: dict[int, list[Completion | None]] = {}
+        self._scheduler = SchedulerView(self.llm, self.meter)
+        slack = 2 * self._scheduler.block + spec.draft_tokens  # its own end of the prompt, and its last block
+        self._admission = Admission(self._scheduler.capacity, slack, spec.max_sequences)
+        self._open: dict[int, tuple[Request, list[Completion | None]]] = {}
         self._held: list[Any] = []  # outputs that arrived while `score` was stepping
 
     @property
     def busy(self) -> bool:
         return bool(self._open)
 
+    @property
+    def unbegun(self) -> Collection[int]:
+        return self._admission.unbegun
+
+    @property
+    def has_room(self) -> bool:
+        return self._admission.has_room or not self._open
+
     def submit(self, requests: Sequence[Request]) -> None:
-        if self._spec.deterministic and not self._open:  # what is cached changes the rounding
+        if self._spec.deterministic and not self._open:  # the cache and the batches change the rounding
             self.llm.reset_prefix_cache()
+            self._admission.forget_lengths()
         for request in requests:
             check_fits(request, self._spec)
-            self._open[request.key] = [None] * len(request.seeds)
-            sampling = request.sampling
-            # One request per sample: vLLM would seed the children of one request with consecutive numbers.
-            for sample, seed in enumerate(request.seeds):
-                params = self._params(
-                    max_tokens=sampling.max_new_tokens,
-                    temperature=sampling.temperature,
-                    top_p=sampling.top_p,
-                    top_k=sampling.top_k,
-                    seed=seed,
-                    logprobs=1,
-                )
-                prompt = {"prompt_token_ids": request.prompt_ids.tolist()}
-                self.llm.add_request(f"{request.key}/{sample}", prompt, params, priority=1)
+            self._open[request.key] = request, [None] * len(request.seeds)
+            self._admission.add(request)
 
     def step(self) -> list[Finished]:
+        if not self._held and (self._admission.due() or not self.llm.has_unfinished_requests()):
+            self._admit()
         outputs, self._held = self._held or self._advance(), []
         finished = []
         for output in outputs:
             key, sample = map(int, output.request_id.split("/"))
-            self._open[key][sample] = _completion(output.outputs[0])
-            if len(done := tuple(filter(None, self._open[key]))) == len(self._open[key]):
+            _, completions = self._open[key]
+            completions[sample] = completion = _completion(output.outputs[0])
+            self._admission.ended(len(completion.response_ids), completion.finish_reason == "stop")
+            if len(done := tuple(filter(None, completions))) == len(completions):
                 del self._open[key]
                 finished.append((key, done))
         return finished
 
     def abort(self, keys: Sequence[int]) -> None:
-        names = {f"{key}/{sample}" for key in keys for sample in range(len(self._open.pop(key, ())))}
+        requests = [self._open.pop(key)[0] for key in keys if key in self._open]
+        names = {f"{request.key}/{sample}" for request in requests for sample in range(len(request.seeds))}
+        self._admission.drop(set(keys))
         self.llm.abort_request(list(names))
         self._held = [output for output in self._held if output.request_id not in names]
 
@@ -89,8 +102,8 @@ class VllmEngine:
             if probe:
                 return np.array(probe.prompt_logprobs.logprobs[-len(response_ids) :], dtype=np.float32)
 
-    def connect(self, link: Link, first_rank: int) -> None:
-        self.llm.collective_rpc("pepo_connect", args=(link, first_rank))
+    def connect(self, link: Link, first_rank: int) -> str | None:
+        return next(filter(None, self.llm.collective_rpc("pepo_connect", args=(link, first_rank))), None)
 
     def receive(self, version: int) -> list[list[int]]:
         return self._reload("pepo_receive", version)
@@ -106,6 +119,24 @@ class VllmEngine:
 
     def close(self) -> None:
         self.llm.engine_core.shutdown()
+
+    def _admit(self) -> None:
+        running = [
+            Progress(self._open[int(name.partition("/")[0])][0], generated)
+            for name, generated in self._scheduler.generated().items()
+        ]
+        # One request per sample: vLLM would seed the children of one request with consecutive numbers.
+        for request, sample in self._admission.admit(running):
+            params = self._params(
+                max_tokens=request.sampling.max_new_tokens,
+                temperature=request.sampling.temperature,
+                top_p=request.sampling.top_p,
+                top_k=request.sampling.top_k,
+                seed=request.seeds[sample],
+                logprobs=1,
+            )
+            prompt = {"prompt_token_ids": request.prompt_ids.tolist()}
+            self.llm.add_request(f"{request.key}/{sample}", prompt, params, priority=1 + request.key)
 
     def _advance(self) -> list[Any]:
         if not self.llm.has_unfinished_requests():  # stepping on would wait for ever
@@ -139,33 +170,9 @@ def _completion(output: Any) -> Completion:
     )
 
 
-def _arguments(spec: EngineSpec) -> dict[str, Any]:
-    arguments = {
-        "model": spec.path,
-        "dtype": DTYPES[spec.dtype],
-        "skip_tokenizer_init": True,
-        "generation_config": "vllm",  # none of the model's sampling defaults
-        "max_model_len": spec.max_length + 1,  # `score` makes it sample one token more
-        "max_num_seqs": spec.max_sequences,
-        "enable_prefix_caching": True,
-        "scheduling_policy": "priority",  # a probe goes first; the rest keep their order
-        "tensor_parallel_size": spec.tensor_parallel,
-        "distributed_executor_backend": "mp" if spec.tensor_parallel > 1 else "uni",
-        "worker_extension_cls": f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
-        "disable_log_stats": True,
-        "use_tqdm_on_load": False,
-    }
-    if spec.device == "cuda":
-        return arguments | {
-            "gpu_memory_utilization": spec.gpu_memory,
-            "enable_sleep_mode": spec.sleeps,
-            "max_num_batched_tokens": max(spec.max_sequences, 2048),  # it refuses fewer than the sequences
-        }
-    return arguments | {
-        "enforce_eager": True,
-        # After a partial prefill vLLM rewinds a seeded request's generator, which a CPU's cannot do.
-        "enable_chunked_prefill": False,
-        "max_num_batched_tokens": max(spec.max_length + 1, spec.max_sequences, 2048),
-        "kv_cache_memory_bytes": int(spec.cpu_cache_gib * 2**30),
-        "block_size": 32,  # the smallest there is: a group shares only whole blocks of its prompt
-    }
+def engine_args(spec: EngineSpec) -> EngineArgs:
+    known = [field.name for field in fields(EngineArgs)]
+    for name in spec.vllm_args.keys() - set(known):
+        hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, known, 1))
+        raise UserError(f"rollout.vllm_args: vLLM has no argument {name}{hint}")
+    return EngineArgs(**engine_arguments(spec, second_runner=HAS_TRITON))

@@ -1,6 +1,7 @@
 """One rank of the learner pool. All ranks run each method together, but `layout`, `connect` and `resend`."""
 
 import os
+import resource
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -57,6 +58,7 @@ class Learner:
         self.zero = Zero(self.policy, settings, dtype, self._device)
         self._updates = 0
         self._asleep = False
+        self._channel: Channel | None = None
         self._sent: list[Tensor] = []  # the last sync, for an engine that is replaced before the next
 
     def layout(self) -> tuple[Bucket, ...]:
@@ -64,6 +66,14 @@ class Learner:
 
     def peak_flops(self) -> float:
         return matrix_peak(self._device, DTYPES[self._config.model.dtype])
+
+    def peak_memory(self) -> int:
+        """Bytes of tensors on a GPU since the last call. On a CPU, the process's highest ever."""
+        if self._device.type == "cpu":
+            return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        peak = torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return peak
 
     @torch.no_grad()
     def score(self, rows: Sequence[PackedRow], temperature: float) -> list[Floats]:
@@ -117,22 +127,28 @@ class Learner:
         self._updates += 1
         return grad_norm, lr
 
-    def connect(self, link: Link) -> None:
-        self._channel = Channel(link, 0, self._device)
+    def connect(self, link: Link | None) -> str | None:
+        """A rank with no link sends nothing. Returns why the link cannot be used."""
+        self._channel = None  # the old one's buffer goes first
+        self._channel = Channel(link, 0, self._device) if link else None
+        return self._channel.fault if self._channel else None
 
     def send(self) -> list[int]:
-        """The first rank sends, and returns its checksums. The others only help it to gather."""
+        """A rank with a link sends, and returns its checksums. The others only help it to gather."""
         buckets, sums = self._weights.by_bucket(self.zero), []
-        if self._spec.rank == 0:
+        if self._channel:
             self._sent = []
             with suppress(LinkBroken):  # the driver hears of it from the engines, and this pool is sound
-                self._sent = self._channel.send(buckets, keep=self._config.cluster.max_restarts > 0)
+                self._sent = self._channel.send(buckets)
                 sums = self._channel.checksums()
         for _ in buckets:
             pass
         return sums
 
     def resend(self) -> list[int]:
+        assert self._channel
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()  # the copy may still be on its way
         sent = zip(self._sent, self._weights.buckets, strict=True)
         with suppress(LinkBroken):
             self._channel.send(flat.split(sizes(bucket)) for flat, bucket in sent)

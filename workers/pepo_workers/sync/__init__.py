@@ -1,1 +1,1 @@
-"""Weights from the first learner to every engine: in buckets, over one of two transports, checksummed."""
+"""Weights from the learners to every engine: in buckets, over one of three transports, checksummed."""

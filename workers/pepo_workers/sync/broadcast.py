@@ -23,6 +23,7 @@ class Broadcast:
         store = open_store(link.store, link.size)
         self._link = link
         self._wire = device if link.backend == "nccl" else torch.device("cpu")
+        self._copier = torch.cuda.Stream(device) if link.keeps and self._wire.type == "cuda" else None
         self._group: Any
         if link.backend == "nccl":
             options = dist.ProcessGroupNCCL.Options()
@@ -33,8 +34,8 @@ class Broadcast:
         else:
             self._group = dist.ProcessGroupGloo(store, rank, link.size, TIMEOUT)
 
-    def send(self, buckets: Iterable[Sequence[Tensor]], keep: bool) -> list[Tensor]:
-        """Each bucket travels while the next is gathered, so a device holds at most two."""
+    def send(self, buckets: Iterable[Sequence[Tensor]]) -> list[Tensor]:
+        """Each bucket travels while the next is gathered, and is kept where the link says so."""
         travelling, kept = None, []
         for tensors in buckets:
             flat = torch.cat([tensor.flatten() for tensor in tensors]).to(self._wire)
@@ -42,7 +43,7 @@ class Broadcast:
                 if travelling:
                     travelling.wait()
                 travelling = self._group.broadcast(flat, 0)
-            kept += [flat.cpu()] if keep else []
+            kept += [self._in_main_memory(flat)] if self._link.keeps else []
         with _on_the_wire():
             if travelling:
                 travelling.wait()
@@ -57,6 +58,15 @@ class Broadcast:
             yield arrived
         work.wait()
         yield flat
+
+    def _in_main_memory(self, flat: Tensor) -> Tensor:
+        """Nothing waits for the copy, so synchronise the device before reading it. torch reuses its pages."""
+        if not self._copier:
+            return flat
+        self._copier.wait_stream(torch.cuda.current_stream(self._wire))
+        flat.record_stream(self._copier)
+        with torch.cuda.stream(self._copier):
+            return flat.to("cpu", non_blocking=True)
 
     def _expect(self, bucket: Bucket) -> tuple[Tensor, Any]:
         # Never a reused buffer: vLLM holds on to q and k until v arrives, which may be a bucket later.

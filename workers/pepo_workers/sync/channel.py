@@ -9,18 +9,27 @@ from pepo_rl.errors import RunError
 from pepo_workers.specs import Link
 from pepo_workers.sync.broadcast import Broadcast
 from pepo_workers.sync.buckets import Weight, sizes
+from pepo_workers.sync.ipc import DeviceBuffer
 from pepo_workers.sync.mailbox import Mailbox
 
 
 class Channel:
     def __init__(self, link: Link, rank: int, device: torch.device) -> None:
         self._link, self._device = link, device
-        self._transport = Mailbox(link, rank) if link.backend == "memory" else Broadcast(link, rank, device)
+        self._transport: DeviceBuffer | Mailbox | Broadcast
+        self.fault: str | None = None  # why it cannot be used
+        if link.backend == "ipc":
+            self._transport = DeviceBuffer(link, rank, device)
+            self.fault = self._transport.fault
+        else:
+            self._transport = (
+                Mailbox(link, rank) if link.backend == "memory" else Broadcast(link, rank, device)
+            )
         self._sums: list[Tensor] = []
 
-    def send(self, buckets: Iterable[Sequence[Tensor]], *, keep: bool = False) -> list[Tensor]:
-        """With `keep`, it returns a flat copy of each bucket in main memory."""
-        return self._transport.send(map(self._summed, buckets), keep)
+    def send(self, buckets: Iterable[Sequence[Tensor]]) -> list[Tensor]:
+        """Where the link keeps them, it returns a flat copy of each bucket in main memory."""
+        return self._transport.send(map(self._summed, buckets)) or []
 
     def receive(self) -> Iterator[Weight]:
         for bucket, flat in zip(self._link.buckets, self._transport.receive(), strict=True):

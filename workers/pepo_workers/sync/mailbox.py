@@ -1,4 +1,4 @@
-"""The transport between pools that take turns on one machine: memory that both map.
+"""The transport between pools that take turns on one node: memory that both map.
 
 NCCL refuses two ranks on one GPU, and gloo would make two more copies.
 """
@@ -30,13 +30,12 @@ class Mailbox:
         self._flats = list(memory.split(lengths))
         self._syncs = 0
 
-    def send(self, buckets: Iterable[Sequence[Tensor]], keep: bool) -> list[Tensor]:
+    def send(self, buckets: Iterable[Sequence[Tensor]]) -> None:
         for tensors, flat, bucket in zip(buckets, self._flats, self._link.buckets, strict=True):
             for tensor, piece in zip(tensors, flat.split(sizes(bucket)), strict=True):
                 piece.copy_(tensor.flatten())
         self._syncs += 1
         self._store.set(str(self._syncs), "sent")
-        return self._flats if keep else []
 
     def receive(self) -> Iterator[Tensor]:
         self._syncs += 1
