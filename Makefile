@@ -6,7 +6,7 @@ GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m1 ^GPU)
 
 JOBS ?= $(if $(GPU),0,2)
 
-.PHONY: quickstart test test-quick test-gpu test-cluster test-install lint install vllm benchmark campaign study
+.PHONY: quickstart test test-quick test-gpu test-cluster test-install lint install vllm benchmark benchmark-gpu simulate campaign study
 
 quickstart: install
 	$(BIN)/pepo train $(ARGS)
@@ -38,6 +38,12 @@ lint: $(VENV)/.dev
 
 benchmark: vllm
 	$(BIN)/python -m benchmarks $(ARGS)
+
+benchmark-gpu: install
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+simulate: vllm
+	$(BIN)/python -m benchmarks.cluster $(ARGS)
 
 campaign: $(VENV)/.dev vllm
 	$(BIN)/python -m benchmarks.kills $(ARGS)

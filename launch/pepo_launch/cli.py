@@ -13,7 +13,7 @@ UNFINISHED = os.EX_TEMPFAIL  # 75: the same command goes on
 INTERRUPTED = 130
 COMMANDS = {
     "train": "train a model; -m runs a sweep",
-    "plan": "print batch arithmetic, placement, memory and disk; start nothing",
+    "plan": "print batch arithmetic, placement, time, memory and disk; start nothing",
     "doctor": "check the install, with a tiny model",
     "fetch": "download a run's model and data, for nodes with no network",
     "eval": "score a model or a run on benchmarks",

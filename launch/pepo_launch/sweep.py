@@ -65,11 +65,12 @@ def _check(cell: Cell, *, runs_here: bool) -> bool:
 def _check_resumable(config: Config, *, runs_here: bool) -> None:
     # These load torch, which a misspelt key should not wait for.
     from pepo_rl.algorithm.rules import CreditRule
-    from pepo_workers.inputs import settle
+    from pepo_workers.hardware import local_hardware
+    from pepo_workers.planner import place
 
     folder = RunFolder.of(config)
     if runs_here:
-        config, _ = settle(config, trains=True)
+        config, _ = place(config, local_hardware())
     elif config.model.dtype == "auto" and folder.metrics():  # this machine's devices say nothing of the job's
         config = replace(config, model=replace(config.model, dtype=folder.settings()["model"]["dtype"]))
     with forgetting():  # each cell has a process of its own

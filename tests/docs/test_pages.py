@@ -12,6 +12,7 @@ import yaml
 from pepo_launch.cli import COMMANDS, main
 from pepo_launch.config_files import GROUPS, options
 from pepo_launch.words import KEYS
+from pepo_rl.settings_diff import OPEN_KEYS
 from tests.docs.manual import PAGES, ROOT, shell_lines, spans, tokens
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -69,7 +70,7 @@ def test_keys_and_options_exist(page):
             assert set(value.split(",")) <= set(options(key)), f"{key}={value}"
         elif dot and section in sections and re.fullmatch(r"\w+", rest):
             is_file, is_report_column = rest in ("json", "py", "yaml"), rest in ("fingerprint", "changes")
-            assert key in (*KEYS, "credit.args") or is_file or is_report_column, key
+            assert key in (*KEYS, *OPEN_KEYS) or is_file or is_report_column, key
 
 
 def test_commands_and_flags_in_prose_exist(capsys):

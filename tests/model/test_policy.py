@@ -1,6 +1,6 @@
 import copy
 from functools import cache
-from unittest.mock import Mock
+from unittest.mock import create_autospec
 
 import numpy as np
 import pytest
@@ -112,7 +112,7 @@ def test_bf16_is_close_to_fp32(device):
 @pytest.mark.filterwarnings("error:.*self-check")
 def test_the_gpu_s_attention_path_starts_up_under_checkpointing(monkeypatch):
     reference = tiny_model(**SLIDING).bfloat16()
-    kernel = Mock(side_effect=flash_rules)
+    kernel = create_autospec(flash_rules, side_effect=flash_rules)
     monkeypatch.setattr(attention, "varlen_attn", kernel)
     monkeypatch.setattr(attention, "kernel_works", cache(attention.kernel_works.__wrapped__))
     monkeypatch.setattr(token_stats, "kernel_works", lambda _: False)

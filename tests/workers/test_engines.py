@@ -323,6 +323,10 @@ def test_vllm_and_triton_know_the_settings_for_a_gpu(worker, workshop):
     assert worker.call(_gpu_settings, wide).result()[:2] == (9000, "fp8")
     with pytest.raises(UserError, match="no argument kv_cache_type; did you mean kv_cache_dtype"):
         worker.call(_gpu_settings, replace(spec, vllm_args={"kv_cache_type": "fp8"})).result()
+    with pytest.raises(UserError, match=r"vLLM refused them \(.*cache_dtype Input should be .*'fp8'"):
+        worker.call(
+            _start, replace(spec, device=DEVICE, tensor_parallel=1, vllm_args={"kv_cache_dtype": "fp9"})
+        ).result()
 
 
 @contextmanager

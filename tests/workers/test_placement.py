@@ -3,14 +3,16 @@ import json
 import subprocess
 import sys
 from dataclasses import asdict, astuple
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from benchmarks.synthetic import describe_model
 from pepo_launch.compose import load_config
 from pepo_rl.errors import UserError
 from pepo_workers.hardware import CARDS, GIB, Hardware, card_like
-from pepo_workers.inputs import earlier_placement
+from pepo_workers.inputs import earlier_placement, settle
 from pepo_workers.placement import Placement
 from pepo_workers.planner import place
 from tests.jobs import ROOT
@@ -137,6 +139,19 @@ def test_vllms_batch_invariant_kernels_are_kept_from_the_learners_process(placed
 def test_what_cannot_work_is_refused(placed, words, message):
     with pytest.raises(UserError, match=message):
         placed(words, 2)
+
+
+@pytest.mark.parametrize(("mode", "shared"), [("Default", True), ("Exclusive_Process", False)])
+def test_gpus_that_serve_one_process_at_a_time_are_not_shared(tmp_path, monkeypatch, mode, shared):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho {mode}; echo {mode}\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    device = SimpleNamespace(name="NVIDIA H200", total_memory=140 * GIB)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: device)
+    describe_model("qwen3_1_7b", tmp_path / "model")
+    config = load_config(["recipe=qwen3_1_7b", f"model.path={tmp_path / 'model'}"])
+    assert settle(config, trains=True)[1].shared == shared
 
 
 def test_a_card_is_known_by_its_name_or_else_by_its_memory():

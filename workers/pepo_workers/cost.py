@@ -6,9 +6,11 @@ A pass of decoding reads the weights and the KV cache, and a learner runs at a f
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
+from scipy.optimize import brentq
 from scipy.special import ndtri
 
 from pepo_rl.config import Config
@@ -59,13 +61,16 @@ class Workload:
         mean_tokens = mean_tokens or max(1.0, 7 / 8 * config.rollout.max_new_tokens)
         return cls(mean_tokens, trained_share, min(100, config.data.max_prompt_tokens))
 
-    def lengths(self, limit: int, count: int = 1000) -> Floats:
-        """Evenly spaced quantiles of a log-normal that is cut at the limit, and then has the mean."""
-        shape, low, high = np.exp(_SPREAD * ndtri((np.arange(count) + 0.5) / count)), 0.0, 100.0 * limit
-        for _ in range(40):
-            lengths = (shape * (scale := (low + high) / 2)).clip(1, limit)
-            low, high = (scale, high) if lengths.mean() < self.mean_tokens else (low, scale)
-        return lengths
+    def lengths(self, limit: int) -> Floats:
+        """1,000 evenly spaced quantiles of a log-normal that is cut at the limit, and then has the mean."""
+        return _lengths(self.mean_tokens, limit)
+
+
+@cache
+def _lengths(mean: float, limit: int) -> Floats:
+    shape = np.exp(_SPREAD * ndtri((np.arange(1000) + 0.5) / 1000))
+    scale = brentq(lambda scale: (shape * scale).clip(1, limit).mean() - mean, 0, 100 * limit)
+    return (shape * scale).clip(1, limit)
 
 
 @dataclass(frozen=True)
@@ -103,19 +108,19 @@ class CostModel:
         looked_up = 0 if model.tie_word_embeddings else model.vocab_size * model.hidden_size
         self._token_flops = 2 * (self._footprint.parameters - looked_up)  # of a forward pass, less attention
         self._pair_flops = 4 * model.num_hidden_layers * model.num_attention_heads * head_size(model)
-        cache = self._footprint.engine(hardware.card.memory if self._on_gpus else None).cache
-        self.cache_tokens = cache // self._footprint.cache_per_token  # of one engine
+        room = self._footprint.engine(hardware.card.memory if self._on_gpus else None).cache
+        self.cache_tokens = room // self._footprint.cache_per_token  # of one engine
 
     def pass_seconds(self, responses: float, cached_tokens: float) -> float:
         """One more token for each response of an engine, which hold that many between them."""
         bandwidth = self._efficiency.bandwidth * self._card.bandwidth * self._engine_devices
         weights, products = self._weight_bytes / bandwidth, self.prefill_seconds(responses)
-        cache = (
+        reading = (
             cached_tokens * self._footprint.cache_per_token * self._config.rollout.tensor_parallel / bandwidth
         )
         fixed = self._efficiency.layer_seconds * self._model.num_hidden_layers
         # A GPU reads while it computes.
-        return fixed + cache + (np.maximum(weights, products) if self._on_gpus else weights + products)
+        return fixed + reading + (np.maximum(weights, products) if self._on_gpus else weights + products)
 
     def prefill_seconds(self, tokens: float) -> float:
         peak = self._card.peak(self._config.model.dtype) * self._engine_devices

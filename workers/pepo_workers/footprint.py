@@ -105,6 +105,12 @@ class Footprint:
         buffer = max(BUCKET_BYTES, self._width * self._embedding) * (self._config.cluster.mode == "ray")
         return self.learner().asleep + buffer + 2 * PROCESS_OVERHEAD
 
+    def parked(self) -> int:
+        """Main memory, over all nodes, for what leaves shared GPUs while the other pool has them."""
+        rollout, learner = self._config.rollout, self._config.learner
+        state = 12 * self.trainable if state_leaves_device(learner) else 0
+        return state + (rollout.workers or 1) * self._width * self.parameters
+
     def learner(self) -> LearnerMemory:
         settings, width = self._config.learner, self._width
         stage, ranks = settings.zero_stage, settings.workers or 1

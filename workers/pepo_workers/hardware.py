@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shutil
+import subprocess
 import time
 from dataclasses import dataclass, replace
 
@@ -21,6 +23,7 @@ class Card:
     bf16_peak: float  # dense FLOP/s
     fp32_peak: float
     link: float  # bytes a second to another GPU of its node
+    exclusive: bool = False  # it is set to serve one process at a time
 
     def peak(self, dtype: str) -> float:
         return self.bf16_peak if dtype == "bf16" else self.fp32_peak
@@ -68,7 +71,11 @@ def local_card() -> Card | None:
 
     devices = [torch.cuda.get_device_properties(index) for index in range(count_gpus())]
     smallest = min(devices, key=lambda device: device.total_memory, default=None)
-    return card_like(smallest.total_memory, smallest.name) if smallest else None
+    if not smallest:
+        return None
+    query = [shutil.which("nvidia-smi") or "true", "--query-gpu=compute_mode", "--format=csv,noheader"]
+    modes = subprocess.run(query, capture_output=True, text=True).stdout
+    return replace(card_like(smallest.total_memory, smallest.name), exclusive="Exclusive" in modes)
 
 
 def card_like(memory: int, name: str = "") -> Card:

@@ -13,7 +13,7 @@ from pepo_rl.model_files import ModelFiles, locate_model
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.resume import steps_done
 from pepo_workers.cluster.joined_ray import survey
-from pepo_workers.hardware import local_hardware
+from pepo_workers.hardware import Hardware, local_hardware
 from pepo_workers.placement import Placement
 from pepo_workers.planner import place
 from pepo_workers.specs import EngineSpec
@@ -55,9 +55,13 @@ def settle(
     config: Config, earlier: Placement | None = None, model_folder: str | None = None, *, trains: bool
 ) -> tuple[Config, Placement]:
     """Decides every `auto`, for the devices found. `earlier` is a resumed run's placement."""
-    hardware = survey(config.cluster.address) if config.cluster.address else local_hardware()
+    hardware = find_hardware(config)
     model = model_shape(model_folder or config.model.path) if hardware.gpus and trains else None
     return place(config, hardware, model, earlier, trains=trains)
+
+
+def find_hardware(config: Config) -> Hardware:
+    return survey(config.cluster.address) if config.cluster.address else local_hardware()
 
 
 def earlier_placement(folder: RunFolder, config: Config) -> Placement | None:

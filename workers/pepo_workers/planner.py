@@ -24,7 +24,7 @@ def place(
     *,
     trains: bool = True,
 ) -> tuple[Config, Placement]:
-    """`model` is a transformers config, needed to train on GPUs. `earlier` is a resumed run's placement.
+    """`model` is a transformers config; with none, nothing is estimated. `earlier` is a resumed run's.
 
     With `trains` false, as for an evaluation, the engines get everything.
     """
@@ -32,7 +32,7 @@ def place(
         hardware = replace(hardware, gpus=min(hardware.gpus, 1))
     config = _with_engine_and_dtype(config, hardware, trains)
     options = _allowed(config, hardware, earlier, trains)
-    if not (hardware.gpus and trains):
+    if not (hardware.gpus and trains and model):
         return _with_workers(config, options[0], _ENGINE_SHARE), options[0]
 
     # These load torch, which a mistake in the settings should not wait for.
@@ -59,7 +59,7 @@ def place(
 
 
 def _allowed(config: Config, hardware: Hardware, earlier: Placement | None, trains: bool) -> list[Placement]:
-    """Never empty. Without GPUs, the first is the one to take."""
+    """Never empty. With no estimate to go by, the first is the one to take."""
     rollout, width, gpus = config.rollout, config.rollout.tensor_parallel, hardware.gpus
     sharing = [True, False] if gpus or hardware.nodes == 1 else [False, True]
     if not trains:
@@ -68,6 +68,8 @@ def _allowed(config: Config, hardware: Hardware, earlier: Placement | None, trai
         sharing = [config.cluster.share_devices]
     elif gpus == 1:
         sharing = [True]
+    elif hardware.card.exclusive:
+        sharing = [False]
     if trains and config.run.max_staleness and not (sharing := [shared for shared in sharing if not shared]):
         raise UserError(
             "run.max_staleness above 0 needs the engines to generate while the learners train, but the pools "

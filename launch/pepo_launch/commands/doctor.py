@@ -16,6 +16,8 @@ import platform
 import shutil
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -48,10 +50,15 @@ def main(argv: list[str]) -> int:
     from transformers.utils.logging import disable_progress_bar
 
     from pepo_workers.doctor.examination import examine, try_sandbox
-    from pepo_workers.inputs import settle
+    from pepo_workers.inputs import find_hardware, model_shape
+    from pepo_workers.planner import place
 
     _show("devices", ", ".join(_devices()))
-    config, placement = settle(asked, trains=True)
+    hardware, model = find_hardware(asked), None
+    with suppress(UserError):  # a node with no network may lack it, and then any placement must do
+        model = model_shape(asked.model.path) if hardware.gpus else None
+    config, placement = place(asked, hardware, model)
+    config = replace(config, cluster=replace(config.cluster, share_devices=placement.shared))
     _show("placement", f"{config.cluster.address or config.cluster.mode}: {placement.describe()}")
     _show("engine", f"{config.rollout.engine} in {config.model.dtype}; ZeRO {config.learner.zero_stage}")
     sandbox, needed = try_sandbox(), config.reward.name == "code" and config.reward.sandbox

@@ -235,6 +235,8 @@ def _memory(config: Config, placement: Placement, footprint: Footprint, gpu: int
             names[0]: (training, _SMALLER_LEARNER),
             names[1]: (generating, "lower rollout.gpu_memory, or use more GPUs"),
         }
+        if shared:
+            yield f"in main memory: {_gib(footprint.parked())} for the pool that is not at work"
         if learner.offloaded:
             yield f"in main memory: {_gib(placement.learners * learner.offloaded)} of optimizer state"
     for name, (need, advice) in needs.items():

@@ -116,9 +116,10 @@ class EnginePool:
 
     def _hand_out(self, dealt: Mapping[int, list[Request]]) -> None:
         """The requests are in the engines' shares already. Hold the lock."""
+        for index, share in dealt.items():
+            self._has_room[index] &= not share
         calls = {index: self.workers[index].call("submit", share) for index, share in dealt.items()}
         for index, call in calls.items():
-            self._has_room[index] &= not dealt[index]
             try:
                 call.result()
             except EngineLost as loss:
@@ -126,8 +127,8 @@ class EnginePool:
 
     def _rebalance(self) -> None:
         """Gives each engine that has room some of the groups that another has not begun."""
-        if self._spec.deterministic or not any(self._unbegun) or not self.lock.acquire(blocking=False):
-            return  # whoever reports next will try again
+        if self._spec.deterministic or not any(self._unbegun) or not self.lock.acquire(timeout=0.2):
+            return  # a sync or a replacement has the lock, and the next report will try again
         try:
             for taker in range(len(self.workers)):
                 giver = max(range(len(self.workers)), key=self._unbegun.__getitem__)

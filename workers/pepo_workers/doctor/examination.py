@@ -39,7 +39,7 @@ class Outcome:
 
 
 def examine(asked: Config, folder: Path) -> Iterator[Outcome]:
-    """`asked` is what `settle` returned. Only its devices, engine and transports are used."""
+    """`asked` has every `auto` decided. Only its devices, engine and transports are used."""
     first = _prepare(asked, folder)
     # An entropy bonus puts the learners' own entropies in the loss, where the engines' can be held to them.
     resumed = replace(
@@ -127,6 +127,7 @@ def _prepare(asked: Config, folder: Path) -> Config:
             top_p=0.95,
             top_k=0,
             refill_rounds=0,
+            vllm_args={k: v for k, v in asked.rollout.vllm_args.items() if k != "kv_cache_dtype"},  # inexact
         ),
         learner=LearnerConfig(
             workers=asked.learner.workers,

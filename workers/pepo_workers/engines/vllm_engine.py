@@ -40,6 +40,8 @@ _PROBE = "probe"
 class VllmEngine:
     def __init__(self, spec: EngineSpec) -> None:
         self._spec, self.meter = spec, Meter()
+        if spec.vllm_args:
+            _check_values(spec)
         # Only with a usage context does it choose the tokens of a pass by the card. Nothing is reported.
         self.llm = LLMEngine.from_engine_args(engine_args(spec), UsageContext.LLM_CLASS)
         [self.model_runner, *_] = self.llm.collective_rpc("pepo_install", args=(spec.entropy_temperature,))
@@ -176,3 +178,11 @@ def engine_args(spec: EngineSpec) -> EngineArgs:
         hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, known, 1))
         raise UserError(f"rollout.vllm_args: vLLM has no argument {name}{hint}")
     return EngineArgs(**engine_arguments(spec, second_runner=HAS_TRITON))
+
+
+def _check_values(spec: EngineSpec) -> None:
+    try:
+        engine_args(spec).create_engine_config(UsageContext.LLM_CLASS)
+    except (TypeError, ValueError) as error:
+        cause = " ".join(str(error).partition("[type=")[0].split())  # pydantic adds codes and a link
+        raise UserError(f"rollout.vllm_args: vLLM refused them ({cause})") from error
