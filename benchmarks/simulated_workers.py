@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +37,7 @@ class SimulatedEngine:
         self._cost, self._lengths, self.meter = cost, lengths, Meter()
         self._admission = Admission(cost.cache_tokens if admits else 2**60, 32, spec.max_sequences)
         self._open: dict[int, list[Completion | None]] = {}
+        self._limits: dict[int, int] = {}
         self._running: list[_Response] = []
         self._waiting: list[_Response] = []
         self._version, self._passes, self._free_at = 0, 0, 0.0
@@ -47,16 +48,21 @@ class SimulatedEngine:
         return bool(self._open)
 
     @property
-    def unbegun(self) -> Collection[int]:
+    def unbegun(self) -> Mapping[int, Request]:
         return self._admission.unbegun
 
     @property
     def has_room(self) -> bool:
         return self._admission.has_room or not self._open
 
+    def tokens_left(self) -> int:
+        limits = (self._limits[key] * done.count(None) for key, done in self._open.items())
+        return sum(limits) - sum(r.generated for r in self._running + self._waiting)
+
     def submit(self, requests: Sequence[Request]) -> None:
         for request in requests:
             self._open[request.key] = [None] * len(request.seeds)
+            self._limits[request.key] = request.sampling.max_new_tokens
             self._admission.add(request)
 
     def abort(self, keys: Sequence[int]) -> None:

@@ -1,3 +1,5 @@
+from contextlib import closing
+
 import numpy as np
 import pytest
 
@@ -5,6 +7,7 @@ from pepo_rl.records import Request, Sampling
 from pepo_workers.cluster.engine_pool import EnginePool
 from pepo_workers.cluster.inline import inline_cluster
 from pepo_workers.cluster.workers import Role
+from pepo_workers.engines.runner import EngineRunner
 from pepo_workers.placement import Placement
 from pepo_workers.specs import EngineSpec
 from tests.reference import load
@@ -46,6 +49,17 @@ def test_engines_share_groups_evenly_and_keep_each_whole(engines_of):
 
 def test_a_free_engine_takes_the_groups_that_another_has_not_begun(engines_of):
     assert engines_of([390, 2, 2, 2, 2, 2, 2, 2], slots=3) == [[0, 0, 0]] + 7 * [[1, 1, 1]]
+
+
+def test_it_takes_no_more_than_evens_out_the_work(workshop):
+    spec = EngineSpec(
+        "transformers", str(workshop / "model"), "fp32", "cpu", (), 400, 1.0, 1, 1, 0.5, 0.1, False
+    )
+    with closing(EngineRunner(spec)) as runner:
+        runner._stepping = True  # so that it never begins
+        runner.submit([Request(key, np.arange(5), (1, 2), Sampling(50, 1.0)) for key in range(10)])
+        assert runner.give_up(900) == [] and runner.give_up(400) == [0, 1, 2]
+        assert runner.tokens_left() == 700
 
 
 def test_a_deterministic_run_leaves_groups_where_they_were_dealt(engines_of):

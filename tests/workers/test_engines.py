@@ -252,6 +252,7 @@ def test_a_sync_in_mid_response_keeps_each_tokens_own_numbers(bench):
 def test_an_aborted_request_never_finishes(bench):
     dropped, kept = (bench.submit(PROMPT[:9], range(3), Sampling(6, 1.0)) for _ in range(2))
     bench.do("step")
+    assert 24 <= bench.do("tokens_left") <= 30 + 6 * bench.runs_ahead and not bench.do("unbegun")
     bench.do("abort", [dropped])
     finished = bench.drain()
     assert list(finished) == [kept] and bench.error(PROMPT[:9], finished[kept], 1.0) < 1e-3

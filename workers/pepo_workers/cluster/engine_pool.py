@@ -9,6 +9,7 @@ from typing import Any
 from pepo_rl.errors import RunError
 from pepo_rl.records import Completion, Floats, Ids, Request
 from pepo_workers.cluster.workers import GRACE_SECONDS, EngineLost, Role, Worker, results
+from pepo_workers.engines.protocol import Report
 from pepo_workers.specs import EngineSpec
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ class EnginePool:
         self._books = threading.Lock()  # held, briefly, for what follows
         self._outcomes: dict[int, Outcome] = {}
         self._shares: list[dict[int, Request]] = [{} for _ in roles]  # what a replacement must be given
-        self._unbegun, self._has_room = [0] * len(roles), [True] * len(roles)  # as last reported
+        self._reports = [Report([], 0, True, 0)] * len(roles)  # the latest of each engine
         self._failure: BaseException | None = None
 
     def wait_until_started(self) -> None:
@@ -117,7 +118,8 @@ class EnginePool:
     def _hand_out(self, dealt: Mapping[int, list[Request]]) -> None:
         """The requests are in the engines' shares already. Hold the lock."""
         for index, share in dealt.items():
-            self._has_room[index] &= not share
+            if share:  # until it reports again
+                self._reports[index] = Report([], 0, False, 0)
         calls = {index: self.workers[index].call("submit", share) for index, share in dealt.items()}
         for index, call in calls.items():
             try:
@@ -126,27 +128,30 @@ class EnginePool:
                 self.replace([index], loss)
 
     def _rebalance(self) -> None:
-        """Gives each engine that has room some of the groups that another has not begun."""
-        if self._spec.deterministic or not any(self._unbegun) or not self.lock.acquire(timeout=0.2):
+        """Gives each engine that has room some of the groups that the busiest has not begun."""
+        if self._spec.deterministic or not self.lock.acquire(timeout=0.2):
             return  # a sync or a replacement has the lock, and the next report will try again
         try:
             for taker in range(len(self.workers)):
-                giver = max(range(len(self.workers)), key=self._unbegun.__getitem__)
-                if self._has_room[taker] and self._unbegun[giver] and giver != taker and self._outcomes:
-                    self._move(giver, taker)
+                reports = list(self._reports)
+                givers = [
+                    (report.tokens_left, index) for index, report in enumerate(reports) if report.unbegun
+                ]
+                if reports[taker].has_room and givers and self._outcomes:
+                    self._move(max(givers)[1], taker)
         finally:
             self.lock.release()
 
     def _move(self, giver: int, taker: int) -> None:
-        self._unbegun[giver] //= 2
         try:
-            keys = self.workers[giver].call("give_up").result()
+            keys = self.workers[giver].call("give_up", self._reports[taker].tokens_left).result()
         except EngineLost as loss:
             return self.replace([giver], loss)
         with self._books:
             moved = [self._shares[giver].pop(key) for key in keys if key in self._shares[giver]]
             self._shares[taker].update((request.key, request) for request in moved)
-        self._hand_out({taker: moved})
+        if moved:
+            self._hand_out({taker: moved})
 
     def _watch(self, index: int) -> None:
         arguments = (index, self.workers[index])
@@ -156,10 +161,11 @@ class EnginePool:
         try:
             try:
                 while not self._failure and (report := worker.call("poll").result()) is not None:
-                    finished, self._unbegun[index], self._has_room[index] = report
-                    for key, completions in finished:
+                    self._reports[index] = report
+                    for key, completions in report.finished:
                         self._deliver(index, key, completions)
-                    self._rebalance()
+                    if any(report.unbegun for report in self._reports):
+                        self._rebalance()
             except EngineLost as loss:
                 # An idle engine is replaced when it is next called: until then a learner may hold its GPU.
                 with self.lock:

@@ -7,6 +7,7 @@ some have, each is expected to reach its limit.
 
 from collections import deque
 from collections.abc import Collection, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from pepo_rl.records import Floats, Request
 _POINTS = 64  # at which the future is looked at
 _REMEMBERED = 2048  # lengths
 _DOUBT = 4  # responses that are imagined never to stop, so that a few short ones prove little
-_DEVIATIONS = 3.0  # of margin. Siblings have like lengths, so this is fewer than it seems
+_DEVIATIONS = 4.0  # of margin. Siblings have like lengths, so this is fewer than it seems
 
 
 class Progress(NamedTuple):
@@ -68,16 +69,15 @@ class Admission:
         longest = max(request.sampling.max_new_tokens for request in requests)
         forecast = _Forecast(running, self._lengths, longest, self._slack)
 
-        def fits(request: Request, count: int) -> bool:
-            return not count or (count < self._max_sequences and forecast.add(request) <= self._capacity)
-
-        admitted: list[tuple[Request, int]] = []
-        if not running and self._waiting:
-            forecast.add(self._waiting[0][0])
-        while self._waiting and fits(self._waiting[0][0], len(running) + len(admitted)):
-            admitted.append(self._waiting.popleft())
-            self.unbegun.pop(admitted[-1][0].key, None)
-        self.has_room = not self._waiting and fits(self._last, len(running) + len(admitted))
+        room = self._max_sequences - len(running)
+        ahead = [request for request, _ in islice(self._waiting, max(room, 0))]
+        peaks = forecast.peaks([*ahead, self._last])
+        count = int((peaks[: len(ahead)] <= self._capacity).sum())
+        admitted = [self._waiting.popleft() for _ in range(max(count, bool(ahead and not running)))]
+        for request, _ in admitted:
+            self.unbegun.pop(request.key, None)
+        self.has_room = not self._waiting and len(ahead) < room and bool(peaks[-1] <= self._capacity)
+        self.has_room |= not (running or admitted)
         return admitted
 
 
@@ -92,30 +92,30 @@ class _Forecast:
         limits = np.array([progress.request.sampling.max_new_tokens for progress in running], int)
         self._survival = _survival(lengths, generated, self._stride)
         self._prompts = {progress.request.key: len(progress.request.prompt_ids) for progress in running}
-        self._prompt_tokens = sum(self._prompts.values())  # siblings share theirs
-        self._moments = self._holdings(generated, limits)
-        self._fresh: dict[int, Floats] = {}  # what a new response adds, by its limit
+        self._running = self._holdings(generated, limits).sum(1)
 
-    def add(self, request: Request) -> float:
-        """Starts one response, and returns the most that the cache is then likely to hold."""
-        if request.key not in self._prompts:
-            self._prompts[request.key] = len(request.prompt_ids)
-            self._prompt_tokens += len(request.prompt_ids)
-        if (limit := request.sampling.max_new_tokens) not in self._fresh:
-            self._fresh[limit] = self._holdings(np.array([0]), np.array([limit]))
-        self._moments += self._fresh[limit]
-        mean, variance, most = self._moments
-        return self._prompt_tokens + np.minimum(mean + _DEVIATIONS * np.sqrt(variance), most).max()
+    def peaks(self, requests: Sequence[Request]) -> Floats:
+        """The most that the cache is likely to hold, as a response to each of these is started in turn."""
+        prompts, tokens = dict(self._prompts), [sum(self._prompts.values())]  # siblings share theirs
+        for request in requests:
+            tokens.append(tokens[-1] + len(request.prompt_ids) * (request.key not in prompts))
+            prompts[request.key] = 0
+        limits, kinds = np.unique(
+            [request.sampling.max_new_tokens for request in requests], return_inverse=True
+        )
+        fresh = self._holdings(np.zeros_like(limits), limits)[:, kinds]
+        mean, variance, most = self._running[:, None] + fresh.cumsum(1)
+        return tokens[1:] + np.minimum(mean + _DEVIATIONS * np.sqrt(variance), most).max(1)
 
     def _holdings(self, generated: np.ndarray, limits: np.ndarray) -> Floats:
-        """[3, points]: the mean, the variance and the most of what these responses will hold."""
+        """[3, responses, points]: the mean, the variance and the most of what each will hold."""
         now, limits = generated[:, None], limits[:, None]
         then = now + self._stride * np.arange(_POINTS)
         sizes = (np.minimum(then + self._stride, limits) + self._slack) * (then < limits)
         alive = (
             self._survival[np.minimum(then // self._stride, _POINTS)] / self._survival[now // self._stride]
         )
-        return np.stack([alive * sizes, alive * (1 - alive) * sizes**2, sizes]).sum(1)
+        return np.stack([alive * sizes, alive * (1 - alive) * sizes**2, sizes])
 
 
 def _survival(lengths: Collection[tuple[int, bool]], generated: np.ndarray, stride: int) -> Floats:

@@ -5,19 +5,13 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from pepo_workers.determinism import set_deterministic
-from pepo_workers.engines.protocol import Engine, Finished, Meter
+from pepo_workers.engines.protocol import Engine, Finished, Meter, Report
 from pepo_workers.specs import EngineSpec
 
 _POLL_SECONDS = 2
-
-
-class Report(NamedTuple):
-    finished: list[Finished]
-    unbegun: int  # requests
-    has_room: bool
 
 
 class EngineRunner:
@@ -43,11 +37,18 @@ class EngineRunner:
             raise outcome
         return outcome
 
-    def give_up(self) -> list[int]:
-        """Drops every other request that it has not begun, from the first on, and returns their keys."""
+    def give_up(self, takers_tokens: int) -> list[int]:
+        """Drops its earliest unbegun requests, while that evens out its work and the taker's."""
 
         def drop() -> list[int]:
-            self._engine.abort(keys := list(self._engine.unbegun)[::2])
+            keys, gap = [], self._engine.tokens_left() - takers_tokens
+            for key, request in self._engine.unbegun.items():
+                if gap <= (tokens := len(request.seeds) * request.sampling.max_new_tokens):
+                    break
+                keys.append(key)
+                gap -= 2 * tokens
+            if keys:
+                self._engine.abort(keys)
             return keys
 
         return self._thread.submit(drop).result()
@@ -87,17 +88,18 @@ class EngineRunner:
             return
         try:
             began = time.perf_counter()
-            report = self._report(self._engine.step())
+            finished = self._engine.step()
             self._engine.meter.busy_seconds += time.perf_counter() - began
-            if report.finished or self._reported != (bool(report.unbegun), report.has_room):
-                self._reported = bool(report.unbegun), report.has_room
-                self._reports.put(report)
+            state = bool(self._engine.unbegun), self._engine.has_room
+            if finished or state != self._reported:
+                self._reported = state
+                self._reports.put(self._report(finished))
             self._thread.submit(self._step)
         except BaseException as error:
             self._reports.put(error)
 
     def _report(self, finished: list[Finished]) -> Report:
-        return Report(finished, len(self._engine.unbegun), self._engine.has_room)
+        return Report(finished, len(self._engine.unbegun), self._engine.has_room, self._engine.tokens_left())
 
 
 def start_engine(spec: EngineSpec) -> Engine:

@@ -1,7 +1,7 @@
 """The embedded rollout engine: continuous batching on a plain transformers model."""
 
 from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -69,7 +69,7 @@ class TransformersEngine:
         self._open: dict[int, list[_Response]] = {}
         self._waiting: deque[_Response] = deque()
         self._running: list[_Response] = []  # by slot
-        self._unbegun: dict[int, None] = {}
+        self._unbegun: dict[int, Request] = {}
         self.meter = Meter()
 
     @property
@@ -77,12 +77,17 @@ class TransformersEngine:
         return bool(self._open)
 
     @property
-    def unbegun(self) -> Collection[int]:
+    def unbegun(self) -> Mapping[int, Request]:
         return self._unbegun
 
     @property
     def has_room(self) -> bool:
         return not self._open or (not self._waiting and len(self._running) < self._cache.shape[2])
+
+    def tokens_left(self) -> int:
+        return sum(
+            r.request.sampling.max_new_tokens - len(r.tokens) for r in (*self._running, *self._waiting)
+        )
 
     def submit(self, requests: Sequence[Request]) -> None:
         for request in requests:
@@ -91,7 +96,7 @@ class TransformersEngine:
                 _Response(request, np.random.default_rng(seed)) for seed in request.seeds
             ]
             self._waiting += self._open[request.key]
-            self._unbegun[request.key] = None
+            self._unbegun[request.key] = request
 
     def step(self) -> list[Finished]:
         hidden = [self._decode()] if self._running else []
@@ -106,7 +111,7 @@ class TransformersEngine:
 
     def abort(self, keys: Sequence[int]) -> None:
         dropped = {response for key in keys for response in self._open.pop(key, ())}
-        self._unbegun = dict.fromkeys(key for key in self._unbegun if key in self._open)
+        self._unbegun = {key: request for key, request in self._unbegun.items() if key in self._open}
         self._waiting = deque(response for response in self._waiting if response not in dropped)
         self._release([response for response in self._running if response in dropped])
 

@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -56,12 +56,16 @@ class VllmEngine:
         return bool(self._open)
 
     @property
-    def unbegun(self) -> Collection[int]:
+    def unbegun(self) -> Mapping[int, Request]:
         return self._admission.unbegun
 
     @property
     def has_room(self) -> bool:
         return self._admission.has_room or not self._open
+
+    def tokens_left(self) -> int:
+        limits = (request.sampling.max_new_tokens * done.count(None) for request, done in self._open.values())
+        return sum(limits) - sum(self._scheduler.generated().values())
 
     def submit(self, requests: Sequence[Request]) -> None:
         if self._spec.deterministic and not self._open:  # the cache and the batches change the rounding
