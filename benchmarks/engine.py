@@ -71,7 +71,8 @@ def top_p_cost(work: Work) -> dict[str, Any]:
 def draft_gain(work: Work) -> dict[str, Any]:
     """Four groups of 8, one after another, and then 64 sequences at once."""
     spec, prompts, sampling = _setting(work)
-    engines = [start_engine(replace(spec, draft_tokens=count)) for count in (DRAFT_TOKENS, 0)]
+    # The plain engine starts first: vLLM's CPU build cannot start once drafting has imported numba.
+    engines = [start_engine(replace(spec, draft_tokens=count)) for count in (0, DRAFT_TOKENS)][::-1]
     requests, result = _requests(prompts, sampling), {}
     for name, batches in {"8": [[request] for request in requests[:4]], "64": [requests]}.items():
         meter = engines[0].meter
