@@ -3,14 +3,15 @@
 import json
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote
 
 from pepo_rl.config import Config
+from pepo_rl.errors import RunError
 from pepo_rl.evaluation.scores import Score, summarise
 from pepo_rl.records import Order, Prompt, Rollout, Sampling
-from pepo_rl.rewards.health import VerdictWatch
+from pepo_rl.rewards.health import FAILED, VerdictWatch, failure_score
 from pepo_rl.runs.files import replacing
 from pepo_rl.seeds import derive_seed
 from pepo_rl.step.generation import Generator
@@ -57,13 +58,34 @@ class Evaluator:
             return []
         if step == 0:
             log.info("Evaluating the model before training")
-        return self.evaluate()
+        return self.evaluate(leave_out_failed=self._config.reward.max_error_share == 1)
 
-    def evaluate(self) -> list[Evaluation]:
+    def evaluate(self, *, leave_out_failed: bool = False) -> list[Evaluation]:
+        """A set on which the reward mostly failed has no score, which is an error unless it is left out."""
         orders = {name: self._orders(name) for name in self._sets}
         # Together, so that there is one long tail and not many.
         started = {name: self._generator.start(orders[name]) for name in orders}
-        return [self._evaluation(name, orders[name], [f.result() for f in started[name]]) for name in orders]
+        evaluations = []
+        for name in orders:
+            groups = [future.result() for future in started[name]]
+            rollouts = [rollout for group in groups for rollout in group]
+            VerdictWatch(self._config.reward).observe(rollouts)
+            failed = [rollout for rollout in rollouts if rollout.status in FAILED]
+            if 2 * len(failed) <= len(rollouts):
+                lowest = failure_score(rollouts)  # of the set, as a problem may have only one response
+                groups = [
+                    tuple(replace(r, score=lowest) if r.status in FAILED else r for r in g) for g in groups
+                ]
+                evaluations.append(self._evaluation(name, orders[name], groups))
+                continue
+            cause = (
+                f"{name} has no score, as the reward failed on {len(failed)} of its {len(rollouts)} responses. "
+                f"The last failure: {failed[-1].detail}"
+            )
+            if not leave_out_failed:
+                raise RunError(cause)
+            log.warning("%s", cause)
+        return evaluations
 
     def _orders(self, name: str) -> list[Order]:
         samples, sampling = protocol(name, self._config)
@@ -81,7 +103,6 @@ class Evaluator:
     def _evaluation(
         self, name: str, orders: Sequence[Order], groups: list[tuple[Rollout, ...]]
     ) -> Evaluation:
-        VerdictWatch(self._config.reward).observe(rollout for group in groups for rollout in group)
         problems = [order.prompt.problem for order in orders]
         labels = [
             {column: str(problem.columns.get(column)) for column in ("difficulty", "platform")}

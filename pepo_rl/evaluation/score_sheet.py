@@ -46,7 +46,9 @@ def _note(score: Score, config: Config) -> str:
     sampler = sampler if sampling.temperature else "greedy"
     note = f"{score.name}: {sampler}, at most {sampling.max_new_tokens} tokens"
     if score.verifier_failures:
-        note += f"; the verifier failed on {score.verifier_failures} responses, which scored 0"
+        note += (
+            f"; the verifier failed on {score.verifier_failures} responses, which got the lowest score, or 0"
+        )
     return note
 
 

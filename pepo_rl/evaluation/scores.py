@@ -7,6 +7,7 @@ from math import comb, sqrt
 from statistics import fmean, stdev
 
 from pepo_rl.records import Rollout
+from pepo_rl.rewards.health import FAILED
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def summarise(
     """`groups` and `labels` have one entry per problem. A sample passes with a score above `threshold`."""
     samples = len(groups[0])
     means = [fmean(rollout.score for rollout in group) for group in groups]
-    passes = [sum(rollout.score > threshold for rollout in group) for group in groups]
+    passes = [sum(r.score > threshold and r.status not in FAILED for r in group) for group in groups]
     ks = sorted({2**power for power in range(samples.bit_length())} | {samples})
     parts: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for mean, problem_labels in zip(means, labels, strict=True):
@@ -57,6 +58,6 @@ def summarise(
         standard_error=stdev(means) / sqrt(len(means)) if len(means) > 1 else None,
         pass_at={str(k): fmean(pass_at_k(samples, correct, k) for correct in passes) for k in ks},
         truncated=fmean(rollout.finish_reason == "length" for rollout in rollouts),
-        verifier_failures=sum(rollout.status in ("timeout", "error") for rollout in rollouts),
+        verifier_failures=sum(rollout.status in FAILED for rollout in rollouts),
         breakdown={column: {v: fmean(part[v]) for v in sorted(part)} for column, part in parts.items()},
     )

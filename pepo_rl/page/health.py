@@ -104,7 +104,7 @@ def _verifier(series: Series, run: History) -> Judged:
         return "fine", f"There was no error and no timeout in {responses:,} responses."
     text = (
         f"Of {responses:,} responses, the verifier failed on {errors:,} and timed out on {timeouts:,}, most "
-        f"often at step {int(series.steps[series.values.argmax()])}. Each was trained on as a score of 0."
+        f"often at step {int(series.steps[series.values.argmax()])}. Each got its group's lowest score, or 0."
     )
     if errors or timeouts > _TIMEOUTS * responses:
         return "warning", f"{text} The saved rollouts give the reasons, in the column “detail”."

@@ -1,14 +1,20 @@
-"""Stops a run whose verifier fails too often, since each failure is trained in as a score of 0."""
+"""What a failed verdict scores, and when there are too many of them to go on."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from pepo_rl.errors import RunError
-from pepo_rl.records import Rollout, Status
+from pepo_rl.records import Rollout, Status, Verdict
 from pepo_rl.rewards.settings import RewardConfig
 
 # A share is taken over at least this many verdicts, so that one bad problem in a tiny step stops nothing.
 _WINDOW = 256
+FAILED = ("error", "timeout")
+
+
+def failure_score(verdicts: Sequence[Verdict | Rollout]) -> float:
+    """What those of them that failed score, so that none outranks a graded response."""
+    return min([0.0, *(verdict.score for verdict in verdicts if verdict.status not in FAILED)])
 
 
 class VerdictWatch:
@@ -23,7 +29,7 @@ class VerdictWatch:
         if graded := [rollout for rollout in rollouts if rollout.status != "truncated"]:
             self._steps.append([rollout.status for rollout in graded])
         for rollout in graded:
-            if rollout.status in ("error", "timeout"):
+            if rollout.status in FAILED:
                 self._last_failure = rollout.detail
         while self._steps and sum(map(len, self._steps)) - len(self._steps[0]) >= _WINDOW:
             self._steps.popleft()

@@ -1,22 +1,28 @@
 """From prompts to graded rollouts. Each response is sent for grading as soon as its group is generated."""
 
 import itertools
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from pepo_rl.algorithm.advantage import length_penalty
 from pepo_rl.protocols import Engines
 from pepo_rl.records import Completion, Ids, Order, Request, Rollout, Verdict
+from pepo_rl.rewards.health import FAILED, failure_score
 from pepo_rl.rewards.pool import RewardPool
+
+log = logging.getLogger(__name__)
 
 
 class Generator:
     def __init__(self, engines: Engines, rewards: RewardPool, decode: Callable[[Ids], str]) -> None:
         self._engines, self._rewards, self._decode = engines, rewards, decode
         self._keys = itertools.count()
+        self._unwarned = threading.Lock()  # whichever thread takes it gives the one warning
 
     def start(self, orders: Sequence[Order]) -> list[Future[tuple[Rollout, ...]]]:
         requests = [Request(next(self._keys), o.prompt.ids, o.seeds, o.sampling) for o in orders]
@@ -31,9 +37,23 @@ class Generator:
             self._rewards.submit(order.prompt, text, completion.finish_reason == "length")
             for completion, text in zip(completions, texts, strict=True)
         ]
-        _after(
-            verdicts, result, lambda *given: result.set_result(_rollouts(order, completions, texts, given))
-        )
+
+        def finish(*given: Verdict) -> None:
+            result.set_result(_rollouts(order, completions, texts, self._settled(order, given)))
+
+        _after(verdicts, result, finish)
+
+    def _settled(self, order: Order, verdicts: Sequence[Verdict]) -> list[Verdict]:
+        failed = [verdict for verdict in verdicts if verdict.status in FAILED]
+        if failed and self._unwarned.acquire(blocking=False):
+            log.warning(
+                "the reward failed on problem %s (%s). Such a response scores the lower of 0 and the lowest "
+                "score in its group; further failures are only counted",
+                order.prompt.problem.id,
+                failed[0].detail,
+            )
+        lowest = failure_score(verdicts)
+        return [replace(v, score=lowest) if v.status in FAILED else v for v in verdicts]
 
     def _text(self, completion: Completion) -> str:
         # The stop token is trained but not graded, even where the tokenizer does not call it special.
