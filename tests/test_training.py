@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from safetensors.numpy import load_file
 from transformers import AutoTokenizer
 
+from pepo_launch.compose import load_config
 from pepo_rl.data.corpus import load_corpus
 from pepo_rl.data.prompts import PromptRenderer
 from pepo_rl.data.settings import DataConfig
@@ -214,6 +215,38 @@ def test_lora_trains_adapters_and_exports_them_merged(train, workshop):
         assert_allclose(after[name], weight if a is None else weight + 2 * b @ a, atol=1e-6)
     assert run.metrics()[1]["logprob_mismatch"] < 1e-4
     assert sampling_error(reference.load(workshop / "model"), saved_rows(run, 2), 0.9)[0] > 0.05
+
+
+def test_in_bf16_the_synced_and_the_exported_weights_hold_loras_update(train, workshop, monkeypatch):
+    from pepo_workers.engines.transformers_engine import TransformersEngine
+
+    load, synced = TransformersEngine.load, {}
+
+    def recording(engine, weights, version):
+        load(engine, weights, version)
+        synced.update(engine.model.state_dict())
+
+    monkeypatch.setattr(TransformersEngine, "load", recording)
+    recipe = load_config(["recipe=single_gpu"]).learner
+    words = [f"learner.lr={recipe.lr}", f"learner.lora_rank={recipe.lora_rank}", "learner.eps=1e-8"]
+    run = train(
+        *words, "model.dtype=bf16", "run.steps=3", "learner.updates_per_step=2", "rollout.max_new_tokens=6"
+    )
+    adapters = reference.saved_tensors(run.checkpoints / "step-000003", "weights")
+    base, exported = (
+        reference.load(workshop / "model").bfloat16().state_dict(),
+        reference.load(run.model).state_dict(),
+    )
+    names = [name for name in base if "_proj" in name]
+
+    def update(name):
+        a, b = (adapters[name.replace(".weight", f".lora_{part}.default.weight")] for part in "AB")
+        return (b @ a).flatten()
+
+    true = torch.cat([update(name) for name in names])
+    for weights in (synced, exported):
+        held = torch.cat([(weights[name].float().cpu() - base[name].float()).flatten() for name in names])
+        assert float(held @ true / (true @ true)) == pytest.approx(1, abs=0.1)
 
 
 def test_seeds_decide_the_batch_and_no_two_responses_share_a_stream(train):

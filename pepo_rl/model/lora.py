@@ -32,4 +32,18 @@ def adapters(names: Iterable[str]) -> dict[str, tuple[str, str]]:
 def merged(weight: Tensor, b: Tensor, a: Tensor, alpha: float | None) -> Tensor:
     """W + alpha / rank · B · A, summed in fp32 and rounded once."""
     scale = 1.0 if alpha is None else alpha / len(a)
-    return torch.addmm(weight.float(), b.float(), a.float(), alpha=scale).to(weight.dtype)
+    exact = torch.addmm(weight.float(), b.float(), a.float(), alpha=scale)
+    return _rounded_stochastically(exact) if weight.dtype == torch.bfloat16 else exact
+
+
+def _rounded_stochastically(exact: Tensor) -> Tensor:
+    """To bf16, without bias. An update is far below a weight's last bit, so the nearest value is the old one.
+
+    The noise is a hash of each element's place: the same at every sync, on every device and in an export.
+    """
+    noise = torch.arange(exact.numel(), dtype=torch.int32, device=exact.device).view_as(exact)
+    for odd in (0x2545F491, 0x5BD1E995, 0x27D4EB2F):
+        noise.mul_(odd)
+        noise ^= (noise >> 15) & 0x1FFFF
+    bits = (exact.view(torch.int32) + (noise & 0xFFFF)) & -0x10000  # bf16 is the upper half of fp32
+    return bits.view(torch.float32).bfloat16()
