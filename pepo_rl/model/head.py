@@ -1,7 +1,8 @@
 """Logprobs and entropies from hidden states, in bounded memory.
 
 The vocabulary is cut into blocks, not the tokens. Each block of the weight's gradient is then one matrix
-product, summed in fp32 and rounded once, so bf16 needs no fp32 copy of that gradient.
+product, summed in fp32 and rounded once, so bf16 needs no fp32 copy of that gradient. Logits are
+never rounded to bf16, in which one of 20 is off by up to 0.06 before the temperature divides it.
 """
 
 from collections.abc import Callable
@@ -16,6 +17,13 @@ from pepo_rl.model.self_check import noise, passes
 
 BUDGET_BYTES = 896 * 2**20  # leaves room under 1 GiB for scratch tiles and the matrix library's buffers
 BLOCK_BYTES = 256 * 2**20
+
+
+def fp32_logits(hidden: Tensor, weight: Tensor) -> Tensor:
+    """[N, H], [V, H] → [N, V]."""
+    if hidden.is_cuda and hidden.dtype != torch.float32:
+        return torch.mm(hidden, weight.T, out_dtype=torch.float32)
+    return hidden.float() @ weight.float().T
 
 
 class Head(nn.Module):
@@ -37,10 +45,11 @@ class _BlockedHead(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         block_stats, _ = _passes_for(hidden)
         room = BUDGET_BYTES - BLOCK_BYTES - 8 * hidden.numel()  # the last is for the hidden states' gradient
+        room -= BLOCK_BYTES // 2 * (hidden.dtype != torch.float32)  # a block's gradient, rounded
         ctx.kept, stats = {}, []
-        chosen = hidden.new_full(targets.shape, torch.nan)  # stays so for a target outside the vocabulary
+        chosen = hidden.new_full(targets.shape, torch.nan, dtype=torch.float32)  # unless the target is a word
         for block in _blocks(hidden, weight):
-            logits = hidden @ weight[block].T
+            logits = fp32_logits(hidden, weight[block])
             stats.append(torch.stack(block_stats(logits, None, temperature)))
             places, inside = _locate(targets - block.start, logits)
             chosen = torch.where(inside, logits.gather(1, places)[:, 0], chosen)
@@ -54,7 +63,7 @@ class _BlockedHead(torch.autograd.Function):
         entropies = (log_shares.exp() * (block_entropies - log_shares)).sum(0)
         ctx.save_for_backward(hidden, weight, targets, log_normalisers, entropies)
         ctx.temperature = temperature
-        return chosen.float() / temperature - log_normalisers, entropies
+        return chosen / temperature - log_normalisers, entropies
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -68,8 +77,11 @@ class _BlockedHead(torch.autograd.Function):
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         for block in _blocks(hidden, weight):
             # Popped because it is overwritten: a second backward pass must compute it again.
-            logits = ctx.kept.pop(block.start) if block.start in ctx.kept else hidden @ weight[block].T
+            logits = (
+                ctx.kept.pop(block.start) if block.start in ctx.kept else fp32_logits(hidden, weight[block])
+            )
             logit_gradient_(logits, targets - block.start, terms, ctx.temperature)
+            logits = logits.to(hidden.dtype)
             d_hidden += logits @ weight[block]
             if d_weight is not None:
                 torch.mm(logits.T, hidden, out=d_weight[block])
@@ -98,7 +110,7 @@ def plain_logit_gradient_(logits: Tensor, targets: Tensor, terms: Tensor, temper
 
 
 def _blocks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    words = max(1, BLOCK_BYTES // (len(hidden) * hidden.element_size() * 128)) * 128  # aligned for a GPU
+    words = max(1, BLOCK_BYTES // (len(hidden) * 4 * 128)) * 128  # aligned for a GPU
     return [slice(start, start + words) for start in range(0, len(weight), words)]
 
 

@@ -40,6 +40,15 @@ def test_no_product_is_computed_needlessly(monkeypatch, blocks_in_budget, frozen
     assert counter.get_total_flops() == products * 2 * TOKENS * WIDTH * WORDS
 
 
+def test_bf16_inputs_give_logprobs_that_only_their_own_rounding_has_touched():
+    module, hidden, targets = draw()
+    module, hidden = module.bfloat16(), (3 * hidden).bfloat16()
+    exact = (
+        (hidden.double() @ module.weight.double().T / 0.6).log_softmax(1).gather(1, targets[:, None])[:, 0]
+    )
+    torch.testing.assert_close(module(hidden, targets, 0.6)[0].double(), exact, atol=1e-4, rtol=0)
+
+
 def test_memory_stays_in_the_budget(monkeypatch):
     limit(monkeypatch, 2**22, 2**24)
     module, hidden, targets = draw(2048, 8192)  # logits of four times the budget

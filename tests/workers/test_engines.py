@@ -344,6 +344,29 @@ def own_bench(worker, folder, kind="vllm", **settings):
         worker.end() if DEVICE == "cuda" else worker.call(_take_back).result()
 
 
+def _head_dtype(_, spec):
+    from pepo_workers.engines.vllm_engine import engine_args
+
+    return engine_args(spec).create_model_config().head_dtype
+
+
+@pytest.mark.vllm
+def test_vllm_keeps_a_gpus_logits_in_fp32(worker, workshop):
+    spec = EngineSpec("vllm", str(workshop / "model"), "bf16", "cuda", (), 200, 1.0, 8, 1, 0.6, 0, False)
+    assert worker.call(_head_dtype, spec).result() == torch.float32
+
+
+def test_the_transformers_engine_keeps_its_logits_in_fp32(workshop):
+    from pepo_workers.engines.transformers_engine import TransformersEngine
+
+    spec = EngineSpec(
+        "transformers", str(workshop / "model"), "bf16", "cpu", (), 20, 1.0, 1, 1, 0.6, 0.01, False
+    )
+    engine, hidden = TransformersEngine(spec), torch.randn(3, 128, generator=torch.manual_seed(0)).bfloat16()
+    exact = hidden.double() @ engine.model.lm_head.weight.double().T
+    torch.testing.assert_close(engine._logits(hidden).double(), exact, atol=1e-5, rtol=0)
+
+
 def _admit_everything(_):
     _engine._admission._capacity = 10**9
 

@@ -142,7 +142,7 @@ class Footprint:
             kept = model.num_hidden_layers * model.hidden_size + layer
         else:
             kept = model.num_hidden_layers * layer
-        logits = min(BUDGET_BYTES, width * tokens * model.vocab_size)
+        logits = min(BUDGET_BYTES, 4 * tokens * model.vocab_size)
         head_gradient = 0 if self._adapters else width * self._embedding
         layer_gradient = width * tokens * 2 * model.intermediate_size
         bucket = 4 * min(REDUCE_BUCKET, self.trainable)

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from pepo_rl.errors import RunError
 from pepo_rl.model.architecture import head_size
 from pepo_rl.model.dtypes import DTYPES
+from pepo_rl.model.head import fp32_logits
 from pepo_rl.model.token_stats import warm_up
 from pepo_rl.records import Completion, FinishReason, Floats, Ids, Request
 from pepo_workers.determinism import avoid_unsuitable_kernels
@@ -102,7 +103,7 @@ class TransformersEngine:
         hidden = [self._decode()] if self._running else []
         while self._waiting and len(self._running) < self._cache.shape[2]:
             hidden.append(self._prefill())
-        self._extend(self.model.lm_head(torch.cat(hidden)))
+        self._extend(self._logits(torch.cat(hidden)))
         ended = [response for response in self._running if response.finish_reason]
         self._release(ended)
         keys = sorted({response.request.key for response in ended})
@@ -117,7 +118,7 @@ class TransformersEngine:
 
     def score(self, prompt_ids: Ids, response_ids: Ids) -> Floats:
         hidden = self._read([*prompt_ids.tolist(), *response_ids[:-1].tolist()], Prefill(None, slice(0)))
-        logprobs = self.model.lm_head(hidden[len(prompt_ids) - 1 :]).float().log_softmax(1)
+        logprobs = self._logits(hidden[len(prompt_ids) - 1 :]).log_softmax(1)
         return logprobs.gather(1, self._tensor(response_ids.tolist())[:, None])[:, 0].cpu().numpy()
 
     def connect(self, link: Link, first_rank: int) -> str | None:
@@ -179,6 +180,10 @@ class TransformersEngine:
         phase = Prefill(self._cache, slice(start, len(self._running)))
         hidden = self._read(first.request.prompt_ids.tolist() + first.tokens, phase)
         return hidden[-1:].expand(len(self._running) - start, -1)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        head = self.model.lm_head
+        return head(hidden) if hidden.dtype == torch.float32 else fp32_logits(hidden, head.weight)
 
     def _read(self, ids: list[int], phase: Prefill) -> Tensor:
         return self.model.model(self._tensor(ids)[None], use_cache=False, phase=phase).last_hidden_state[0]

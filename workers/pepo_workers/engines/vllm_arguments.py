@@ -64,6 +64,7 @@ def engine_arguments(spec: EngineSpec, second_runner: bool) -> dict[str, Any]:
     }
     if spec.device == "cuda":
         arguments |= {"gpu_memory_utilization": spec.gpu_memory, "enable_sleep_mode": spec.sleeps}
+        arguments["hf_overrides"] = {"head_dtype": "float32"}  # a CPU would convert the head in every pass
         if spec.max_sequences > 8192:  # vLLM chooses that many or more by the card, and refuses too few
             arguments["max_num_batched_tokens"] = spec.max_sequences
     else:
