@@ -11,6 +11,7 @@ from contextlib import closing
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import save_file
@@ -18,6 +19,7 @@ from safetensors.torch import save_file
 from benchmarks import synthetic
 from benchmarks.simulated_workers import SimulatedCluster
 from pepo_launch.compose import load_config
+from pepo_rl.model_files import ModelFiles
 from pepo_workers.cost import CostModel, Workload
 from pepo_workers.hardware import CARDS, NODE_GPUS, Hardware
 from pepo_workers.inputs import load_inputs
@@ -44,7 +46,7 @@ def simulate(
         cluster = SimulatedCluster(
             cost, work.lengths(config.rollout.max_new_tokens), placement.learners, admits
         )
-        with closing(cluster), synthetic.in_place_of_ray(cluster):
+        with closing(cluster), synthetic.in_place_of_ray(cluster), patch.object(ModelFiles, "check_weights"):
             first, *lines = synthetic.train(load_inputs(config, placement))
     lines = lines[: len(lines) - config.run.max_staleness] or [first]  # in the last ones nothing runs ahead
 

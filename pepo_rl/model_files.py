@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from pepo_rl.errors import UserError
+from pepo_rl.model.architecture import MODEL_TYPES
 from pepo_rl.records import Ids
 from pepo_rl.settings_diff import digest
 
@@ -22,6 +24,9 @@ _DEFINING = """*.safetensors *.safetensors.index.json config.json generation_con
     merges.txt special_tokens_map.json added_tokens.json chat_template.* *.model *.tiktoken"""
 _SHAPING = """model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads
     num_key_value_heads head_dim attention_bias mlp_bias tie_word_embeddings""".split()  # noqa: SIM905
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
+_SAMPLE_PROMPT = "What is 2 + 4?\nGive it as \\boxed{N}, and say why."
+INDEX = "model.safetensors.index.json"
 
 
 def locate_model(path: str, *, weights: bool = True) -> Path:
@@ -62,9 +67,63 @@ class ModelFiles:
 
     @cached_property
     def tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-        return self._load(AutoTokenizer, "tokenizer")
+        if not any(any(self.folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
+            raise UserError(f"model.path: {self.folder} has no tokenizer; copy its files from the base model")
+        tokenizer = self._load(AutoTokenizer, "tokenizer")
+        # transformers rebuilds a tokenizer as its class would have it, and some are labelled with the wrong one.
+        if _given_back(tokenizer) != _SAMPLE_PROMPT and (self.folder / "tokenizer.json").is_file():
+            tokenizer = self._load(PreTrainedTokenizerFast, "tokenizer")
+        if (text := _given_back(tokenizer)) != _SAMPLE_PROMPT:
+            raise UserError(
+                f"model.path: the tokenizer in {self.folder} does not give a prompt back: "
+                f"{_SAMPLE_PROMPT!r} becomes {text!r:.200}"
+            )
+        return tokenizer
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        """Those that transformers loads. Mistral's folders also hold the same weights under other names."""
+        if (self.folder / "model.safetensors").is_file():
+            return [self.folder / "model.safetensors"]
+        if not (index := self.folder / INDEX).is_file():
+            return sorted(self.folder.glob("*.safetensors"))
+        try:
+            return [
+                self.folder / name
+                for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            ]
+        except (ValueError, LookupError, TypeError) as error:
+            raise UserError(f"{index} is damaged: {error!r}") from error
+
+    def check_weights(self) -> None:
+        """Reads only their names and shapes. transformers would fill a missing one at random, and only warn."""
+        shapes = {}
+        for path in self.weight_files:
+            try:
+                with safe_open(path, "np") as file:
+                    shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+            except (OSError, SafetensorError) as error:
+                raise UserError(f"{path} is damaged or missing: {error}") from error
+        if self.config.model_type not in MODEL_TYPES or getattr(self.config, "quantization_config", None):
+            return  # only vLLM takes these, under names of its own, and it checks them itself
+        saved = {name.removeprefix("model."): shape for name, shape in shapes.items()}
+        if self.config.tie_word_embeddings and "lm_head.weight" in saved:
+            saved.setdefault("embed_tokens.weight", saved["lm_head.weight"])
+        expected = _weight_shapes(self.config)
+        if missing := [name for name in expected if name.removeprefix("model.") not in saved]:
+            others = "".join(
+                f"; it has names such as {name}" for name in sorted(shapes.keys() - expected)[:1]
+            )
+            raise UserError(
+                f"the model in {self.folder} lacks {len(missing)} of its weights, such as {missing[0]}{others}"
+            )
+        for name, shape in expected.items():
+            if (found := saved[name.removeprefix("model.")]) != shape:
+                raise UserError(
+                    f"the model in {self.folder} has {name} of {found}, but its config says {shape}"
+                )
 
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:
@@ -112,9 +171,9 @@ class ModelFiles:
 
     @cached_property
     def _silent_ids(self) -> list[int]:
-        """Special tokens, but for reasoning tags, which the verifier must see."""
-        added = self.tokenizer.added_tokens_decoder
-        return [i for i, token in added.items() if token.special and "think" not in token.content.lower()]
+        """Those that only frame a text. Other special tokens, such as <answer>, are for the reward to see."""
+        framing = (self.tokenizer.bos_token_id, self.tokenizer.pad_token_id)
+        return [*self.stop_ids, *(token for token in framing if token is not None)]
 
     def _load(self, auto_class: Any, what: str) -> Any:
         try:
@@ -122,3 +181,17 @@ class ModelFiles:
         except Exception as error:  # transformers and tokenizers raise every kind, a bare Exception included
             cause = str(error).strip().splitlines()[0]
             raise UserError(f"model.path: the {what} in {self.folder} cannot be loaded: {cause}") from error
+
+
+def _given_back(tokenizer: Any) -> str:
+    ids = tokenizer.encode(_SAMPLE_PROMPT, add_special_tokens=False)
+    return tokenizer.decode(ids, clean_up_tokenization_spaces=False).strip()
+
+
+def _weight_shapes(config: Any) -> dict[str, tuple[int, ...]]:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
+    return {name: tuple(weight.shape) for name, weight in model.named_parameters()}

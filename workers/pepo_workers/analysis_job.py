@@ -93,6 +93,7 @@ def _check_pair(inputs: Inputs, trained: ModelFiles) -> None:
             "the intervention needs two engines, and two of vLLM's cannot share a process; "
             "set cluster.mode=ray or rollout.engine=transformers"
         )
+    trained.check_weights()
     base = inputs.model
     same_size = base.config.vocab_size == trained.config.vocab_size
     if not same_size or base.tokenizer.get_vocab() != trained.tokenizer.get_vocab():

@@ -14,13 +14,11 @@ from torch import Tensor
 from pepo_rl.errors import UserError
 from pepo_rl.model import lora
 from pepo_rl.model.dtypes import DTYPES
-from pepo_rl.model_files import ModelFiles, locate_model
-from pepo_rl.runs.checkpoints import WEIGHT_FILES, Checkpoint, checkpoint_to_read
+from pepo_rl.model_files import INDEX, ModelFiles, locate_model
+from pepo_rl.runs.checkpoints import WEIGHT_FILES, Checkpoint, checkpoint_to_read, saved_checkpoints
 from pepo_rl.runs.files import replacing
 from pepo_rl.runs.folder import RunFolder
 from pepo_workers.sync.buckets import SHARD_BYTES, plan_buckets
-
-_INDEX = "model.safetensors.index.json"
 
 
 @contextmanager
@@ -49,6 +47,8 @@ def export(source: Path, out: Path) -> Path:
     checkpoint, run = checkpoint_to_read(source), RunFolder(source)
     if checkpoint is None and not run.run_file.is_file():
         raise UserError(f"{source} is neither a run's folder nor one of its checkpoints")
+    if checkpoint is None:
+        _check_final_model(run)
     with _writing(out):
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise UserError(f"{out} exists already; name a new or empty folder")
@@ -63,6 +63,16 @@ def export(source: Path, out: Path) -> Path:
             else:
                 shutil.copytree(run.model, draft)
     return checkpoint.path if checkpoint else run.model
+
+
+def _check_final_model(run: RunFolder) -> None:
+    model = ModelFiles(run.model)
+    try:
+        model.check_weights()
+        _ = model.stop_ids  # which reads the tokenizer and the other small files
+    except UserError as error:
+        hint = "".join(f"; export {last.path} in its place" for last in saved_checkpoints(run)[-1:])
+        raise UserError(f"{error}{hint}") from error
 
 
 @contextmanager
@@ -85,7 +95,7 @@ def _convert(checkpoint: Checkpoint, out: Path) -> None:
     model.describe(out, dtype)
 
     trained = _homes(sorted(checkpoint.path.glob(WEIGHT_FILES)))
-    whole = _homes(_weight_files(model.folder)) if rank else trained
+    whole = _homes(model.weight_files) if rank else trained
     shards = plan_buckets(((name, _shape(whole, name)) for name in whole), dtype, SHARD_BYTES)
     unmerged = lora.adapters(trained)
     homes: dict[str, str] = {}
@@ -105,7 +115,7 @@ def _convert(checkpoint: Checkpoint, out: Path) -> None:
     if unmerged:
         raise UserError(f"{model.folder} has no {min(unmerged)} to merge the checkpoint's adapter into")
     if len(shards) > 1:
-        (out / _INDEX).write_text(
+        (out / INDEX).write_text(
             json.dumps({"metadata": {"total_size": size}, "weight_map": homes}, indent=2)
         )
 
@@ -130,15 +140,6 @@ def _initial_model(run: RunFolder) -> ModelFiles:
             f"the checkpoint needs the model that {run.path} started from, but {name} has changed"
         )
     return model
-
-
-def _weight_files(model: Path) -> list[Path]:
-    """Those that transformers loads. Mistral's folders also hold the same weights under other names."""
-    if (model / "model.safetensors").is_file():
-        return [model / "model.safetensors"]
-    return [
-        model / name for name in sorted(set(json.loads((model / _INDEX).read_text())["weight_map"].values()))
-    ]
 
 
 def _homes(files: list[Path]) -> dict[str, Path]:

@@ -89,6 +89,7 @@ def load_inputs(config: Config, placement: Placement, model_folder: str | None =
     model = ModelFiles(locate_model(model_folder or config.model.path))
     if placement.learners or config.rollout.engine == "transformers":
         check_architecture(model.config)
+    model.check_weights()
     renderer = PromptRenderer(model.tokenizer, config.model.thinking)
     load = load_corpus if placement.learners else load_evals
     corpus = load(config.data, reward=config.reward.spec, renderer=renderer, seed=config.seed)
