@@ -40,7 +40,7 @@ class CreditConfig:
     all_rollouts: bool = False
     """Proximal: weight failures too."""
     success_threshold: float | None = None
-    """Proximal: a success scores above this, before any penalty; null is 0."""
+    """For PEPO and for pass@k: a success scores above this, before any penalty; null is 0."""
     bonus_scale: float = 0.4
     """Entropy bonus: its factor on H."""
     fraction: float = 0.2

@@ -83,7 +83,8 @@ def _settings(words: Sequence[str]) -> tuple[Config, Subject]:
         config = load_config(words)
         return config, Subject(config.model.path)
 
-    if of_training := [key for key in keys if key.partition(".")[0] in ("method", "advantage", "credit")]:
+    rules = [key for key in keys if key.partition(".")[0] in ("method", "advantage", "credit")]
+    if of_training := [key for key in rules if key != "credit.success_threshold"]:
         raise UserError(f"{of_training[0]} is a setting of training, and {run.path} is trained already")
     if idle := [key for key in keys if key.startswith(_ONLY_IN_TRAINING)]:  # a report would show them as used
         log.warning("%s is trained already, so these are ignored: %s", run.path, ", ".join(idle))

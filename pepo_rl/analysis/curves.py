@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -54,7 +54,8 @@ def _accuracies(run: History) -> dict[tuple[str, int], float]:
     return {(name, step): value for step, scores in by_step.items() for name, value in scores.items()}
 
 
-def draw(points: Sequence[Point]) -> Figure:
+def draw(points: Sequence[Point], mean_rewards: Collection[str] = ()) -> Figure:
+    """`mean_rewards` are the sets whose scores are not all 0 or 1."""
     names, curves = (list(dict.fromkeys(getattr(p, field) for p in points)) for field in ("set", "curve"))
     figure, panels = style.panels(len(names))
     handles = {}
@@ -67,7 +68,9 @@ def draw(points: Sequence[Point]) -> Figure:
             label = textwrap.fill(style.drawable(f"{curve} ({runs} seed{'s' * (runs > 1)})"), 60)
             [handles[curve]] = axes.plot(steps, mean, label=label, **look)
             axes.fill_between(steps, mean - sd, mean + sd, color=look["color"], alpha=0.15, linewidth=0)
-        axes.set(title=style.drawable(name), xlabel="step", ylabel="accuracy, % (± s.d. over seeds)")
+        rewarded = name in mean_rewards or (name == MEAN and mean_rewards)
+        measure = "100 × mean reward" if rewarded else "accuracy, %"
+        axes.set(title=style.drawable(name), xlabel="step", ylabel=f"{measure} (± s.d. over seeds)")
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     style.legend_above(figure, list(handles.values()))
     return figure

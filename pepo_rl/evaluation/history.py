@@ -44,6 +44,7 @@ class History:
     steps: int
     metrics: dict[str, Series]
     accuracies: dict[str, Series]  # by evaluation set
+    mean_rewards: set[str]  # the sets whose scores are not all 0 or 1, so that their accuracy is no share
 
     @property
     def path(self) -> str:
@@ -57,7 +58,7 @@ class History:
 def read_history(folder: RunFolder) -> History:
     facts, settings, lines = folder.facts(), _settings(folder), folder.metrics()
     metrics = _by_name(_metrics(folder.metrics_file, lines))
-    accuracies = _by_name(_accuracies(folder.scores_file, folder.scores()))
+    accuracies = _by_name(_accuracies(folder.scores_file, scores := folder.scores()))
     status = _field(folder.run_file, facts, "status", str)
     try:
         sets, fingerprints = list(facts.get("data", {}).get("eval", {})), fingerprints_in(facts)
@@ -74,6 +75,7 @@ def read_history(folder: RunFolder) -> History:
         steps=len(lines),
         metrics=metrics,
         accuracies=accuracies,
+        mean_rewards={score["name"] for score in scores if not score.get("binary", True)},
     )
 
 

@@ -17,8 +17,17 @@ def score_sheet(
     method = config.method if subject.run else UNTRAINED
     model = papers_model(config.recipe, subject.model)
     paper = papers_scores(config.recipe, model, method) if model else {}
-    header = ["set", "problems", "k", "avg@k", "± s.e.", "pass@k", "truncated"]
-    rows = [row for score in scores for row in _rows(score, paper)]
+    binary = all(score.binary for score in scores)
+    header = [
+        "set",
+        "problems",
+        "k",
+        "avg@k" if binary else "100 × mean reward",
+        "± s.e.",
+        "pass@k",
+        "truncated",
+    ]
+    rows = [row for score in scores for row in _rows(score, paper, config)]
     notes = ["In percent; the standard error is over problems.", *(_note(score, config) for score in scores)]
     if len(scores) > 1:
         comparable = {score.name for score in scores} == set(BENCHMARKS)
@@ -30,9 +39,10 @@ def score_sheet(
     return [header, *rows], notes
 
 
-def _rows(score: Score, paper: Mapping[str, float]) -> list[list[str]]:
+def _rows(score: Score, paper: Mapping[str, float], config: Config) -> list[list[str]]:
     counts = [score.name, str(score.problems), str(score.samples)]
-    shares = (score.accuracy, score.standard_error, score.pass_at[str(score.samples)], score.truncated)
+    passes = score.pass_at[str(score.samples)] if _knows_success(score, config) else None
+    shares = (score.accuracy, score.standard_error, passes, score.truncated)
     return [[*counts, *map(_percent, shares), _figure(paper.get(score.name))]] + [
         [f"  {column}: {part}", "", "", _percent(accuracy)]
         for column, parts in score.breakdown.items()
@@ -49,7 +59,13 @@ def _note(score: Score, config: Config) -> str:
         note += (
             f"; the verifier failed on {score.verifier_failures} responses, which got the lowest score, or 0"
         )
+    if not _knows_success(score, config):
+        note += "; its scores are not all 0 or 1, so pass@k needs credit.success_threshold"
     return note
+
+
+def _knows_success(score: Score, config: Config) -> bool:
+    return score.binary or config.credit.success_threshold is not None
 
 
 def _percent(share: float | None) -> str:

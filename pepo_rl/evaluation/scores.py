@@ -23,10 +23,13 @@ class Score:
     truncated: float
     verifier_failures: int
     breakdown: dict[str, dict[str, float]]  # column → its value → accuracy
+    binary: bool = True  # every score was 0 or 1. If not, `accuracy` is a mean reward, and no share
 
     def describe(self) -> str:
-        error = "" if self.standard_error is None else f" ± {100 * self.standard_error:.1f}"
-        return f"{self.name}: accuracy {self.accuracy:.1%}{error}, truncated {self.truncated:.1%}"
+        error, digits = self.standard_error, 1 if self.binary else 3
+        margin = "" if error is None else f" ± {error * (100 if self.binary else 1):.{digits}f}"
+        mean = f"accuracy {self.accuracy:.1%}" if self.binary else f"mean reward {self.accuracy:.3f}"
+        return f"{self.name}: {mean}{margin}, truncated {self.truncated:.1%}"
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:
@@ -60,4 +63,5 @@ def summarise(
         truncated=fmean(rollout.finish_reason == "length" for rollout in rollouts),
         verifier_failures=sum(rollout.status in FAILED for rollout in rollouts),
         breakdown={column: {v: fmean(part[v]) for v in sorted(part)} for column, part in parts.items()},
+        binary=all(rollout.score in (0, 1) for rollout in rollouts),
     )

@@ -14,7 +14,8 @@ from pepo_rl.evaluation.report import Report, Row
 from pepo_rl.terminal import printable
 
 LEGEND = (
-    "Final scores in percent: mean ± sample standard deviation over seeds. Intervals are Welch's, at 95%."
+    "Final accuracy in percent, or 100 times the mean reward where scores are not 0 or 1: mean ± sample "
+    "standard deviation over seeds. Intervals are Welch's, at 95%."
 )
 # An underscore inside a word is no markup, and a colon or a dot is only in what would become a link.
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|~&$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")

@@ -47,7 +47,15 @@ def charts(groups: Sequence[Sequence[History]], points: int) -> list[Chart]:
     sets = dict.fromkeys(name for runs in accuracies for run in runs for name in run)
     sources = {name for runs in metrics for run in runs for name in run if name.startswith("reward/")}
     shown = _CHARTS | {name: (f"Reward on {name.partition('/')[2]}", False) for name in sorted(sources)}
-    made = [Chart(f"Accuracy on {name}", True, lines(name, accuracies)) for name in sets]
+    rewarded = {name for runs in groups for run in runs for name in run.mean_rewards}
+    made = [
+        Chart(
+            f"{'Mean reward' if name in rewarded else 'Accuracy'} on {name}",
+            name not in rewarded,
+            lines(name, accuracies),
+        )
+        for name in sets
+    ]
     made += [Chart(title, share, lines(name, metrics)) for name, (title, share) in shown.items()]
     return [chart for chart in made if any(chart.lines)]
 

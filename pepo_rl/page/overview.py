@@ -29,6 +29,7 @@ class Run:
     steps: int
     saved_steps: int
     accuracies: list[tuple[str, list[tuple[int, float]]]]  # by set: the first and the latest, by step
+    mean_rewards: list[str]  # the sets for which those are no shares
     findings: list[Finding]
     timing: Timing | None
     settings: dict[str, str]
@@ -90,6 +91,7 @@ def _run(run: History, top: Path, saved: int, points: int) -> Run:
             (name, [(int(s.steps[i]), float(s.values[i])) for i in sorted({0, len(s.steps) - 1})])
             for name, s in run.accuracies.items()
         ],
+        mean_rewards=sorted(run.mean_rewards),
         findings=findings(run),
         timing=timing(run, points),
         settings={key: _short(as_text(value)) for key, value in run.settings.items() if key != "command"},

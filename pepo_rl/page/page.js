@@ -43,7 +43,9 @@ function showRuns() {
       const points = accuracies.get(name) ?? [];
       const step = points.at(-1)?.[0];
       const stale = points.length && !run.evaluation && step !== run.steps;
-      return points.map(([, share]) => percent(share)).join(" → ") + (stale ? ` at step ${step}` : "");
+      const rewarded = run.mean_rewards.includes(name);
+      const values = points.map(([, value]) => (rewarded ? value.toFixed(3) : percent(value)));
+      return (rewarded ? "mean reward " : "") + values.join(" → ") + (stale ? ` at step ${step}` : "");
     };
     const warnings = run.findings.filter(({ level }) => level === "warning").map(({ title }) => title);
     const health = warnings.length ? html("span", { class: "warning" }, `▲ ${warnings.join(", ")}`) : run.steps ? "none" : "";

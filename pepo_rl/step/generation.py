@@ -19,10 +19,18 @@ log = logging.getLogger(__name__)
 
 
 class Generator:
-    def __init__(self, engines: Engines, rewards: RewardPool, decode: Callable[[Ids], str]) -> None:
+    def __init__(
+        self,
+        engines: Engines,
+        rewards: RewardPool,
+        decode: Callable[[Ids], str],
+        success_threshold: float | None = None,
+    ) -> None:
         self._engines, self._rewards, self._decode = engines, rewards, decode
         self._keys = itertools.count()
-        self._unwarned = threading.Lock()  # whichever thread takes it gives the one warning
+        self._assumes_binary = success_threshold is None
+        # Whichever thread takes one of these gives that warning, once.
+        self._first_failure, self._first_partial_score = threading.Lock(), threading.Lock()
 
     def start(self, orders: Sequence[Order]) -> list[Future[tuple[Rollout, ...]]]:
         requests = [Request(next(self._keys), o.prompt.ids, o.seeds, o.sampling) for o in orders]
@@ -45,12 +53,19 @@ class Generator:
 
     def _settled(self, order: Order, verdicts: Sequence[Verdict]) -> list[Verdict]:
         failed = [verdict for verdict in verdicts if verdict.status in FAILED]
-        if failed and self._unwarned.acquire(blocking=False):
+        if failed and self._first_failure.acquire(blocking=False):
             log.warning(
                 "the reward failed on problem %s (%s). Such a response scores the lower of 0 and the lowest "
                 "score in its group; further failures are only counted",
                 order.prompt.problem.id,
                 failed[0].detail,
+            )
+        partial_scores = [verdict.score for verdict in verdicts if verdict.score not in (0, 1)]
+        if partial_scores and self._assumes_binary and self._first_partial_score.acquire(blocking=False):
+            log.warning(
+                "scores are not all 0 or 1 (one is %g), and any above 0 counts as a success, for PEPO and for "
+                "pass@k; set credit.success_threshold to choose",
+                partial_scores[0],
             )
         lowest = failure_score(verdicts)
         return [replace(v, score=lowest) if v.status in FAILED else v for v in verdicts]

@@ -54,7 +54,9 @@ class Job:
                 yield
 
     def evaluate(self, engines: Engines, sets: Mapping[str, Sequence[Prompt]]) -> list[Evaluation]:
-        generator = Generator(engines, self.rewards, self.inputs.model.decode)
+        generator = Generator(
+            engines, self.rewards, self.inputs.model.decode, self.config.credit.success_threshold
+        )
         return Evaluator(self.config, sets, generator).evaluate()
 
     def score_model(self) -> list[Evaluation]:

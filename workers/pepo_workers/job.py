@@ -124,7 +124,9 @@ def _train(
                 pools.learners_turn()
                 pools.learners.restore(checkpoint.path)
                 pools.sync(version=done)
-            generator = Generator(pools.engines, rewards, inputs.model.decode)
+            generator = Generator(
+                pools.engines, rewards, inputs.model.decode, config.credit.success_threshold
+            )
             single_stream = _single_stream(inputs, pools, generator, checkpoint)
         credit = Creditor(config, rule, single_stream)
         waits = pools.shared or credit.needs_batch or config.loss.anchor == "learner"

@@ -68,10 +68,11 @@ def summary(folder: "RunFolder") -> str:
     scores = folder.scores()
     for name in dict.fromkeys(score["name"] for score in scores):
         before, *_ = own = [score for score in scores if score["name"] == name]
-        after = own[-1]
+        after, binary = own[-1], all(score.get("binary", True) for score in own)
+        title, form = ("accuracy", "6.1%") if binary else ("mean reward", "6.3f")
         lines += [
             f"{name} ({after['problems']} problems)",
-            f"  accuracy   {before['accuracy']:6.1%} before, {after['accuracy']:6.1%} after",
-            f"  truncated  {before['truncated']:6.1%} before, {after['truncated']:6.1%} after",
+            f"  {title:12}{before['accuracy']:{form}} before, {after['accuracy']:{form}} after",
+            f"  truncated   {before['truncated']:6.1%} before, {after['truncated']:6.1%} after",
         ]
     return "\n".join([*lines, f"The model is in {folder.model}"])
