@@ -49,7 +49,8 @@ def train(
             with clock.span("sync"):
                 pools.sync(version=step)
             with clock.span("probe"):
-                mismatch = step_mismatch(updates.sums, updates.groups[0].rollouts[0], pools, config, step)
+                rollouts = [rollout for group in updates.groups for rollout in group.rollouts]
+                mismatch = step_mismatch(updates.sums, rollouts, pools, config, step)
             recorder.step(step, updates, mismatch, sampler.discarded, pools.usage(), clock.end_step())
             checkpointer.if_due(done := step)
     except Stopped:

@@ -108,7 +108,7 @@ class Updates:
                 "so it was not applied; a lower learner.lr may help"
             )
         if sums.compared_tokens:
-            check_mismatch(sums.mismatch / sums.compared_tokens, config, self._step)
+            check_mismatch(sums.mismatch / sums.compared_tokens, sums.compared_tokens, config, self._step)
         self.sums += sums
         lengths = [len(r.response_ids) for group in groups for r in group.rollouts if in_loss(r, config.loss)]
         count = denominator(lengths, config.rollout.max_new_tokens, config.loss)
