@@ -65,6 +65,7 @@ def read_history(folder: RunFolder) -> History:
         settings = _as_compared(settings, facts)
     except (LookupError, TypeError, AttributeError) as error:
         raise UserError(f"{folder.run_file} is damaged ({error!r})") from error
+    folder.warn_of_gaps()
     return History(
         folder=folder,
         status=status,

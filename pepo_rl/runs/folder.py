@@ -1,8 +1,10 @@
 """The run folder's layout, and reading it."""
 
 import json
+import logging
 import re
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +13,8 @@ import yaml
 from pepo_rl.config import Config
 from pepo_rl.errors import UserError
 from pepo_rl.settings_diff import chosen, digest
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 _SECTIONS = "model data reward advantage credit loss rollout learner eval run checkpoint cluster log"
@@ -80,7 +84,13 @@ class RunFolder:
 
     def facts(self) -> dict[str, Any]:
         """run.json. Its `status` is running, unfinished, failed or finished."""
-        facts = _mapping(self.run_file, json.loads)
+        try:
+            facts = _mapping(self.run_file, json.loads)
+        except _DamagedError as damage:
+            if not any(self.checkpoints.glob("step-*/checkpoint.json")):
+                raise
+            _warn_once(f"{damage}. The checkpoints are used, but changed inputs cannot be noticed without it")
+            return {"format": FORMAT, "status": "unfinished"}
         if facts.get("format") != FORMAT:
             raise UserError(
                 f"{self.run_file} has format {facts.get('format')!r}; this version reads {FORMAT}"
@@ -100,14 +110,45 @@ class RunFolder:
         """One line per evaluation and set: `step`, and the fields of `evaluation.scores.Score`."""
         return _lines(self.scores_file)
 
+    def warn_of_gaps(self) -> None:
+        """Names the steps that the run has made, but that its records no longer hold."""
+        facts = self.facts()
+        finished = facts.get("status") == "finished"
+        recorded, scored = (_steps(lines) for lines in (self.metrics(), self.scores()))
+        trained = finished and "evaluation_of" not in facts
+        last = self.settings()["run"]["steps"] if trained else max(recorded, default=0)
+        sampled = sorted(int(path.name[5:]) for path in self.path.glob("eval/step-" + "[0-9]" * 6))
+        evaluated = sampled if finished else sampled[:-1]  # samples are written before their scores
+        for path, steps, kept in (
+            (self.metrics_file, range(1, last + 1), recorded),
+            (self.scores_file, evaluated, scored),
+        ):
+            if lost := next((str(step) for step in steps if step not in kept), None):
+                _warn_once(f"{path} has lost lines, the first of them for step {lost}")
+
+
+class _DamagedError(UserError):
+    pass
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
+
+
+def _steps(lines: list[Any]) -> set[int]:
+    return {line["step"] for line in lines if isinstance(line, dict) and isinstance(line.get("step"), int)}
+
 
 def _mapping(path: Path, parse: Any) -> dict[str, Any]:
     try:
         value = parse(path.read_text(encoding="utf-8-sig"))
     except (FileNotFoundError, NotADirectoryError):
         raise UserError(f"{path.parent} is not a run folder: it has no {path.name}") from None
-    except (OSError, ValueError, yaml.YAMLError) as error:
+    except OSError as error:
         raise UserError(f"{path} cannot be read: {error}") from error
+    except (ValueError, yaml.YAMLError) as error:
+        raise _DamagedError(f"{path} cannot be read: {error}") from error
     if not isinstance(value, dict):
         raise UserError(f"{path} is damaged: it does not hold keys and values")
     return value

@@ -75,6 +75,10 @@ def rewind(folder: RunFolder, step: int, *, changed: bool = False) -> None:
 
 
 def steps_done(folder: RunFolder) -> int:
-    """Checkpoints count too, or removing metrics.jsonl would let any settings resume them."""
-    saved = saved_checkpoints(folder)[-1:] if folder.run_file.exists() else []
-    return max([0, *(line["step"] for line in folder.metrics()[-1:]), *(last.step for last in saved)])
+    """Not by metrics.jsonl alone, or removing it would let any settings resume or overwrite the run."""
+    steps = [0, *(line["step"] for line in folder.metrics()[-1:])]
+    if folder.run_file.exists():
+        steps += [checkpoint.step for checkpoint in saved_checkpoints(folder)[-1:]]
+        if (facts := folder.facts())["status"] == "finished" and "evaluation_of" not in facts:
+            steps.append(folder.settings()["run"]["steps"])
+    return max(steps)

@@ -135,7 +135,7 @@ def _initial_model(run: RunFolder) -> ModelFiles:
         model = ModelFiles(locate_model(found_at if found_at and Path(found_at).is_dir() else name))
     except UserError as error:
         raise UserError(f"the checkpoint needs the model that {run.path} started from: {error}") from error
-    if model.fingerprint != facts["fingerprints"]["model"]:
+    if facts.get("fingerprints", {}).get("model") not in (None, model.fingerprint):
         raise UserError(
             f"the checkpoint needs the model that {run.path} started from, but {name} has changed"
         )

@@ -64,15 +64,17 @@ def _report(folder: "RunFolder") -> Path:
 
 
 def summary(folder: "RunFolder") -> str:
-    lines = []
-    scores = folder.scores()
+    folder.warn_of_gaps()
+    lines, scores = [], folder.scores()
+    moments = {0: "before", folder.settings()["run"]["steps"]: "after"}
     for name in dict.fromkeys(score["name"] for score in scores):
-        before, *_ = own = [score for score in scores if score["name"] == name]
-        after, binary = own[-1], all(score.get("binary", True) for score in own)
+        own = [score for score in scores if score["name"] == name]
+        ends = {moments.get(end["step"], f"at step {end['step']}"): end for end in (own[0], own[-1])}
+        binary = all(score.get("binary", True) for score in own)
         title, form = ("accuracy", "6.1%") if binary else ("mean reward", "6.3f")
         lines += [
-            f"{name} ({after['problems']} problems)",
-            f"  {title:12}{before['accuracy']:{form}} before, {after['accuracy']:{form}} after",
-            f"  truncated   {before['truncated']:6.1%} before, {after['truncated']:6.1%} after",
+            f"{name} ({own[-1]['problems']} problems)",
+            f"  {title:12}" + ", ".join(f"{end['accuracy']:{form}} {when}" for when, end in ends.items()),
+            "  truncated   " + ", ".join(f"{end['truncated']:6.1%} {when}" for when, end in ends.items()),
         ]
     return "\n".join([*lines, f"The model is in {folder.model}"])
