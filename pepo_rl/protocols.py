@@ -33,7 +33,10 @@ class Learners(Protocol):
         """Updates with the accumulated gradient / N. Returns its norm before clipping, and the rate."""
 
     def save(self, folder: Path) -> None:
-        """Writes master weights and optimizer state."""
+        """Copies master weights and optimizer state, and begins to write them."""
+
+    def saved(self) -> dict[str, str] | None:
+        """Waits for that, in any thread. Returns the files' checksums, or None if a learner was lost."""
 
     def export(self, folder: Path) -> None:
         """Writes the policy's weights as a Hugging Face model holds them."""

@@ -1,7 +1,8 @@
 """Saves a checkpoint when one is due, and keeps only the newest."""
 
+import logging
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from safetensors.numpy import save_file
@@ -13,6 +14,12 @@ from pepo_rl.runs.files import discard, replacing
 from pepo_rl.runs.folder import RunFolder, step_name
 from pepo_rl.runs.writer import Writer
 from pepo_rl.step.single_stream import SingleStream
+
+log = logging.getLogger(__name__)
+
+
+class _IncompleteError(Exception):
+    pass
 
 
 class Checkpointer:
@@ -54,8 +61,11 @@ class Checkpointer:
         self._saved_at = time.monotonic()
 
     def _seal(self, step: int, draft: Path, commit: ExitStack) -> None:
-        with commit:
-            seal(draft, step)
+        with suppress(_IncompleteError), commit:
+            if (checksums := self._pools.learners.saved()) is None:
+                log.warning("step %d is not saved, as a learner was lost before it had been written", step)
+                raise _IncompleteError
+            seal(draft, step, checksums)
         self._prune()
 
     def _prune(self) -> None:

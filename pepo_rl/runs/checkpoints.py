@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -108,9 +108,10 @@ def drop_optimizer_state(folder: RunFolder) -> None:
             path.unlink()
 
 
-def seal(draft: Path, step: int) -> None:
+def seal(draft: Path, step: int, known: Mapping[str, str]) -> None:
     """Writes the manifest of a checkpoint whose other files are complete."""
-    checksums = {path.name: _checksum(path) for path in sorted(draft.iterdir())}
+    names = sorted({*known, *(path.name for path in draft.iterdir())})
+    checksums = {name: known.get(name) or _checksum(draft / name) for name in names}
     write_json(draft / _MANIFEST, {"format": FORMAT, "step": step, "sha256": checksums})
 
 

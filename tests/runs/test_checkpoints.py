@@ -72,7 +72,9 @@ def checkpointer(run, source, writer):
         for path in set(source.iterdir()) - {source / "checkpoint.json"}:
             (draft / path.name).write_bytes(path.read_bytes())
 
-    pools = SimpleNamespace(learners=SimpleNamespace(save=save), learners_turn=int, engines_turn=int)
+    pools = SimpleNamespace(
+        learners=SimpleNamespace(save=save, saved=dict), learners_turn=int, engines_turn=int
+    )
     return Checkpointer(Config(checkpoint=CheckpointConfig(keep=2)), run, pools, None, writer)
 
 

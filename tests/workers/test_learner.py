@@ -1,8 +1,10 @@
 """The learner pool on one and two real ranks, against one plain fp32 batch."""
 
 import itertools
+import threading
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from hashlib import sha256
 
 import numpy as np
 import pytest
@@ -107,6 +109,9 @@ def state(pool, tmp_path, kind):
     folder = tmp_path / f"state-{next(_names)}"
     folder.mkdir()
     pool.save(folder)
+    assert pool.saved() == {
+        path.name: sha256(path.read_bytes()).hexdigest() for path in folder.glob("*.safetensors")
+    }
     return saved_tensors(folder, kind) if kind else folder
 
 
@@ -215,6 +220,40 @@ def test_zero_3_restores_tensors_that_the_ranks_do_not_divide(learners, tmp_path
         restored = state(pool, tmp_path, None)
     for kind in ("weights", "exp_avg", "exp_avg_sq"):
         assert relative_error(saved_tensors(restored, kind), saved_tensors(checkpoint, kind)) == 0
+
+
+def _hold_writes(learner):
+    from pepo_workers.learner import state
+
+    write, learner.go_on = state._write, threading.Event()
+
+    def held(*args):
+        learner.go_on.wait()
+        state._write = write
+        return write(*args)
+
+    state._write = held
+
+
+def _let_writes_go(learner):
+    learner.go_on.set()
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_ranks_share_a_checkpoint_and_training_goes_on_while_they_write(learners, model, tmp_path, stage):
+    groups, folder = make_groups(model), tmp_path / "late"
+    folder.mkdir()
+    with learners(2, zero_stage=stage) as pool:
+        update(pool, groups)
+        expected = state(pool, tmp_path, None)
+        results(pool.call(_hold_writes))
+        pool.save(folder)
+        update(pool, groups)
+        assert results(pool.call("saved")) == [None, None]
+        results(pool.call(_let_writes_go))
+        assert len(pool.saved()) == 3 and list(map(len, results(pool.call("saved")))) == [2, 1]
+    for kind in ("weights", "exp_avg", "exp_avg_sq"):
+        assert relative_error(saved_tensors(folder, kind), saved_tensors(expected, kind)) == 0
 
 
 def test_scoring_between_updates_under_zero_3(learners, model, tmp_path):

@@ -133,6 +133,10 @@ def _train(
         stream = config.run.stream and not (waits or config.run.deterministic)
         clock = stack.enter_context(closing(Clock(folder.path / "trace.json" if config.run.trace else None)))
         writer = stack.enter_context(closing(Writer()))
+        recorder = stack.enter_context(
+            closing(Recorder(config, folder, writer, done, pools.learners.peak_flops))
+        )
+        stack.callback(pools.learners.close)  # before anything waits for a checkpoint that is being written
         train(
             config,
             done=done,
@@ -142,14 +146,13 @@ def _train(
             evaluator=Evaluator(
                 config, corpus.evals, generator, {score["step"] for score in folder.scores()}
             ),
-            recorder=stack.enter_context(
-                closing(Recorder(config, folder, writer, done, pools.learners.peak_flops))
-            ),
+            recorder=recorder,
             checkpointer=Checkpointer(config, folder, pools, single_stream, writer),
             clock=clock,
             flops=partial(training_flops, inputs.model.config, lora=config.learner.lora_rank > 0),
             stop=stop,
         )
+        writer.flush()  # a learner that is lost with the last checkpoint then fails the export
         with replacing(folder.model) as draft:
             draft.mkdir()
             pools.learners.export(draft)

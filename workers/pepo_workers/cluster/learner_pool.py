@@ -1,18 +1,20 @@
 """The learner pool, as the driver sees it."""
 
+import time
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
 from pepo_rl.records import Floats, MicroBatch, PackedRow, Sums
-from pepo_workers.cluster.workers import Worker, results
+from pepo_workers.cluster.workers import GRACE_SECONDS, Worker, WorkerLost, results
 
 
 class LearnerPool:
     def __init__(self, workers: Sequence[Worker]) -> None:
         """The workers have started."""
         self.workers, self.ranks = workers, len(workers)
+        self._closing = False
         self.peak_flops = sum(results(self.call("peak_flops")))
 
     def score(self, rounds: Sequence[Sequence[PackedRow]], temperature: float) -> list[list[Floats]]:
@@ -26,6 +28,24 @@ class LearnerPool:
 
     def save(self, folder: Path) -> None:
         results(self.call("save", folder.resolve()))
+
+    def saved(self) -> dict[str, str] | None:
+        """It asks again and again, as a call that waited would keep the next step's calls from a learner."""
+        while True:
+            replies = [worker.call("saved") for worker in self.workers]
+            while wait(replies, GRACE_SECONDS).not_done:
+                if self._closing:  # so it is not at work, but stuck in a collective that a peer has left
+                    return None
+            errors = [reply.exception() for reply in replies]
+            if any(isinstance(error, WorkerLost) and error.gone for error in errors):
+                return None
+            if all(error or reply.result() is not None for reply, error in zip(replies, errors, strict=True)):
+                return {name: checksum for reply in replies for name, checksum in reply.result().items()}
+            time.sleep(0.02)
+
+    def close(self) -> None:
+        """There will be no more work."""
+        self._closing = True
 
     def restore(self, folder: Path) -> None:
         results(self.call("restore", folder.resolve()))

@@ -1,4 +1,7 @@
-"""One rank of the learner pool. All ranks run each method together, but `layout`, `connect` and `resend`."""
+"""One rank of the learner pool.
+
+All ranks run each method together, but for `layout`, `connect`, `resend` and `saved`.
+"""
 
 import os
 import resource
@@ -19,7 +22,7 @@ from pepo_rl.model.policy import load_policy
 from pepo_rl.records import Floats, MicroBatch, PackedRow, Sums
 from pepo_workers.determinism import avoid_unsuitable_kernels, set_deterministic
 from pepo_workers.learner.peak import matrix_peak
-from pepo_workers.learner.state import load_state, save_state
+from pepo_workers.learner.state import Writes, load_state, save_state
 from pepo_workers.learner.weights import Weights
 from pepo_workers.learner.zero import Zero, join_ranks
 from pepo_workers.specs import Bucket, LearnerSpec, Link
@@ -57,6 +60,7 @@ class Learner:
         )
         self.zero = Zero(self.policy, settings, dtype, self._device)
         self._updates = 0
+        self._writes: Writes = {}
         self._asleep = False
         self._channel: Channel | None = None
         self._sent: list[Tensor] = []  # the last sync, for an engine that is replaced before the next
@@ -171,9 +175,13 @@ class Learner:
             self._asleep = False
 
     def save(self, folder: Path) -> None:
-        save_state(
-            folder if self._spec.rank == 0 else None, self.zero, self.trainable, self._shards, self._updates
-        )
+        self._writes = save_state(folder, self.zero, self.trainable, self._shards, self._updates)
+
+    def saved(self) -> dict[str, str] | None:
+        """The checksums of this rank's files, or None while it is still writing."""
+        if not all(write.done() for write in self._writes.values()):
+            return None
+        return {name: write.result() for name, write in self._writes.items()}
 
     def restore(self, folder: Path) -> None:
         def empty_update() -> None:

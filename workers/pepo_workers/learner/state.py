@@ -1,35 +1,72 @@
 """A learner's part of a checkpoint: whole fp32 tensors by name, which any rank count or ZeRO stage reads."""
 
+import hashlib
 import json
+import math
+import os
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+import torch.distributed as dist
 from safetensors import safe_open
-from safetensors.torch import save_file
-from torch import nn
+from torch import Tensor, nn
 
+from pepo_rl.allowance import main_memory
+from pepo_workers.hardware import NODE_GPUS
 from pepo_workers.learner.zero import MOMENTS, Zero
 from pepo_workers.specs import Bucket
+from pepo_workers.sync.buckets import SHARD_BYTES
 
 _PROGRESS = "learner.json"
+_MEMORY_SHARE = 0.25  # of a node's, for what its ranks have yet to write
+
+Writes = dict[str, Future[str]]  # each file's checksum, once it is on the disk
 
 
 def save_state(
-    folder: Path | None,
-    zero: Zero,
-    parameters: Mapping[str, nn.Parameter],
-    shards: Sequence[Bucket],
-    updates: int,
-) -> None:
-    """Every rank must call it; only the one that is given a folder writes."""
-    for moment in (None, *MOMENTS) if updates else (None,):
-        for number, shard in enumerate(shards, 1):
-            tensors = {name: zero.read(parameters[name], moment) for name, _ in shard}
-            if folder:
-                whole = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
-                save_file(whole, folder / f"{moment or 'weights'}-{number:05d}.safetensors")
-    if folder:
+    folder: Path, zero: Zero, parameters: Mapping[str, nn.Parameter], shards: Sequence[Bucket], updates: int
+) -> Writes:
+    """Every rank must call it. They take the files in turn, and return once they hold a copy of theirs."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    at_once = math.ceil(_MEMORY_SHARE * main_memory() / min(ranks, NODE_GPUS) / SHARD_BYTES)
+    moments = (None, *MOMENTS) if updates else (None,)
+    files = [(moment, number, shard) for moment in moments for number, shard in enumerate(shards, 1)]
+    thread = ThreadPoolExecutor(1, "checkpoint")
+    writes: Writes = {}
+    for place, (moment, number, shard) in enumerate(files):
+        ours, tensors = place % ranks == rank, {}
+        if ours and len(writes) >= at_once:
+            list(writes.values())[-at_once].exception()  # waits; a failure is reported with the checksums
+        for name, _ in shard:
+            whole = zero.read(parameters[name], moment)
+            if ours:
+                tensors[name] = whole.cpu()
+        if ours:
+            file = f"{moment or 'weights'}-{number:05d}.safetensors"
+            writes[file] = thread.submit(_write, folder / file, tensors)
+    thread.shutdown(wait=False)
+    if rank == 0:
         (folder / _PROGRESS).write_text(json.dumps({"updates": updates}) + "\n")
+    return writes
+
+
+def _write(path: Path, tensors: dict[str, Tensor]) -> str:
+    """As safetensors, whose own writer cannot hash what it writes."""
+    entries, end = {}, 0
+    for name, tensor in tensors.items():
+        entries[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": [end, end + tensor.nbytes]}
+        end += tensor.nbytes
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    checksum = hashlib.sha256()
+    with path.open("wb") as file:
+        for piece in (len(header).to_bytes(8, "little"), header, *(t.numpy().data for t in tensors.values())):
+            checksum.update(piece)
+            file.write(piece)
+        file.flush()
+        os.fsync(file.fileno())
+    return checksum.hexdigest()
 
 
 def load_state(

@@ -88,7 +88,7 @@ class Zero:
             self.engine.reload_states()
 
     def read(self, parameter: nn.Parameter, moment: str | None = None) -> Tensor:
-        """The whole fp32 master weight, or one of its moments. Every rank must call it."""
+        """A copy of the whole fp32 master weight, or of one of its moments. Every rank must call it."""
         if moment is None:
             return utils.safe_get_full_fp32_param(parameter)
         return utils.safe_get_full_optimizer_state(parameter, moment)
