@@ -28,8 +28,10 @@ def train(
     flops: Flops,
     stop: Stop,
 ) -> None:
+    updates: Updates | None
     try:
         while True:
+            updates = None
             with stop.at_once():
                 evaluations = evaluator.if_due(done)
                 pools.usage()  # what came before the step is not counted in it
@@ -56,4 +58,8 @@ def train(
     except Stopped:
         pools.engines.abandon()
         checkpointer.save(done)
+        raise
+    except Exception as failure:
+        if not (updates and updates.begun()):
+            checkpointer.rescue(done, failure)
         raise

@@ -57,6 +57,9 @@ class Pools(Protocol):
     def engines_turn(self) -> None:
         """Hands them back, as a sync does too."""
 
+    def retire_engines(self, failure: Exception) -> bool:
+        """Hands the devices to the learners for good. False, with nothing done, if the failure is theirs."""
+
     def sync(self, version: int) -> None:
         """Gives every engine the learners' weights, and verifies that."""
 

@@ -2,25 +2,35 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import Future
 
 import pytest
 import torch
 
+from pepo_rl.errors import RunError
+from pepo_rl.records import Verdict
+from pepo_rl.rewards.pool import RewardPool
 from pepo_rl.runs.checkpoints import newest_checkpoint
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.stop import SIGNALS
+from pepo_rl.step.creditor import Creditor
 from pepo_rl.step.generation import Generator
 from pepo_workers.cluster.learner_pool import LearnerPool
-from tests.reference import saved_rows, saved_tensors
+from tests.reference import assert_matches_plain_torch, saved_rows, saved_tensors
 
 HANDLED = (*SIGNALS, signal.SIGINT)
 
 
 @pytest.fixture(autouse=True)
 def foreground():
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    """A background job ignores both."""
+    before = (
+        signal.signal(signal.SIGINT, signal.default_int_handler),
+        signal.signal(signal.SIGHUP, signal.SIG_DFL),
+    )
     yield
-    signal.signal(signal.SIGINT, before)
+    signal.signal(signal.SIGINT, before[0])
+    signal.signal(signal.SIGHUP, before[1])
 
 
 @pytest.mark.parametrize(
@@ -29,6 +39,7 @@ def foreground():
         (signal.SIGTERM, Generator, "start", 1),  # step 2 is given up
         (signal.SIGUSR1, LearnerPool, "apply", 2),  # step 2 is finished first
         (signal.SIGUSR2, LearnerPool, "accumulate", 2),
+        (signal.SIGHUP, Generator, "start", 1),
         (signal.SIGINT, LearnerPool, "apply", 2),
     ],
 )
@@ -98,3 +109,66 @@ def test_ctrl_c_saves_although_it_also_ended_the_reader_of_the_messages(tiny_run
         assert job.wait(60) == 130
     run = RunFolder(tmp_path / "run")
     assert newest_checkpoint(run).step == len(run.metrics())
+
+
+def test_under_nohup_a_hang_up_changes_nothing(train, monkeypatch):
+    start = Generator.start
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    monkeypatch.setattr(Generator, "start", lambda *args: signal.raise_signal(signal.SIGHUP) or start(*args))
+    assert train().facts()["status"] == "finished"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("redirection", [">/dev/full 2>&1", "<&- >&- 2>&-"])
+def test_a_run_whose_output_cannot_be_written_finishes(tiny_run, tmp_path, redirection):
+    words = tiny_run(tmp_path / "run", "run.steps=2")
+    command = ["sh", "-c", f'exec "$@" {redirection}', "sh", sys.executable, "-m", "pepo_launch", "train"]
+    assert subprocess.run([*command, *words]).returncode == 0
+    assert len(RunFolder(tmp_path / "run").metrics()) == 2
+
+
+@pytest.mark.parametrize(
+    ("method_words", "owner", "method", "fatal", "saved"),
+    [
+        ("method=pepo", Creditor, "__call__", 3, 2),
+        ("method=pepo", Generator, "start", 3, 2),
+        ("method=pespo advantage.first_pass=0", Generator, "start", 3, 2),
+        ("method=pespo advantage.first_pass=0", Creditor, "__call__", 3, None),  # the tracker has moved
+        ("learner.updates_per_step=2", LearnerPool, "accumulate", 4, None),  # and here the weights
+    ],
+)
+def test_a_failure_of_the_drivers_saves_the_last_step_if_that_is_still_held(
+    train, monkeypatch, method_words, owner, method, fatal, saved
+):
+    settings, original, calls = (
+        ["run.steps=3", "checkpoint.every=0", *method_words.split()],
+        getattr(owner, method),
+        [],
+    )
+
+    def failing(*args):
+        result = original(*args)
+        calls.append(None)
+        if len(calls) == fatal:
+            raise RunError("a fault")
+        return result
+
+    monkeypatch.setattr(owner, method, failing)
+    run = train(*settings, status=1)
+    assert getattr(newest_checkpoint(run), "step", None) == saved and run.facts()["error"] == "a fault"
+    assert_matches_plain_torch(train(*settings))
+
+
+def test_a_reward_that_breaks_later_stops_the_run_saved_and_before_it_is_trained_on(train, monkeypatch):
+    start, submit, steps = Generator.start, RewardPool.submit, []
+
+    def breaking(*args):
+        if len(steps) < 2:
+            return submit(*args)
+        (verdict := Future()).set_result(Verdict(0.0, "error", "the judge is down"))
+        return verdict
+
+    monkeypatch.setattr(Generator, "start", lambda *args: steps.append(None) or start(*args))
+    monkeypatch.setattr(RewardPool, "submit", breaking)
+    run = train("run.steps=3", "checkpoint.every=0", status=1)
+    assert newest_checkpoint(run).step == len(run.metrics()) == 1

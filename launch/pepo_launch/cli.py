@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from pepo_rl.errors import Interrupted, RunError, Stopped, UserError
 from pepo_rl.redaction import redacted
-from pepo_rl.terminal import even_if_unheard, printable
+from pepo_rl.terminal import even_if_unheard, open_closed_streams, printable, to_nowhere
 
 UNFINISHED = os.EX_TEMPFAIL  # 75: the same command goes on
 INTERRUPTED = 130
@@ -44,6 +44,12 @@ def _run(command: str, words: list[str]) -> int:
 
 def exit_status(program: Callable[[], int]) -> int:
     """Runs it, and turns each ending that is no fault of the code into one message."""
+    open_closed_streams()
+    with even_if_unheard("stderr"):
+        return _ending(program)
+
+
+def _ending(program: Callable[[], int]) -> int:
     try:
         return program()
     except (UserError, RunError) as error:
@@ -56,10 +62,9 @@ def exit_status(program: Callable[[], int]) -> int:
         _say("interrupted", opening="\n")
         return INTERRUPTED
     except BrokenPipeError:  # the reader, such as head, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        to_nowhere(sys.stdout.fileno())
         return 141
 
 
 def _say(ending: object, opening: str = "") -> None:
-    with even_if_unheard():
-        print(f"{opening}pepo: {printable(redacted(str(ending)))}", file=sys.stderr)
+    print(f"{opening}pepo: {printable(redacted(str(ending)))}", file=sys.stderr)

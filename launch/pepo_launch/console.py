@@ -7,14 +7,13 @@ import sys
 from tqdm import tqdm
 
 from pepo_rl.redaction import redacted
-from pepo_rl.terminal import even_if_unheard, printable
+from pepo_rl.terminal import printable
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        with even_if_unheard():
-            tqdm.write(prefix + printable(redacted(record.getMessage())), file=sys.stderr)
+        tqdm.write(prefix + printable(redacted(record.getMessage())), file=sys.stderr)
 
 
 def show_messages() -> None:

@@ -60,6 +60,19 @@ class Checkpointer:
             self._writer.submit(self._seal, step, draft, stack.pop_all())
         self._saved_at = time.monotonic()
 
+    def rescue(self, step: int, failure: Exception) -> None:
+        """Saves that step, which the learners still hold, if the failure has left them and the disk sound."""
+        saved = not step or (self._folder.checkpoints / step_name(step)).exists()
+        if saved or self._writer.failed or (self._single_stream and self._single_stream.visited > step):
+            return
+        try:
+            if self._pools.retire_engines(failure):
+                log.info("Saving step %d before stopping", step)
+                self.save(step)
+                self._writer.flush()
+        except Exception as error:  # the first failure is the one to end with
+            log.warning("step %d could not be saved: %s", step, error)
+
     def _seal(self, step: int, draft: Path, commit: ExitStack) -> None:
         with suppress(_IncompleteError), commit:
             if (checksums := self._pools.learners.saved()) is None:

@@ -11,7 +11,6 @@ from typing import Any
 from pepo_rl.config import Config
 from pepo_rl.evaluation.evaluator import Evaluation, write_samples
 from pepo_rl.records import Group, Usage
-from pepo_rl.rewards.health import VerdictWatch
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.lock import check_lease
 from pepo_rl.runs.loggers import Loggers
@@ -29,7 +28,6 @@ class Recorder:
         self, config: Config, folder: RunFolder, writer: Writer, done: int, peak_flops: float
     ) -> None:
         self._config, self._folder, self._writer, self._peak_flops = config, folder, writer, peak_flops
-        self._watch = VerdictWatch(config.reward)
         self._loggers = Loggers(config, folder, done)
         self._progress = Progress(config, done)
 
@@ -42,12 +40,10 @@ class Recorder:
         usage: Usage,
         seconds: Mapping[str, float],
     ) -> None:
-        groups = updates.groups
-        self._watch.observe(rollout for group in [*groups, *discarded] for rollout in group.rollouts)
         metrics = step_metrics(step, updates, mismatch, discarded, usage, seconds, self._peak_flops)
         every = self._config.run.save_rollouts_every
         if every and step % every == 0:
-            self._writer.submit(write_rollouts, self._folder.rollouts_file(step), groups)
+            self._writer.submit(write_rollouts, self._folder.rollouts_file(step), updates.groups)
         self._writer.submit(self._write_metrics, metrics)
         self._progress.show(metrics)
 

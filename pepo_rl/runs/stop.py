@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 from pepo_rl.errors import Interrupted, Stopped
 
-SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 
 T = TypeVar("T")
 
@@ -71,7 +71,7 @@ class Stop:
 
 @contextmanager
 def stop_requests() -> Iterator[list[int]]:
-    """Lists each SIGTERM, SIGUSR1 and SIGUSR2 as it arrives, in place of dying of it."""
+    """Lists each of `SIGNALS` as it arrives, in place of dying of it."""
     received: list[int] = []
     with _handled(SIGNALS, lambda number, _: received.append(number)):
         yield received
@@ -82,6 +82,8 @@ def _handled(numbers: Sequence[int], handler: Callable[[int, Any], None]) -> Ite
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():  # no other thread is given signals
             for number in numbers:
+                if number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN:
+                    continue  # under nohup the run is meant to go on
                 stack.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
         yield
 

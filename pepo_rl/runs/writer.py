@@ -16,7 +16,7 @@ class Writer:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "writer")
         self._pending: deque[Future[None]] = deque()
-        self._failed = False
+        self.failed = False
 
     def submit(self, task: Callable[..., Any], *args: Any) -> None:
         while self._pending and (self._pending[0].done() or len(self._pending) >= _BACKLOG):
@@ -32,12 +32,12 @@ class Writer:
         self.flush()
 
     def _run(self, task: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        if self._failed:
+        if self.failed:
             return
         try:
             task(*args)
         except BaseException as error:
-            self._failed = True
+            self.failed = True
             if isinstance(error, OSError):
                 raise RunError(f"writing to the run folder failed: {error}") from error
             raise

@@ -5,6 +5,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 from pepo_rl.config import Config
 from pepo_rl.records import Group, Order, Prompt, Rollout, Sampling
+from pepo_rl.rewards.health import VerdictWatch
 from pepo_rl.runs.clock import Clock
 from pepo_rl.seeds import derive_seed
 from pepo_rl.step.generation import Generator
@@ -29,6 +30,7 @@ class Sampler:
     ) -> None:
         self._config, self._draw, self._generator, self._clock = config, draw, generator, clock
         self._stream = stream and not config.rollout.refill_rounds
+        self._watch = VerdictWatch(config.reward)
         self._started: dict[int, Pending] = {}
         self.discarded: list[Group] = []  # by the last step's dynamic sampling
 
@@ -44,10 +46,12 @@ class Sampler:
                 self._started[ahead] = self._start(ahead, range(count), self._draw(ahead, count, 0), 0)
         pending = self._started.pop(step)
         assert len(pending) == count, "the last update would wait for ever, and pass its gradient on"
-        if self._stream:
-            yield from self._arrivals(pending)
-        else:
-            yield self._refilled(step, self._all(pending))
+        arrived: list[Group] = []
+        for groups in self._arrivals(pending) if self._stream else [self._refilled(step, self._all(pending))]:
+            arrived += groups
+            if len(arrived) == count:  # before they are trained on, so that the last step can still be saved
+                self._watch.observe(r for group in [*arrived, *self.discarded] for r in group.rollouts)
+            yield groups
 
     def _start(self, step: int, places: Sequence[int], prompts: Sequence[Prompt], refill: int) -> Pending:
         config = self._config

@@ -29,6 +29,7 @@ class SingleStream:
         self._config, self._corpus, self._learners, self._tracker = config, corpus, learners, tracker
         self._previous: dict[int, tuple[Ids, Floats]] = {}  # each visited prompt's last response and logprobs
         self._drawn: dict[int, NDArray[np.int64]] = {}  # steps that the engines have started, until visited
+        self.visited = 0  # the latest step that the counts have taken in since the start
 
     def draw(self, step: int, count: int, refill: int) -> list[Prompt]:
         if len(self._drawn.get(step, ())) != count:  # a resume may have changed the count
@@ -43,11 +44,13 @@ class SingleStream:
         scores = np.array([tracked_score(rollout) for rollout in rollouts])
         advantages = self._tracker.advantages(prompts, np.array([rollout.reward for rollout in rollouts]))
         forgetting = self._config.advantage.forgetting
-        self._tracker.update(prompts, scores, forgetting or adaptive_forgetting(self._drift(groups)))
+        rates = forgetting or adaptive_forgetting(self._drift(groups))
+        self.visited = min(self._drawn)
+        self._tracker.update(prompts, scores, rates)
         if forgetting is None:
             for index, rollout in zip(prompts.tolist(), rollouts, strict=True):
                 self._previous[index] = (rollout.response_ids, rollout.logprobs)
-        self._drawn.pop(min(self._drawn))
+        del self._drawn[self.visited]
         return advantages
 
     def _drift(self, groups: Sequence[Group]) -> Floats:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pepo_rl.errors import UserError
-from pepo_rl.terminal import printable
+from pepo_rl.terminal import even_if_unheard, printable
 
 if TYPE_CHECKING:
     from pepo_rl.runs.folder import RunFolder
@@ -27,7 +27,11 @@ def main(argv: list[str]) -> int:
         words = [word for word in argv if not word.startswith("-")]
         print(*(look_up(words) if words else [__doc__, *all_keys()]), sep="\n")
         return 0
+    with even_if_unheard("stdout"):
+        return _train(argv)
 
+
+def _train(argv: list[str]) -> int:
     # These load Hydra and Arrow, which help should not wait for.
     from pepo_launch.cells import MULTIRUN
     from pepo_launch.compose import load_config

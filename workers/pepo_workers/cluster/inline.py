@@ -37,7 +37,7 @@ class InlineWorker:
         return future
 
     def kill(self) -> None:
-        raise AssertionError("an inline worker is never lost")
+        """Its process is ours."""
 
     def _start(self, spec: Any) -> None:
         """Only start-up and the libraries' loggers are redirected, so a breakpoint keeps its terminal."""

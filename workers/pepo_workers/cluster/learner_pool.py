@@ -15,7 +15,13 @@ class LearnerPool:
         """The workers have started."""
         self.workers, self.ranks = workers, len(workers)
         self._closing = False
+        self._latest: list[Future[Any]] = []
         self.peak_flops = sum(results(self.call("peak_flops")))
+
+    @property
+    def sound(self) -> bool:
+        """Every rank has answered the last call."""
+        return all(reply.done() and not reply.exception() for reply in self._latest)
 
     def score(self, rounds: Sequence[Sequence[PackedRow]], temperature: float) -> list[list[Floats]]:
         return [list(scores) for scores in zip(*self._deal("score", rounds, temperature), strict=True)]
@@ -54,8 +60,10 @@ class LearnerPool:
         results(self.call("export", folder.resolve()))
 
     def call(self, method: str, *args: Any) -> list[Future[Any]]:
-        return [worker.call(method, *args) for worker in self.workers]
+        self._latest = [worker.call(method, *args) for worker in self.workers]
+        return self._latest
 
     def _deal(self, method: str, rounds: Sequence[Sequence[Any]], *args: Any) -> list[Any]:
         by_rank = zip(*rounds, strict=True)
-        return results([w.call(method, share, *args) for w, share in zip(self.workers, by_rank, strict=True)])
+        self._latest = [w.call(method, share, *args) for w, share in zip(self.workers, by_rank, strict=True)]
+        return results(self._latest)

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 
 from pepo_rl.config import Config
+from pepo_rl.errors import RunError
 from pepo_rl.records import Usage
 from pepo_workers.cluster.engine_pool import EnginePool
 from pepo_workers.cluster.inline import inline_cluster
@@ -13,7 +14,7 @@ from pepo_workers.cluster.joined_ray import joined_ray
 from pepo_workers.cluster.learner_pool import LearnerPool
 from pepo_workers.cluster.local_ray import local_ray
 from pepo_workers.cluster.weight_sync import WeightSync
-from pepo_workers.cluster.workers import Cluster, Role, results
+from pepo_workers.cluster.workers import Cluster, LearnerLost, Role, results
 from pepo_workers.placement import Placement
 from pepo_workers.specs import EngineSpec, LearnerSpec
 
@@ -34,6 +35,19 @@ class WorkerPools:
             results(self.learners.call("sleep"))
             self.engines.run("wake")
             self._engines_asleep = False
+
+    def retire_engines(self, failure: Exception) -> bool:
+        if isinstance(failure, LearnerLost) or not self.learners.sound:
+            return False
+        self.engines.abandon()
+        try:
+            self.learners_turn()
+        except RunError:  # the failure was the engines'
+            for engine in self.engines.workers:
+                engine.kill()
+            results(self.learners.call("wake"))
+        self.shared = self._engines_asleep = False
+        return True
 
     def sync(self, version: int) -> None:
         self.engines_turn()
