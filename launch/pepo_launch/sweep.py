@@ -56,13 +56,13 @@ def _check(cell: Cell, *, runs_here: bool) -> bool:
         config = load_config(cell.words)
         check_sources(config.data)
         check_loggers(config)
-        _check_resumable(config, runs_here=runs_here and not config.cluster.address)
-        return is_finished(RunFolder.of(config), config.run.steps)
+        certain = _check_resumable(config, runs_here=runs_here and not config.cluster.address)
+        return certain and is_finished(RunFolder.of(config), config.run.steps)
     except UserError as error:
         raise UserError(f"no cell was started, because of {cell.name}: {error}") from error
 
 
-def _check_resumable(config: Config, *, runs_here: bool) -> None:
+def _check_resumable(config: Config, *, runs_here: bool) -> bool:
     # These load torch, which a misspelt key should not wait for.
     from pepo_rl.algorithm.rules import CreditRule
     from pepo_workers.hardware import local_hardware
@@ -76,7 +76,7 @@ def _check_resumable(config: Config, *, runs_here: bool) -> None:
     with forgetting():  # each cell has a process of its own
         CreditRule(config.credit)
         rule = source_digest(config.credit.function or config.credit.name)
-    check_resumable(folder, config, {"credit": rule})
+    return check_resumable(folder, config, {"credit": rule})
 
 
 def _warn_of_twins(cells: Sequence[Cell]) -> None:

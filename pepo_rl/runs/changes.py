@@ -9,6 +9,15 @@ from pepo_rl.redaction import redacted
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.settings_diff import DEFAULTS, decisive, digest
 
+# Keys that name files, and the input whose fingerprint tells whether they are still the same files.
+_FILE_KEYS = {
+    "model.path": "model",
+    "data.train": "data",
+    "data.eval": "data.eval",
+    "reward.function": "reward",
+    "credit.function": "credit",
+}
+
 
 @dataclass(frozen=True)
 class Change:
@@ -22,9 +31,24 @@ class Change:
             return f"the {self.name.replace('data.eval', 'evaluation data')} has changed"
         return f"{self.name} was {self.was!r} and is now {self.now!r}"
 
+    @property
+    def moved(self) -> str | None:
+        """The input that this key now looks for in another folder, if nothing else about it has changed."""
+        key = ".".join(self.name.split(".")[:2])  # a source may be written as a dict
+        same = not self.is_input and _without_folders(self.was) == _without_folders(self.now)
+        return _FILE_KEYS.get(key) if same else None
+
     def entry(self, after_step: int) -> dict[str, Any]:
         """As run.json lists it."""
         return {"after_step": after_step, "name": self.name, "was": self.was, "now": self.now}
+
+
+def _without_folders(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _without_folders(own) for key, own in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_folders, value))
+    return value.rpartition("/")[2] if isinstance(value, str) else value
 
 
 def fingerprints_in(facts: Mapping[str, Any]) -> dict[str, str]:
@@ -42,6 +66,7 @@ def find_changes(folder: RunFolder, config: Config, fingerprints: Mapping[str, s
     if "model" not in inputs and "architecture" in inputs:  # the same files, read by another transformers
         inputs.remove("architecture")
     keys = [Change(key, was[key], now.get(key)) for key in sorted(was) if was[key] != now.get(key)]
+    keys = [key for key in keys if key.moved not in fingerprints.keys() & recorded.keys()]
     return keys + [Change(name, recorded[name], fingerprints[name], is_input=True) for name in inputs]
 
 

@@ -36,7 +36,9 @@ class _Lease:
         self.folder, self.token = folder, uuid.uuid4().hex[:12]
         self._number, self._file = number, folder / f"{_LEASE}{number}"
         holder = _place() | {"pid": os.getpid(), "born": _birth(os.getpid()), "flocked": flocked}
-        self._header = json.dumps(holder | {"token": self.token}).encode() + b"\n"
+        self._header = (
+            json.dumps(holder | {"inode": folder.stat().st_ino, "token": self.token}).encode() + b"\n"
+        )
         descriptor = os.open(self._file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         try:
             with open(descriptor, "wb") as file:
@@ -99,7 +101,7 @@ def check_lease(path: Path) -> str:
 def _acquire(folder: Path, lock: IO[str]) -> _Lease:
     in_use = UserError(f"run.dir: another run is using {folder}")
     flocked, found = _flock(lock), _leases(folder)
-    alive = _holder_is_alive(found, flocked)
+    alive = _holder_is_alive(found, flocked, folder.stat().st_ino)
     if alive is None:
         log.info(
             "Waiting up to %.0f s to see whether the run that held %s is alive", _PATIENCE_SECONDS, folder
@@ -129,13 +131,14 @@ def _flock(lock: IO[str]) -> bool | None:
     return True
 
 
-def _holder_is_alive(leases: _Leases, flocked: bool | None) -> bool | None:
+def _holder_is_alive(leases: _Leases, flocked: bool | None, inode: int) -> bool | None:
     """None where only watching can tell."""
     if not leases:
         return None if flocked is False else False
     with suppress(ValueError, KeyError, TypeError):  # its holder may have died while writing it
         holder, here = json.loads(leases[max(leases)].partition(b"\n")[0]), _place()
-        if holder["born"] and all(holder[key] == value for key, value in here.items()):
+        copied = holder.get("inode", inode) != inode  # then its holder may well live, but in the original
+        if holder["born"] and not copied and all(holder[key] == value for key, value in here.items()):
             born = _birth(holder["pid"])
             if born or not _exists(holder["pid"]):
                 return bool(born == holder["born"])

@@ -12,15 +12,19 @@ from pepo_rl.runs.files import discard, remove_leftovers, replacing, write_json
 from pepo_rl.runs.folder import RunFolder
 
 
-def check_resumable(folder: RunFolder, config: Config, fingerprints: Mapping[str, str] | None = None) -> None:
-    """Refuses to go on with a run whose result the new settings, or changed inputs, would alter."""
+def check_resumable(folder: RunFolder, config: Config, fingerprints: Mapping[str, str] | None = None) -> bool:
+    """Refuses to go on with a run whose result the new settings, or changed inputs, would alter.
+
+    False where a file has moved, and only its fingerprint, which was not given, can tell.
+    """
     if folder.run_file.exists() and "evaluation_of" in folder.facts():
         raise UserError(f"run.dir: {folder.path} holds an evaluation; name a new or empty folder")
     done = steps_done(folder)
     if not done:
-        return
+        return True
     advice = "name another run.dir to start afresh"
-    changes = find_changes(folder, config, fingerprints or {})
+    found = find_changes(folder, config, fingerprints := fingerprints or {})
+    changes = [change for change in found if not change.moved or change.moved in fingerprints]
     if cause := obstacle(changes, config):
         raise UserError(f"{folder.path} cannot be resumed: {cause}; {advice}")
     finished = is_finished(folder, config.run.steps)  # then no step would be made under the changes
@@ -31,6 +35,7 @@ def check_resumable(folder: RunFolder, config: Config, fingerprints: Mapping[str
         )
     if config.run.steps < done:
         raise UserError(f"run.steps is {config.run.steps}, but {folder.path} has run {done} steps; {advice}")
+    return changes == found
 
 
 def hub_revision(folder: RunFolder, config: Config) -> str | None:

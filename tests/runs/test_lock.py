@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import shutil
 import signal
 import subprocess
 import sys
@@ -105,6 +106,15 @@ def test_a_suspended_run_that_still_has_its_flock_is_replaced_and_then_writes_no
         assert "another run took over" in holder.communicate("\n")[1]
         assert lock.check_lease(tmp_path / "run.json")
     assert (tmp_path / "run.json").read_text() == "the second"
+
+
+def test_a_copy_of_a_live_runs_folder_is_not_in_use(hold, tmp_path, tmp_path_factory, monkeypatch):
+    hold("here")
+    monkeypatch.setattr(lock, "_changes", lambda *_: pytest.fail("it waited"))
+    copy = shutil.copytree(tmp_path, tmp_path_factory.mktemp("copy") / "run")
+    with claimed(RunFolder(copy)):
+        assert_refused(copy)
+        assert_refused(tmp_path)
 
 
 def test_a_lost_lease_stops_the_metrics_too(tmp_path):

@@ -251,9 +251,24 @@ def test_a_moved_reward_keeps_the_trackers_counts_and_its_first_pass(train, work
         f"reward.function={shutil.copy(workshop / 'rewards.py', tmp_path)}:parity",
         "reward.max_error_share=1",
     ]
-    changes = train(*words, "run.steps=2", "run.allow_changes=true").facts()["changes"]
-    assert [change["name"] for change in changes] == ["reward.function"]
+    assert train(*words, "run.steps=2").facts()["changes"] == []
     assert not train(*words, name="other").first_pass_file.exists()
+
+
+def test_a_moved_project_resumes_unless_a_file_has_changed(train, workshop, tmp_path, capsys):
+    def words(folder):
+        return [
+            *(SHORT, "data.eval_limit=2", f"model.path={folder}/model", f"data.train={folder}/sums.jsonl"),
+            *(f"data.eval={folder}/sums.jsonl", f"reward.function={folder}/rewards.py:parity"),
+        ]
+
+    train(*words(workshop))
+    moved = shutil.copytree(workshop, tmp_path / "moved")
+    assert train(*words(moved), "run.steps=2").facts()["changes"] == []
+    again = shutil.copytree(workshop, tmp_path / "again")
+    save_tiny(again / "model", seed=1)
+    train(*words(again), "run.steps=3", status=2)
+    assert "(the model has changed)" in capsys.readouterr().err
 
 
 def test_the_first_evaluation_outlives_a_restart_unless_settings_changed(train, tmp_path, capsys):
