@@ -21,6 +21,8 @@ pepo train --help recipe    # a group's options
 
 - **Default** is the schema's value, after the paper. With no `recipe=`, **Quickstart**'s values apply.
 - `null` unsets a key, and a list is `[a,b]`. A misspelt key or a value out of range is refused by name.
+- Counts of workers, samples and ranks go up to 65,536; a step's responses, their length and the window to
+  1,048,576.
 - † marks keys that may change when a run is [resumed](training.md#resuming)."""
 
 

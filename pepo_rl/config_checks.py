@@ -8,6 +8,8 @@ from typing import Any
 from pepo_rl.config import Config
 from pepo_rl.errors import UserError
 
+_MOST = 1 << 20
+
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "model.dtype": ("auto", "bf16", "fp32"),
     "advantage.name": ("group", "dr_grpo", "rloo", "tracker"),
@@ -43,6 +45,19 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         """credit.tau rollout.entropy_temperature rollout.cpu_cache_gib learner.eps learner.max_grad_norm
         learner.lora_alpha run.max_logprob_mismatch cluster.timeout_minutes""",
     ),
+    # Below this, what is divided by them overflows in fp32.
+    ("at least 1e-30", lambda value: value >= 1e-30, "credit.tau rollout.entropy_temperature learner.eps"),
+    (
+        "at most 65,536",
+        lambda value: value <= 65_536,
+        """rollout.workers rollout.tensor_parallel rollout.group_size learner.workers learner.lora_rank
+        eval.samples advantage.first_pass run.max_staleness""",
+    ),
+    (
+        f"at most {_MOST:,}",
+        lambda value: value <= _MOST,
+        "rollout.prompts_per_step rollout.max_new_tokens rollout.max_sequences credit.window",
+    ),
     (
         "above 0 and at most 1",
         lambda value: 0 < value <= 1,
@@ -65,7 +80,7 @@ def check_config(config: Config) -> None:
     for wording, holds, keys in _RANGES:
         for key in keys.split():
             value = attrgetter(key)(config)
-            if value is not None and not (math.isfinite(value) and holds(value)):
+            if value is not None and not (abs(value) < 1e300 and holds(value)):
                 raise UserError(f"{key} must be {wording}, not {value}")
     config.data.check()
     config.reward.check()
@@ -87,6 +102,8 @@ def _conflicts(config: Config) -> Iterator[str]:
             "rollout.group_size=1 makes every group advantage 0, so nothing would be learned; "
             "raise it, or use a single-stream method such as method=pespo"
         )
+    if rollout.prompts_per_step * rollout.group_size > _MOST:
+        yield f"rollout.prompts_per_step × rollout.group_size must be at most {_MOST:,}"
     if learner.updates_per_step > rollout.prompts_per_step:
         yield (
             f"learner.updates_per_step ({learner.updates_per_step}) exceeds rollout.prompts_per_step "

@@ -1,6 +1,7 @@
 """From a sweep's words to its cells, each with its own words and folder."""
 
 import itertools
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob, Override
+from hydra.core.override_parser.types import Glob, Override, RangeSweep
 
 from pepo_launch.config_files import GROUPS, option_text, options
 from pepo_launch.words import given, is_hydras, normalise
@@ -16,6 +17,7 @@ from pepo_rl.errors import UserError
 from pepo_rl.settings_diff import decisive, digest
 
 MULTIRUN = frozenset({"-m", "--multirun"})
+_MOST_CELLS = 10_000
 _LONGEST_VALUE = 40
 _LONGEST_NAME = 200  # file systems allow 255 bytes
 
@@ -46,6 +48,8 @@ def expand(words: Sequence[str]) -> Sweep:
     # A shipped sweep that is narrowed, as with seed=0, keeps its folders' names.
     swept = {key for key, override in [*shipped.items(), *typed.items()] if override.is_sweep_override()}
     values = {key: _values(key, override) for key, override in overrides.items()}
+    if math.prod(map(len, values.values())) > _MOST_CELLS:
+        raise UserError(f"the sweep has more than {_MOST_CELLS:,} cells, which is the limit")
     if place and place.value() not in (None, ""):
         folder = Path(str(place.value()).replace("\\${", "${"))
     else:
@@ -107,6 +111,8 @@ def _values(key: str, override: Override) -> list[str]:
         raise UserError(f"{override.input_line} is not a list of values; use a,b,c or range(start,stop,step)")
     if isinstance(value, Glob) and key not in GROUPS:
         raise UserError(f"{override.input_line}: glob() chooses among the options of {', '.join(GROUPS)}")
+    if isinstance(value, RangeSweep) and value.step and (value.stop - value.start) / value.step > _MOST_CELLS:
+        raise UserError(f"{override.input_line} gives more than {_MOST_CELLS:,} cells, which is the limit")
     values = value.filter(options(key)) if isinstance(value, Glob) else list(override.sweep_string_iterator())
     if not values:
         raise UserError(f"{override.input_line} gives no values")

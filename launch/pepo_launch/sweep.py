@@ -3,13 +3,14 @@
 import logging
 import shlex
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 
+from pepo_launch.cell_configs import CellConfigs
 from pepo_launch.cells import Cell, expand
 from pepo_launch.child import pass_on, training
 from pepo_launch.cli import INTERRUPTED, UNFINISHED
-from pepo_launch.compose import load_config
 from pepo_launch.launcher import launcher_settings
 from pepo_rl.config import Config
 from pepo_rl.data.sources import check_sources
@@ -21,6 +22,8 @@ from pepo_rl.runs.stop import Stop, stop_requests
 from pepo_rl.settings_diff import digest
 from pepo_rl.terminal import printable
 from pepo_rl.user_code import forgetting, source_digest
+from pepo_workers.hardware import Hardware, local_hardware
+from pepo_workers.planner import place
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +32,16 @@ def run_sweep(words: Sequence[str]) -> int:
     sweep = expand(words)
     slurm = launcher_settings(sweep.launcher, sweep.folder)
     with Stop() as stop, stop.at_once():
-        finished = [_check(cell, runs_here=slurm is None) for cell in sweep.cells]
-    _warn_of_twins(sweep.cells)
+        loader, configs, finished = CellConfigs(), {}, []
+        for cell in sweep.cells:
+            with _blaming(cell):
+                configs[cell.name] = loader.load(cell.words)
+        # This loads torch, which a misspelt key should not wait for.
+        hardware = local_hardware() if slurm is None else None
+        for cell in sweep.cells:
+            with _blaming(cell):
+                finished.append(_check(configs[cell.name], hardware))
+    _warn_of_twins(configs)
     cells = [cell for cell, skip in zip(sweep.cells, finished, strict=True) if not skip]
     if any(finished):
         log.info("%d of %d cells are finished already", sum(finished), len(finished))
@@ -40,7 +51,9 @@ def run_sweep(words: Sequence[str]) -> int:
         from pepo_launch.slurm_array import run_array
 
         jobs = run_array(cells, slurm)
-        failed = [f"{cell.name} (job {jobs[cell.name]})" for cell in cells if not _is_finished(cell)]
+        failed = [
+            f"{cell.name} (job {jobs[cell.name]})" for cell in cells if not _is_finished(configs[cell.name])
+        ]
     print(printable(f"For a table: pepo report {shlex.quote(str(sweep.folder))}"))
     if failed:
         raise RunError(
@@ -50,47 +63,42 @@ def run_sweep(words: Sequence[str]) -> int:
     return 0
 
 
-def _check(cell: Cell, *, runs_here: bool) -> bool:
-    """Refuses a cell that could not start. Returns whether it is finished."""
+@contextmanager
+def _blaming(cell: Cell) -> Iterator[None]:
     try:
-        config = load_config(cell.words)
-        check_sources(config.data)
-        check_loggers(config)
-        certain = _check_resumable(config, runs_here=runs_here and not config.cluster.address)
-        return certain and is_finished(RunFolder.of(config), config.run.steps)
+        yield
     except UserError as error:
         raise UserError(f"no cell was started, because of {cell.name}: {error}") from error
 
 
-def _check_resumable(config: Config, *, runs_here: bool) -> bool:
-    # These load torch, which a misspelt key should not wait for.
-    from pepo_rl.algorithm.rules import CreditRule
-    from pepo_workers.hardware import local_hardware
-    from pepo_workers.planner import place
+def _check(config: Config, hardware: Hardware | None) -> bool:
+    """Refuses a cell that could not start. Returns whether it is known to be finished."""
+    from pepo_rl.algorithm.rules import CreditRule  # loads torch
 
+    check_sources(config.data)
+    check_loggers(config)
     folder = RunFolder.of(config)
-    if runs_here:
-        config, _ = place(config, local_hardware())
+    if hardware and not config.cluster.address:
+        config, _ = place(config, hardware)
     elif config.model.dtype == "auto" and folder.metrics():  # this machine's devices say nothing of the job's
         config = replace(config, model=replace(config.model, dtype=folder.settings()["model"]["dtype"]))
     with forgetting():  # each cell has a process of its own
         CreditRule(config.credit)
         rule = source_digest(config.credit.function or config.credit.name)
-    return check_resumable(folder, config, {"credit": rule})
+    return check_resumable(folder, config, {"credit": rule}) and _is_finished(config)
 
 
-def _warn_of_twins(cells: Sequence[Cell]) -> None:
+def _warn_of_twins(configs: Mapping[str, Config]) -> None:
     """As in `method=grpo,pepo credit=custom`, where the rule replaces all that the methods differ in."""
-    first: dict[str, Cell] = {}
-    for cell in cells:
-        settings = asdict(load_config(cell.words))
+    first: dict[str, str] = {}
+    for name, config in configs.items():
+        settings = asdict(config)
         settings["method"] = settings["run"]["dir"] = None
-        if (twin := first.setdefault(digest(settings), cell)) is not cell:
-            log.warning("%s and %s are the same run: other keys replace their method", twin.name, cell.name)
+        if (twin := first.setdefault(digest(settings), name)) != name:
+            log.warning("%s and %s are the same run: other keys replace their method", twin, name)
 
 
-def _is_finished(cell: Cell) -> bool:
-    config = load_config(cell.words)
+def _is_finished(config: Config) -> bool:
     return is_finished(RunFolder.of(config), config.run.steps)
 
 

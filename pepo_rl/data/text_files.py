@@ -14,7 +14,10 @@ Remark: TypeAlias = Callable[[str], object]  # is told each guess that a reader 
 
 MAX_ROW = 256 << 20  # a LiveCodeBench row holds all its tests
 PIECE = 1 << 20
+_MOST_BLANK = 64 << 20  # in a row. A spreadsheet can end in a million empty rows
+_LINE_COST = 32  # the least that a line counts as
 
+_FILLED = re.compile(r"[^\s,;|\ufeff\x1a]")
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 _DECODED = re.compile("[^\x00-\x7f\udc80-\udcff]")
 _FOREIGN = re.compile(rb"[\x80-\xff]{5}|[\x81\x8d\x8f\x90\x9d]")  # Western text has neither
@@ -26,7 +29,7 @@ def read_pieces(path: str, remark: Remark) -> Iterator[str]:
         stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
         encoding = _wide_encoding(stream.peek(4)[:4])
         text = io.TextIOWrapper(stream, encoding or "utf-8-sig", "strict" if encoding else "surrogateescape")
-        pieces = iter(lambda: text.readline(PIECE), "")
+        pieces = _unless_endlessly_blank(iter(lambda: text.readline(PIECE), ""), path)
         yield from pieces if encoding else _utf8_or_windows(pieces, path, remark)
 
 
@@ -47,6 +50,18 @@ def whole_lines(pieces: Iterable[str], path: str, limit: int) -> Iterator[str]:
 
 def too_large(path: str, number: int, limit: int) -> UserError:
     return UserError(f"{path}, row {number}: the row is larger than the limit of {limit >> 20} MiB")
+
+
+def _unless_endlessly_blank(pieces: Iterable[str], path: str) -> Iterator[str]:
+    blank = 0
+    for piece in pieces:
+        blank = 0 if _FILLED.search(piece) else blank + max(len(piece), _LINE_COST)
+        if blank > _MOST_BLANK:
+            raise UserError(
+                f"{path} has nothing but blanks for more than {_MOST_BLANK >> 20} MiB, or "
+                f"{_MOST_BLANK // _LINE_COST:,} lines, which is the limit"
+            )
+        yield piece
 
 
 def _wide_encoding(head: bytes) -> str | None:

@@ -24,6 +24,7 @@ FACTS = np.dtype(
     [(name, "i8") for name in ("slot", "part", "file", "row", "prompt", "question", "content", "tokens")]
 )
 Facts = NDArray[np.void]
+_LONGEST_PROMPT = 8 << 20  # characters. Tokenizing takes some 35 bytes of memory for each
 
 # The wording that DAPO and verl put round a question, which must not hide its overlap with a benchmark.
 _OPENING = re.compile(r"solvethefollowingmathproblemstepbystep\..{0,200}?istheanswertotheproblem\.")
@@ -82,6 +83,8 @@ class Vetting:
         if not problem.messages:
             part.findings.add("empty_prompts", entry.file, entry.row)
             return None
+        if sum(len(message["content"]) for message in problem.messages) > _LONGEST_PROMPT:
+            raise UserError(f"the prompt is longer than the limit of {_LONGEST_PROMPT:,} characters")
         kind = reward if reward in BUILT_IN else "custom"  # the data is the same wherever the function lies
         text = "\0".join([kind, *(f"{m['role']}\0{m['content'].strip()}" for m in problem.messages)])
         content = _hash(f"{text}\0{problem.answer!a}\0{entry.others!a}")

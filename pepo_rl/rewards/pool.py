@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
 
-from pepo_rl.allowance import count_cores
+from pepo_rl.allowance import count_cores, main_memory
 from pepo_rl.errors import RunError, UserError
 from pepo_rl.records import Prompt, Verdict
 from pepo_rl.rewards.child import Child, describe_exit
@@ -25,6 +25,7 @@ from pepo_rl.rewards.settings import BUILT_IN, RewardConfig
 
 _LOAD_SECONDS = 600  # a custom reward may load a model of its own
 _MOST_DEFAULT_WORKERS = 32
+_WORKER_BYTES = 128 << 20
 
 
 class RewardPool:
@@ -38,23 +39,26 @@ class RewardPool:
         self._closing = threading.Event()
         self._lock = threading.Lock()
         count = config.workers or min(count_cores(), _MOST_DEFAULT_WORKERS)
-        digests: dict[str, str] = {}
-        workers = [_Worker(config, self._closing, digests) for _ in range(count)]
-        try:
-            for spec in self._specs:
-                if spec != "math":  # nothing about math can be the user's mistake, so nobody waits for it
-                    _twice(partial(workers[0].load, spec))
-        except BaseException as error:
-            workers[0].stop()
-            if isinstance(error, TimeoutError | ChildProcessError):
-                raise UserError(f"loading the reward {spec} failed: {error}") from None
-            raise
+        if config.workers and config.workers > (most := main_memory() // _WORKER_BYTES):
+            raise UserError(
+                f"reward.workers must be at most {most} here, not {config.workers}: "
+                f"each needs about {_WORKER_BYTES >> 20} MiB of memory"
+            )
+        self._digests: dict[str, str] = {}
+        workers = [_Worker(config, self._closing, self._digests) for _ in range(count)]
+        _load(workers[0], self._specs)
         self._threads = [
             threading.Thread(target=self._serve, args=[worker], name="reward", daemon=True)
             for worker in workers
         ]
         for thread in self._threads:
             thread.start()
+
+    def check(self, specs: Iterable[str]) -> None:
+        """Further rewards that prompts turn out to name."""
+        worker = _Worker(self._config, self._closing, self._digests)
+        _load(worker, set(specs) - set(self._specs))
+        worker.stop()
 
     def submit(self, prompt: Prompt, response: str, truncated: bool) -> Future[Verdict]:
         """Never blocks. A verifier's failure is a verdict too; a closed pool or an edited reward raises."""
@@ -103,6 +107,18 @@ class RewardPool:
             except Exception as error:
                 future.set_result(Verdict(0.0, "error", f"{type(error).__name__}: {error}"))
         worker.stop()
+
+
+def _load(worker: "_Worker", specs: Iterable[str]) -> None:
+    try:
+        for spec in specs:
+            if spec != "math":  # nothing about math can be the user's mistake, so nobody waits for it
+                _twice(partial(worker.load, spec))
+    except BaseException as error:
+        worker.stop()
+        if isinstance(error, TimeoutError | ChildProcessError):
+            raise UserError(f"loading the reward {spec} failed: {error}") from None
+        raise
 
 
 def _twice(request: Callable[[], Any]) -> Any:

@@ -21,7 +21,7 @@ from pepo_rl.runs.folder import RunFolder
 from pepo_rl.step.generation import Generator
 from pepo_workers.cluster import pools
 from pepo_workers.export import model_folder
-from pepo_workers.inputs import Inputs, load_inputs, settle
+from pepo_workers.inputs import Inputs, load_inputs, open_rewards, settle
 
 log = logging.getLogger(__name__)
 
@@ -88,12 +88,12 @@ def open_job(kind: Kind, config: Config, subject: Subject) -> Iterator[Job]:
     config, placement = settle(config, trains=False)
     _check_free(folder, kind)
     # A checkpoint is converted beside the results, where every node of a cluster can read it.
-    with model_folder(config.model.path, scratch=folder.path) as path:
+    with open_rewards(config, trains=False) as rewards, model_folder(config.model.path, folder.path) as path:
         inputs = load_inputs(replace(config, model=replace(config.model, path=str(path))), placement)
         if subject.holdout_has_moved(config, inputs.corpus.counts):
             log.warning("the holdout has changed since the run began, so some of it may have been trained on")
-        with RewardPool(config.reward, inputs.corpus.rewards) as rewards:
-            yield Job(kind, config, inputs, folder, subject, rewards)
+        rewards.check(inputs.corpus.rewards)
+        yield Job(kind, config, inputs, folder, subject, rewards)
 
 
 def _check_free(folder: RunFolder, kind: Kind, identity: str | None = None) -> None:

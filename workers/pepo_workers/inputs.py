@@ -10,6 +10,7 @@ from pepo_rl.data.prompts import PromptRenderer
 from pepo_rl.errors import UserError
 from pepo_rl.model.architecture import check_architecture
 from pepo_rl.model_files import ModelFiles, locate_model
+from pepo_rl.rewards.pool import RewardPool
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.resume import steps_done
 from pepo_workers.cluster.joined_ray import survey
@@ -82,6 +83,13 @@ def model_shape(path: str) -> Any:
     model = ModelFiles(locate_model(path, weights=False)).config
     check_architecture(model)
     return model
+
+
+def open_rewards(config: Config, *, trains: bool) -> RewardPool:
+    """Before the data, which can take minutes to load. Built-in sets may then name more."""
+    sources = config.data.sources("eval")
+    sources += config.data.sources("train") if trains or config.data.eval == "auto" else []
+    return RewardPool(config.reward, [source.reward for source in sources if source.reward])
 
 
 def load_inputs(config: Config, placement: Placement, model_folder: str | None = None) -> Inputs:

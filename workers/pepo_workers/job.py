@@ -39,7 +39,7 @@ from pepo_rl.step.single_stream import SingleStream
 from pepo_rl.user_code import source_digest
 from pepo_workers.cluster.pools import open_pools
 from pepo_workers.cluster.workers import LearnerLost
-from pepo_workers.inputs import Inputs, earlier_placement, load_inputs, settle
+from pepo_workers.inputs import Inputs, earlier_placement, load_inputs, open_rewards, settle
 
 log = logging.getLogger(__name__)
 
@@ -55,8 +55,9 @@ def run_job(config: Config) -> RunFolder:
             rule = CreditRule(config.credit)
             check_loggers(config)
             resume.check_resumable(folder, config)
+            rewards = stack.enter_context(open_rewards(config, trains=True))
             inputs = load_inputs(config, placement, revision)
-            rewards = stack.enter_context(RewardPool(config.reward, inputs.corpus.rewards))
+            rewards.check(inputs.corpus.rewards)
             stack.enter_context(lifecycle.claimed(folder))
             facts = _facts(inputs)
         resume.check_resumable(folder, config, fingerprints_in(facts))

@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pepo_launch.cell_configs import CellConfigs
 from pepo_launch.cells import Sweep, expand
 from pepo_launch.compose import load_config
 from pepo_launch.console import show_messages
@@ -88,10 +89,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def _plan_sweep(sweep: Sweep, arguments: argparse.Namespace) -> tuple[dict[str, list[str]], dict[str, Any]]:
     launcher_settings(sweep.launcher, sweep.folder)
-    lines, cells, total, hours = [], [], 0, 0.0
+    lines, cells, total, hours, configs = [], [], 0, 0.0, CellConfigs()
     for cell in sweep.cells:
         try:
-            plan = _plan_run(load_config(cell.words), arguments)
+            plan = _plan_run(configs.load(cell.words), arguments)
         except UserError as error:
             raise UserError(f"{cell.name}: {error}") from error
         total += plan.disk.total
