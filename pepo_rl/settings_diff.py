@@ -15,7 +15,7 @@ _NEUTRAL_KEYS = frozenset(
     rollout.cpu_cache_gib rollout.draft_tokens learner.workers learner.zero_stage
     learner.max_tokens_per_micro_batch learner.activation_checkpointing learner.offload_optimizer
     run.dir run.steps run.stream run.deterministic run.allow_changes run.max_logprob_mismatch
-    run.save_rollouts_every run.trace""".split()  # noqa: SIM905
+    run.save_rollouts_every run.trace run.check_memory""".split()  # noqa: SIM905
 )
 
 

@@ -104,6 +104,7 @@ def problem_ids(workshop):
         "loss.anchor=learner",
         "loss.anchor=learner loss.importance_cap=1.2 run.max_staleness=1 run.steps=2",
         "loss.kl=0.5 method=top_entropy",
+        "loss.kl=0.5 learner.zero_stage=3 learner.activation_checkpointing=true",
         "loss.entropy_bonus=0.2 method=top_entropy",
         "loss.drop_truncated=true rollout.max_new_tokens=90",
         "learner.warmup_updates=4 learner.weight_decay=0.1 learner.max_grad_norm=0.1 run.steps=2",
@@ -215,6 +216,26 @@ def test_lora_trains_adapters_and_exports_them_merged(train, workshop):
         assert_allclose(after[name], weight if a is None else weight + 2 * b @ a, atol=1e-6)
     assert run.metrics()[1]["logprob_mismatch"] < 1e-4
     assert sampling_error(reference.load(workshop / "model"), saved_rows(run, 2), 0.9)[0] > 0.05
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_under_lora_the_kl_term_is_to_the_model_without_its_adapters(train, workshop, stage):
+    words = ["learner.lora_rank=4", "learner.lr=1e-2", "loss.kl=0.5", f"learner.zero_stage={stage}"]
+    trained = reference.load(train(*words).model)
+    run = train(*words, "run.steps=2")
+    initial, total, rows = reference.load(workshop / "model"), 0.0, saved_rows(run, 2)
+    for row in rows:
+        with torch.no_grad():
+            theirs, ours = (
+                plain_scores(m, row["prompt_ids"], row["response_ids"], 0.9)[0] for m in (initial, trained)
+            )
+        total += 0.5 * float(((theirs - ours).exp() - (theirs - ours) - 1).sum())
+    tokens, credit = (
+        sum(len(row["response_ids"]) for row in rows),
+        sum(sum(row["token_advantages"]) for row in rows),
+    )
+    assert run.metrics()[1]["loss"] + credit / tokens == pytest.approx(total / tokens, rel=0.02)
+    assert total / tokens > 1e-3
 
 
 def test_in_bf16_the_synced_and_the_exported_weights_hold_loras_update(train, workshop, monkeypatch):

@@ -1,5 +1,7 @@
 # One training job on KubeRay 1.6 or later: two pods of one GPU each.
 # Set the entrypoint, the image, the resources and the claim, which all pods must be able to write to at once.
+# Pods get no RDMA unless they ask for it, and NCCL then falls back on slow TCP: add your cluster's RDMA
+# resource to the limits, and the IPC_LOCK capability to the container.
 apiVersion: v1
 kind: ConfigMap
 metadata:

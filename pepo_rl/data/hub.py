@@ -5,10 +5,13 @@ A dataset's files are read like local ones: `datasets` would turn 025 into 25.
 
 import contextlib
 import json
+import logging
 import os
 import time
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 from urllib.parse import quote
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
@@ -16,11 +19,36 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_
 from pepo_rl.errors import UserError
 from pepo_rl.redaction import redacted
 
+log = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
 _PATIENCE = 10.0  # seconds
+_RETRY_SECONDS = (2, 10, 30)
 
 _silent: dict[str, Exception] = {}  # by endpoint: a firewall that drops packets is waited for only once
 
 
+class _BusyError(UserError):
+    """The cache lacks it, and the hub may yet serve it."""
+
+
+def _patient(fetch: Callable[P, T]) -> Callable[P, T]:
+    @wraps(fetch)
+    def retrying(*args: P.args, **kwargs: P.kwargs) -> T:
+        for seconds in _RETRY_SECONDS:
+            with contextlib.suppress(_BusyError):
+                return fetch(*args, **kwargs)
+            log.warning("the hub is busy or silent; asking again in %d s", seconds)
+            time.sleep(seconds)
+            _silent.clear()
+        return fetch(*args, **kwargs)
+
+    return retrying
+
+
+@_patient
 def download_model(repository: str, patterns: list[str]) -> Path:
     """The folder of its top-level files that match."""
     failure = None
@@ -35,12 +63,13 @@ def download_model(repository: str, patterns: list[str]) -> Path:
             )
         )
     except Exception as error:
-        raise UserError(_explain("model", failure or error)) from None
+        raise _refusal("", "model", failure or error) from None
 
 
 class HubDataset:
     """One commit of a dataset. Once downloaded, it opens again with no network."""
 
+    @_patient
     def __init__(self, repository: str, revision: str | None) -> None:
         self.repository = repository
         listing = Path(
@@ -54,9 +83,7 @@ class HubDataset:
             if isinstance(error, errors.RevisionNotFoundError):
                 raise UserError(f"the hub's dataset has no revision {revision!r}") from None
             if not listing.is_file():
-                raise UserError(
-                    f"there is no such file or folder, and {_explain('dataset', error)}"
-                ) from None
+                raise _refusal("there is no such file or folder, and ", "dataset", error) from None
             self.commit, self.names = json.loads(listing.read_text())
             return
         self.commit, self.names = info.sha, [file.rfilename for file in info.siblings or ()]
@@ -66,6 +93,7 @@ class HubDataset:
             draft.write_text(json.dumps([self.commit, self.names]))
             draft.replace(listing)
 
+    @_patient
     def download(self, name: str) -> str:
         try:
             return hf_hub_download(
@@ -76,8 +104,9 @@ class HubDataset:
                 local_files_only=bool(self._failure),
             )
         except Exception as error:
-            cause = _explain("dataset", self._failure or error)
-            raise UserError(f"{name} is not in the cache, and {cause}") from None
+            refusal = _refusal(f"{name} is not in the cache, and ", "dataset", self._failure or error)
+            self._failure = None if isinstance(refusal, _BusyError) else self._failure
+            raise refusal from None
 
 
 def _ask(kind: str, repository: str, revision: str | None) -> Any:
@@ -91,6 +120,13 @@ def _ask(kind: str, repository: str, revision: str | None) -> Any:
         if time.monotonic() - began > _PATIENCE / 2 and not isinstance(error, errors.HfHubHTTPError):
             _silent[constants.ENDPOINT] = error
         raise
+
+
+def _refusal(opening: str, kind: str, error: Exception) -> UserError:
+    causes = [error, error.__cause__]
+    statuses = [cause.response.status_code for cause in causes if isinstance(cause, errors.HfHubHTTPError)]
+    busy = any(status == 429 or status >= 500 for status in statuses) or error in _silent.values()
+    return (_BusyError if busy else UserError)(opening + _explain(kind, error))
 
 
 def _explain(kind: str, error: Exception) -> str:

@@ -1,6 +1,7 @@
 """LoRA through peft, and the only module that knows how peft names an adapter's parameters."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,19 @@ def add_adapters(model: nn.Module, rank: int, alpha: float | None, seed: int) ->
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         inject_adapter_in_model(config, model)
+
+
+@contextmanager
+def disabled(model: nn.Module) -> Iterator[None]:
+    """Not by peft's own switch, which also freezes the adapters behind DeepSpeed's back."""
+    layers = [vars(module) for module in model.modules() if hasattr(module, "lora_A")]
+    for layer in layers:
+        layer["_disable_adapters"] = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer["_disable_adapters"] = False
 
 
 def plain_name(name: str) -> str:

@@ -20,6 +20,8 @@ from pepo_rl.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
+_UPLOAD_SECONDS = 120  # at the end, while the job still holds its GPUs
+
 
 def check_loggers(config: Config) -> None:
     """Raises UserError for a logger that is asked for but not installed."""
@@ -47,10 +49,10 @@ class Loggers:
             with self._guarded(name):
                 logger.log(step, numbers)
 
-    def close(self) -> None:
+    def close(self, *, failed: bool = False) -> None:
         for name in list(self._open):
             with self._guarded(name):
-                self._open.pop(name).close()
+                self._open.pop(name).close(failed)
 
     @contextmanager
     def _guarded(self, name: str) -> Iterator[None]:
@@ -61,7 +63,7 @@ class Loggers:
             log.warning("log.%s failed, and is now off; the run folder has every number (%s)", name, cause)
             if broken := self._open.pop(name, None):
                 with suppress(Exception):
-                    broken.close()
+                    broken.close(failed=True)
 
 
 def _chosen(config: Config) -> list[str]:
@@ -85,7 +87,7 @@ class _TensorBoard:
     def log(self, step: int, numbers: Mapping[str, float]) -> None:
         self._write(step=step, summary={"value": [{"tag": k, "simple_value": v} for k, v in numbers.items()]})
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
         self._records.close()
 
     def _write(self, **fields: Any) -> None:
@@ -119,11 +121,15 @@ class _WandB:
             settings=wandb.Settings(
                 console="off",
                 silent=True,
+                finish_timeout=_UPLOAD_SECONDS,
                 x_disable_stats=True,
                 x_disable_meta=True,
                 x_disable_machine_info=True,
             ),
         )
+        if not self._run.offline:  # a kill loses what was not yet uploaded
+            arrived = self._run.summary.get("step", -1)
+            self._sent["steps"] = {key: min(step, arrived) for key, step in self._sent["steps"].items()}
         self._run.define_metric("*", step_metric="step")
         log.info(
             "Weights & Biases: %s", f"offline, in {self._file.parent}" if self._run.offline else self._run.url
@@ -136,5 +142,5 @@ class _WandB:
             last |= dict.fromkeys(new, step)
             write_json(self._file, self._sent)
 
-    def close(self) -> None:
-        self._run.finish()
+    def close(self, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))

@@ -53,12 +53,12 @@ class Recorder:
         for evaluation in evaluations:
             log.info("Step %d, %s", step, evaluation.score.describe())
 
-    def close(self) -> None:
+    def close(self, *, failed: bool) -> None:
         self._progress.close()
         try:
             self._writer.flush()
         finally:
-            self._loggers.close()
+            self._loggers.close(failed=failed)
 
     def _write_metrics(self, metrics: Mapping[str, Any]) -> None:
         _append(self._folder.metrics_file, [metrics])

@@ -25,6 +25,8 @@ class Handler(BaseHTTPRequestHandler):
         status, header = (200, ("X-Repo-Commit", commit)) if body else (404, ("X-Error-Code", "RepoNotFound"))
         if path in server.gated and self.headers["Authorization"] != f"Bearer {TOKEN}":
             status, header, body = 401, ("X-Error-Code", "GatedRepo"), b""
+        if server.busy:
+            status, header, body = server.busy.pop(), ("X-Error-Message", "busy"), b""
         if server.fault == "proxy refuses":
             status, header, body = 503, ("X-Error-Message", "no route"), b""
         self.send_response(status)
@@ -45,6 +47,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.asked, self.pages, self.gated, self.fault, self.closing = [], {}, set(), None, threading.Event()
+        self.busy = []  # the statuses of the next answers
 
     def publish(self, name, files, revision="main", gated=False):
         """`name` starts with models/ or datasets/."""
@@ -84,6 +87,7 @@ def serving(folder, monkeypatch):
         for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
             monkeypatch.delenv(name, raising=False)
         monkeypatch.setattr(hub, "_silent", {})
+        monkeypatch.setattr(hub, "_RETRY_SECONDS", (0, 0, 0))
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
             yield server

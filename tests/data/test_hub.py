@@ -1,6 +1,7 @@
 import pytest
 from huggingface_hub import constants
 
+from pepo_rl.data.hub import download_model
 from pepo_rl.errors import UserError
 from tests.data.mock_hub import serving
 
@@ -37,3 +38,14 @@ def test_a_missing_file_never_reaches_the_hub_and_a_missing_dataset_is_named(hub
     assert hub.asked == []
     with pytest.raises(UserError, match="no such file or folder, and the hub has no dataset of that name"):
         load("org/absent")
+
+
+def test_on_a_cold_cache_a_busy_hub_is_asked_again(hub, load):
+    hub.publish("models/org/tiny", {"config.json": b"{}"})
+    hub.busy = [503, 429]
+    assert (download_model("org/tiny", ["*.json"]) / "config.json").is_file()
+    hub.busy = [500] * 4
+    with pytest.raises(UserError, match="the hub did not serve it"):
+        load("org/sums")
+    hub.busy = [503, 429]
+    assert len(load("org/sums").train) == 1 and not hub.busy

@@ -2,6 +2,7 @@ import json
 import shutil
 import struct
 import sys
+from unittest.mock import MagicMock
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -95,3 +96,19 @@ def test_a_logger_that_is_not_installed_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(UserError, match=r"pepo-rl\[wandb\]"):
         check_loggers(Config(log=LogConfig(wandb="tests")))
+
+
+def test_wandb_hears_of_a_failure_and_gets_again_what_was_never_uploaded(train, workshop, monkeypatch):
+    import wandb
+
+    online = MagicMock(offline=False, summary={})
+    monkeypatch.setattr(wandb, "init", init := MagicMock(return_value=online))
+    train("log.wandb=tests", "run.steps=2")
+    online.finish.assert_called_once_with(exit_code=0)
+    assert init.call_args.kwargs["settings"].finish_timeout > 0
+    online.reset_mock()
+    online.summary = {"step": 1}
+    broken = [f"reward.function={workshop}/rewards.py:broken", "run.allow_changes=true"]
+    train("log.wandb=tests", "run.steps=3", *broken, status=1)
+    assert [call.args[0]["step"] for call in online.log.call_args_list] == [2]
+    online.finish.assert_called_once_with(exit_code=1)

@@ -41,12 +41,12 @@ def learners(workshop, tmp_path_factory):
     workers = [ProcessWorker("learner", rank, folder) for rank in range(2)]
 
     @contextmanager
-    def start(ranks, dtype="fp32", path=workshop / "model", deterministic=False, **settings):
+    def start(ranks, dtype="fp32", path=workshop / "model", deterministic=False, kl=0.0, **settings):
         if ranks > RANKS:
             pytest.skip(f"needs {ranks} GPUs")
         defaults = {"warmup_updates": 0, "max_grad_norm": 1e9, "lr": 1e-3, "eps": 1e-4}
         config = Config(model=ModelConfig(dtype=dtype), learner=LearnerConfig(**defaults | settings))
-        config.run.deterministic = deterministic
+        config.run.deterministic, config.loss.kl = deterministic, kl
         # ZeRO 3 numbers modules per process, so a spare process starts a pool of its own to keep count.
         members = workers[:RANKS]
         name, path = next(_names), str(path)
@@ -220,6 +220,19 @@ def test_zero_3_restores_tensors_that_the_ranks_do_not_divide(learners, tmp_path
         restored = state(pool, tmp_path, None)
     for kind in ("weights", "exp_avg", "exp_avg_sq"):
         assert relative_error(saved_tensors(restored, kind), saved_tensors(checkpoint, kind)) == 0
+
+
+def _elements_held(learner):
+    return sum(getattr(p, "ds_tensor", p).numel() for p in learner.zero.engine.module.parameters())
+
+
+def test_the_kl_reference_is_sharded_under_zero_3_and_no_copy_under_lora(learners, model, tmp_path):
+    groups, ends, size = make_groups(model), [], sum(p.numel() for p in model.parameters())
+    for settings, copies in (({"zero_stage": 2}, 2), ({"zero_stage": 3}, 1), ({"lora_rank": 1}, 1)):
+        with learners(2, kl=5.0, **settings) as pool:
+            assert results(pool.call(_elements_held)) == pytest.approx([copies * size] * 2, rel=0.05)
+            ends.append([update(pool, groups) for _ in range(3)])
+    assert ends[1] == pytest.approx(ends[0], rel=1e-3)
 
 
 def _hold_writes(learner):

@@ -115,13 +115,17 @@ class Footprint:
         settings, width = self._config.learner, self._width
         stage, ranks = settings.zero_stage, settings.workers or 1
         share = 4 * self.trainable // ranks  # one fp32 copy of this rank's partition
-        weights = width * (self.parameters + self._adapters) // (ranks if stage == 3 else 1)
-        weights += width * self.parameters if self._config.loss.kl else 0
+        reference = self.parameters if self._config.loss.kl and not self._adapters else 0
+        weights = width * (self.parameters + self._adapters + reference) // (ranks if stage == 3 else 1)
         # Stage 1 keeps whole gradients, and in bf16 their fp32 sums beside them.
         gradients = self.trainable * (4 if width == 4 else 6) if stage == 1 else share
-        optimizer, update, offloaded = 3 * share, share, 0
+        optimizer, update, offloaded = 3 * share, 0 if (stage, width) == (2, 2) else share, 0
         if settings.offload_optimizer:
-            optimizer, update, offloaded = 0, 0, 4 * share
+            optimizer, update, offloaded = (
+                0,
+                0,
+                5 * share,
+            )  # the sum of gradients, and the copy that AdamW reads
             gradients = gradients if stage == 1 else 0
         asleep = (
             weights + (0 if state_leaves_device(settings) else optimizer) + (0 if stage == 2 else gradients)

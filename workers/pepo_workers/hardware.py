@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import subprocess
 import time
 from dataclasses import dataclass, replace
 
 from pepo_rl.allowance import count_cores, main_memory
+from pepo_rl.errors import UserError
 
 GIB = 2**30
+_DRIVERS = {"12": 525, "13": 580}  # the oldest for each major version of CUDA
 NODE_GPUS = 8  # where a cluster is only planned for
 
 
@@ -24,6 +27,7 @@ class Card:
     fp32_peak: float
     link: float  # bytes a second to another GPU of its node
     exclusive: bool = False  # it is set to serve one process at a time
+    has_bf16: bool = True
 
     def peak(self, dtype: str) -> float:
         return self.bf16_peak if dtype == "bf16" else self.fp32_peak
@@ -69,13 +73,32 @@ def local_hardware() -> Hardware:
 def local_card() -> Card | None:
     import torch
 
-    devices = [torch.cuda.get_device_properties(index) for index in range(count_gpus())]
+    try:
+        devices = [torch.cuda.get_device_properties(index) for index in range(count_gpus())]
+    except RuntimeError as error:
+        cuda = str(torch.version.cuda).partition(".")[0]
+        raise UserError(
+            f"the GPUs cannot be used ({str(error).partition('.')[0]}). This torch is built for CUDA {cuda}, "
+            f"which needs NVIDIA's driver {_DRIVERS.get(cuda, 580)} or later, and the driver here is "
+            f"{next(iter(_ask_driver('driver_version').split()), 'unknown')}"
+        ) from error
     smallest = min(devices, key=lambda device: device.total_memory, default=None)
     if not smallest:
         return None
-    query = [shutil.which("nvidia-smi") or "true", "--query-gpu=compute_mode", "--format=csv,noheader"]
-    modes = subprocess.run(query, capture_output=True, text=True).stdout
-    return replace(card_like(smallest.total_memory, smallest.name), exclusive="Exclusive" in modes)
+    oldest = min(devices, key=lambda device: (device.major, device.minor))
+    built = [int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    if 10 * oldest.major + oldest.minor < min(built, default=0):
+        raise UserError(
+            f"the {oldest.name} has compute capability {oldest.major}.{oldest.minor}, and this torch needs "
+            f"{min(built) / 10} or above; use a newer card, or hide it with CUDA_VISIBLE_DEVICES"
+        )
+    card = card_like(smallest.total_memory, smallest.name)
+    return replace(card, exclusive="Exclusive" in _ask_driver("compute_mode"), has_bf16=oldest.major >= 8)
+
+
+def _ask_driver(field: str) -> str:
+    query = [shutil.which("nvidia-smi") or "true", f"--query-gpu={field}", "--format=csv,noheader"]
+    return subprocess.run(query, capture_output=True, text=True).stdout
 
 
 def card_like(memory: int, name: str = "") -> Card:

@@ -53,10 +53,15 @@ class Inputs:
 
 
 def settle(
-    config: Config, earlier: Placement | None = None, model_folder: str | None = None, *, trains: bool
+    config: Config,
+    earlier: Placement | None = None,
+    model_folder: str | None = None,
+    hardware: Hardware | None = None,
+    *,
+    trains: bool,
 ) -> tuple[Config, Placement]:
     """Decides every `auto`, for the devices found. `earlier` is a resumed run's placement."""
-    hardware = find_hardware(config)
+    hardware = hardware or find_hardware(config)
     model = model_shape(model_folder or config.model.path) if hardware.gpus and trains else None
     return place(config, hardware, model, earlier, trains=trains)
 

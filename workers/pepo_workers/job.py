@@ -15,7 +15,7 @@ from pepo_rl.algorithm.rules import CreditRule
 from pepo_rl.algorithm.tracker import Tracker
 from pepo_rl.config import Config
 from pepo_rl.errors import RunError
-from pepo_rl.evaluation.evaluator import Evaluator
+from pepo_rl.evaluation.evaluator import Evaluator, protocol
 from pepo_rl.loop import train
 from pepo_rl.model.flops import training_flops
 from pepo_rl.protocols import Pools
@@ -39,9 +39,14 @@ from pepo_rl.step.single_stream import SingleStream
 from pepo_rl.user_code import source_digest
 from pepo_workers.cluster.pools import open_pools
 from pepo_workers.cluster.workers import LearnerLost
-from pepo_workers.inputs import Inputs, earlier_placement, load_inputs, open_rewards, settle
+from pepo_workers.cost import CostModel, Workload
+from pepo_workers.hardware import Hardware
+from pepo_workers.inputs import Inputs, earlier_placement, find_hardware, load_inputs, open_rewards, settle
+from pepo_workers.preflight import check_memory
 
 log = logging.getLogger(__name__)
+
+_SLOW_EVALUATION_MINUTES = 15
 
 
 def run_job(config: Config) -> RunFolder:
@@ -50,14 +55,19 @@ def run_job(config: Config) -> RunFolder:
     config = replace(config, run=replace(config.run, dir=config.run.dir or str(folder.path)))
     with Stop() as stop, ExitStack() as stack:
         with stop.at_once():
-            revision = resume.hub_revision(folder, config)
-            config, placement = settle(config, earlier_placement(folder, config), revision, trains=True)
+            revision, hardware = resume.hub_revision(folder, config), find_hardware(config)
+            config, placement = settle(
+                config, earlier_placement(folder, config), revision, hardware, trains=True
+            )
             rule = CreditRule(config.credit)
             check_loggers(config)
             resume.check_resumable(folder, config)
             rewards = stack.enter_context(open_rewards(config, trains=True))
             inputs = load_inputs(config, placement, revision)
             rewards.check(inputs.corpus.rewards)
+            if not resume.is_finished(folder, config.run.steps):
+                check_memory(config, placement, hardware, inputs.model.config, inputs.corpus.longest_prompt)
+                _warn_of_slow_evaluations(inputs, hardware)
             stack.enter_context(lifecycle.claimed(folder))
             facts = _facts(inputs)
         resume.check_resumable(folder, config, fingerprints_in(facts))
@@ -75,6 +85,23 @@ def run_job(config: Config) -> RunFolder:
         if config.checkpoint.drop_optimizer:
             drop_optimizer_state(folder)
     return folder
+
+
+def _warn_of_slow_evaluations(inputs: Inputs, hardware: Hardware) -> None:
+    config, sets = inputs.config, inputs.corpus.evals
+    if not (hardware.gpus and sets):
+        return
+    problems = sum(map(len, sets.values()))
+    responses = sum(len(prompts) * protocol(name, config)[0] for name, prompts in sets.items())
+    cost = CostModel(config, inputs.model.config, inputs.placement, hardware)
+    minutes = cost.generation_seconds(problems, responses / problems, Workload.expected(config)) / 60
+    if minutes > _SLOW_EVALUATION_MINUTES:
+        log.warning(
+            "each evaluation, the first before step 1, makes %d responses in an estimated %.0f minutes; "
+            "eval.samples, data.eval_limit or data.eval shorten it",
+            responses,
+            minutes,
+        )
 
 
 def _rewind(folder: RunFolder, *, changed: bool = False) -> Checkpoint | None:
@@ -134,9 +161,8 @@ def _train(
         stream = config.run.stream and not (waits or config.run.deterministic)
         clock = stack.enter_context(closing(Clock(folder.path / "trace.json" if config.run.trace else None)))
         writer = stack.enter_context(closing(Writer()))
-        recorder = stack.enter_context(
-            closing(Recorder(config, folder, writer, done, pools.learners.peak_flops))
-        )
+        recorder = Recorder(config, folder, writer, done, pools.learners.peak_flops)
+        stack.push(lambda _, error, __: recorder.close(failed=error is not None))
         stack.callback(pools.learners.close)  # before anything waits for a checkpoint that is being written
         train(
             config,

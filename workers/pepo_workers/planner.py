@@ -152,6 +152,10 @@ def _with_engine_and_dtype(config: Config, hardware: Hardware, trains: bool) -> 
         )
     if dtype == "auto":
         dtype = "bf16" if hardware.gpus else "fp32"
+    if dtype == "bf16" and hardware.gpus and not hardware.card.has_bf16:
+        raise UserError(
+            "bf16 needs a GPU of compute capability 8.0 or above; on this one set model.dtype=fp32"
+        )
     return replace(config, model=replace(config.model, dtype=dtype), rollout=replace(rollout, engine=engine))
 
 

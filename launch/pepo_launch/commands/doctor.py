@@ -49,12 +49,13 @@ def main(argv: list[str]) -> int:
 
     from transformers.utils.logging import disable_progress_bar
 
-    from pepo_workers.doctor.examination import examine, try_sandbox
+    from pepo_workers.doctor.examination import Outcome, examine, try_sandbox
     from pepo_workers.inputs import find_hardware, model_shape
     from pepo_workers.planner import place
+    from pepo_workers.preflight import check_memory
 
-    _show("devices", ", ".join(_devices()))
     hardware, model = find_hardware(asked), None
+    _show("devices", ", ".join(_devices()))
     with suppress(UserError):  # a node with no network may lack it, and then any placement must do
         model = model_shape(asked.model.path) if hardware.gpus else None
     config, placement = place(asked, hardware, model)
@@ -64,13 +65,20 @@ def main(argv: list[str]) -> int:
     sandbox, needed = try_sandbox(), config.reward.name == "code" and config.reward.sandbox
     if not needed:
         _show("sandbox", sandbox.detail if sandbox.passed else f"missing, for reward=code: {sandbox.detail}")
+    first = [sandbox] * needed
+    if model:
+        try:
+            check_memory(config, placement, hardware, model, config.data.max_prompt_tokens)
+            first += [Outcome("memory", True, "the run is estimated to fit")] * config.run.check_memory
+        except UserError as error:
+            first.append(Outcome("memory", False, str(error)))
     print()
 
     disable_progress_bar()
     logging.getLogger("pepo_rl.runs.lifecycle").addFilter(_is_error)  # the third step's changes are meant
     folder, failures = _new_folder(config), 0
     try:
-        for outcome in chain([sandbox] * needed, examine(config, folder)):
+        for outcome in chain(first, examine(config, folder)):
             _show(f"{'pass' if outcome.passed else 'FAIL'} {outcome.name}", outcome.detail)
             failures += not outcome.passed
     finally:

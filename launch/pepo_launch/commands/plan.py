@@ -17,7 +17,7 @@ from pepo_launch.cells import Sweep, expand
 from pepo_launch.compose import load_config
 from pepo_launch.console import show_messages
 from pepo_launch.launcher import launcher_settings
-from pepo_rl.allowance import count_cores, main_memory
+from pepo_rl.allowance import count_cores
 from pepo_rl.config import Config
 from pepo_rl.data.sources import check_sources
 from pepo_rl.errors import UserError
@@ -31,10 +31,6 @@ if TYPE_CHECKING:
     from pepo_workers.footprint import Disk, Footprint
 
 _MOST_GPUS = 65_536
-_SMALLER_LEARNER = (
-    "lower learner.max_tokens_per_micro_batch, or set learner.activation_checkpointing=true, "
-    "learner.offload_optimizer=true or learner.lora_rank"
-)
 
 
 @dataclass(frozen=True)
@@ -205,6 +201,7 @@ def _batch(config: Config, footprint: Footprint) -> Iterator[str]:
 
 def _memory(config: Config, placement: Placement, footprint: Footprint, gpu: int | None) -> Iterator[str]:
     from pepo_workers.footprint import PROCESS_OVERHEAD
+    from pepo_workers.preflight import memory_needs
 
     learner, engine = footprint.learner(), footprint.engine(gpu)
     yield (
@@ -221,29 +218,17 @@ def _memory(config: Config, placement: Placement, footprint: Footprint, gpu: int
         key = "rollout.gpu_memory" if gpu else "rollout.cpu_cache_gib"
         yield f"Warning: the longest sequence will not fit in an engine's share of memory; raise {key}"
 
-    if gpu is None:
-        devices = placement.engines * config.rollout.tensor_parallel
-        total = placement.learners * (learner.peak + learner.offloaded + PROCESS_OVERHEAD)
-        total += devices * (engine.peak + PROCESS_OVERHEAD)
-        room, needs = main_memory(), {"main memory": (total, _SMALLER_LEARNER)}
-    else:
-        room, shared = gpu, placement.shared
-        names = (
-            ["the learner's turn", "the engine's turn"] if shared else ["a learner's GPU", "an engine's GPU"]
+    if gpu and placement.shared:
+        yield f"in main memory: {_gib(footprint.parked())} for the pool that is not at work"
+    if gpu and learner.offloaded:
+        yield f"in main memory: {_gib(placement.learners * learner.offloaded)} of optimizer state"
+    for need in memory_needs(config, placement, footprint, gpu):
+        yield (
+            f"{need.name}: {_gib(need.size)} of {_gib(need.room)}, "
+            f"counting {_gib(PROCESS_OVERHEAD)} for each process"
         )
-        training, generating = footprint.on_gpus(gpu, shared)
-        needs = {
-            names[0]: (training, _SMALLER_LEARNER),
-            names[1]: (generating, "lower rollout.gpu_memory, or use more GPUs"),
-        }
-        if shared:
-            yield f"in main memory: {_gib(footprint.parked())} for the pool that is not at work"
-        if learner.offloaded:
-            yield f"in main memory: {_gib(placement.learners * learner.offloaded)} of optimizer state"
-    for name, (need, advice) in needs.items():
-        yield f"{name}: {_gib(need)} of {_gib(room)}, counting {_gib(PROCESS_OVERHEAD)} for each process"
-        if need > FULL * room:
-            yield f"Warning: this {'will' if need > room else 'may'} not fit; {advice}"
+        if need.size > FULL * need.room:
+            yield f"Warning: this {'will' if need.size > need.room else 'may'} not fit; {need.advice}"
 
 
 def _room(folder: Path, needed: int) -> Iterator[str]:

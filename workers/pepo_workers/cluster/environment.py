@@ -1,5 +1,6 @@
 """The environment of a worker's process."""
 
+import json
 import os
 import shutil
 import tempfile
@@ -53,6 +54,23 @@ def node_environment(address: str) -> dict[str, str]:
     if not os.access(Path.home(), os.W_OK):
         values["HOME"] = tempfile.mkdtemp(prefix="pepo-home-")
     return values
+
+
+def compile_caches() -> dict[str, str]:
+    """On the node's own disk: in a shared home, the workers of all nodes race for each file."""
+    folder = Path(_short_temp(), f"pepo-cache-{os.getuid()}")
+    folder.mkdir(0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():  # it will hold code
+        folder = Path(tempfile.mkdtemp(prefix="pepo-cache-"))
+    caches = {"TRITON_CACHE_DIR": "triton", "VLLM_CACHE_ROOT": "vllm"}
+    return {name: str(folder / own) for name, own in caches.items() if name not in os.environ}
+
+
+def chosen_threads() -> str | None:
+    """The user's OMP_NUM_THREADS. Ray sets one for a submitted job, so there only its runtime_env counts."""
+    job = os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR")
+    variables = json.loads(job).get("runtime_env", {}).get("env_vars", {}) if job else os.environ
+    return variables.get("OMP_NUM_THREADS")
 
 
 @contextmanager

@@ -31,7 +31,10 @@ def survey(address: str) -> Hardware:
         # The driver's node may have no GPU. The task asks for none, so it need not wait for one.
         look = ray.remote(num_cpus=0, max_calls=1, runtime_env={"env_vars": SEES_EVERY_GPU})(local_card)
         places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes if gpus]
-        cards = filter(None, ray.get([look.options(scheduling_strategy=place).remote() for place in places]))
+        try:
+            cards = filter(None, ray.get([look.options(scheduling_strategy=at).remote() for at in places]))
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from None
         return replace(hardware, card=min(cards, key=lambda card: card.memory, default=hardware.card))
 
 

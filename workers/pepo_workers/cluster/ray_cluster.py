@@ -12,7 +12,13 @@ from typing import Any, NamedTuple
 
 from pepo_rl.config import Config
 from pepo_rl.errors import RunError, UserError
-from pepo_workers.cluster.environment import CPU_WORKER, node_environment, redirect_output
+from pepo_workers.cluster.environment import (
+    CPU_WORKER,
+    chosen_threads,
+    compile_caches,
+    node_environment,
+    redirect_output,
+)
 from pepo_workers.cluster.workers import Role, Shell
 from pepo_workers.placement import Placement
 
@@ -62,6 +68,7 @@ class _Actor(Shell):
         os.environ.update(node_environment(address))
         if self._seat:  # nothing has touched CUDA yet
             os.environ["CUDA_VISIBLE_DEVICES"] = self._seat.visible_devices()
+            os.environ.update(compile_caches())
 
 
 class RayWorker:
@@ -141,12 +148,13 @@ class RayCluster:
 
     def worker(self, role: Role) -> RayWorker:
         placement, is_engine = self._placement, role.kind == "engine"
+        threads = placement.engine_threads if is_engine else placement.learner_threads
         variables = {
             **self._variables,
             **(CPU_WORKER if placement.device == "cpu" else {}),
             "DS_ACCELERATOR": placement.device,
             "HF_HUB_OFFLINE": "1",  # the driver has fetched all that is needed
-            "OMP_NUM_THREADS": str(placement.engine_threads if is_engine else placement.learner_threads),
+            "OMP_NUM_THREADS": chosen_threads() or str(threads),
         }
         seat = self._seat(role) if placement.device == "cuda" else None
         options = {

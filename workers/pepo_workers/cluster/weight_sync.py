@@ -1,20 +1,27 @@
 """The driver's side of a weight sync: who takes part, the verification, and what follows a failure."""
 
 import logging
+import time
 from collections.abc import Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from pepo_rl.errors import RunError
+from pepo_rl.model.dtypes import DTYPES
 from pepo_workers.cluster.engine_pool import EnginePool, Prepare
 from pepo_workers.cluster.learner_pool import LearnerPool
 from pepo_workers.cluster.workers import GRACE_SECONDS, Cluster, EngineLost, Worker, results
 from pepo_workers.placement import Placement
 from pepo_workers.specs import EngineSpec, Link
+from pepo_workers.sync.buckets import sizes
 from pepo_workers.sync.channel import verify
 
 log = logging.getLogger(__name__)
+
+_CONNECT_SECONDS = 600
+_SLOW_SECONDS, _SLOW_RATE = 5, 2e9  # bytes a second. NVLink and RDMA carry ten times that
 
 Senders = dict[int, Link]  # by learner
 Receivers = dict[Worker, tuple[Link, int]]  # with the rank of the engine's first device
@@ -37,6 +44,7 @@ class WeightSync:
         self._link = Link("", 0, "", spec.dtype, buckets, keeps=restarts and not placement.shared)
         self._linked: list[Worker] = []
         self._version: int | None = None  # None while the engines hold the weights that they started with
+        self._timed = False
         engines.prepare = self._restore
         if not cluster.in_process:  # a transport that cannot work should say so before the first step
             self._with_every_engine(self._connect)
@@ -50,8 +58,12 @@ class WeightSync:
             self._engines.run("load", results(self._learners.call("weights"))[0], version)
             return
         with self._engines.lock:
+            began = time.monotonic()
             self._with_every_engine(partial(self._transfer, version, "send", self._learners.workers))
             self._version = version
+        if not self._timed and self.backend == "nccl":
+            self._timed = True
+            warn_if_slow(self._link, time.monotonic() - began)
 
     def _with_every_engine(self, collective: Prepare) -> None:
         with self._engines.lock:
@@ -93,7 +105,18 @@ class WeightSync:
         # Only the first sends between pools of their own, where the rest may be busy with an update.
         learners = self._learners.workers[: None if self._shared else 1]
         offering = [learner.call("connect", senders.get(rank)) for rank, learner in enumerate(learners)]
+        if not self._linked:  # later, a learner may be busy for longer
+            self._refuse_to_hang(joining + offering)
         return next(filter(None, self._join(engines, joining, offering)), None)
+
+    def _refuse_to_hang(self, calls: list[Future[Any]]) -> None:
+        done, waiting = wait(calls, _CONNECT_SECONDS, FIRST_EXCEPTION)
+        if waiting and not any(call.exception() for call in done):
+            raise RunError(
+                f"the pools did not connect by {self.backend} within {_CONNECT_SECONDS // 60} minutes. Look for "
+                "a firewall between the nodes, or a wrong NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME; "
+                "with NCCL_DEBUG=INFO the workers' logs say more"
+            )
 
     def _routes(self, engines: Sequence[Worker]) -> tuple[Senders, Receivers] | None:
         width = self._width
@@ -135,6 +158,17 @@ class WeightSync:
                 ) from loss
             results(learners)
             raise
+
+
+def warn_if_slow(link: Link, seconds: float) -> None:
+    size = DTYPES[link.dtype].itemsize * sum(sum(sizes(bucket)) for bucket in link.buckets)
+    if seconds > _SLOW_SECONDS and size / seconds < _SLOW_RATE:
+        log.warning(
+            "the first sync took %.0f s for %.1f GB, so NCCL may have fallen back from RDMA to TCP; "
+            "with NCCL_DEBUG=INFO the workers' logs then show NET/Socket",
+            seconds,
+            size / 1e9,
+        )
 
 
 def transports(placement: Placement, width: int) -> list[str]:

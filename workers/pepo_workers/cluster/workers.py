@@ -68,7 +68,8 @@ class Role:
         return RunError(self._failure(cause)) if starting else self.lost(cause, gone=False)
 
     def _failure(self, cause: str, advice: str = "") -> str:
-        cause = cause.strip().partition("\n")[0].rstrip(".")
+        lines = cause.partition("Exception raised from")[0].strip().splitlines()
+        cause = " ".join(lines[: 8 if "NCCL" in cause else 1]).rstrip(".")  # its remedy is on a later line
         return f"{self} failed: {cause}{advice}. Its log is {self.log_file}"
 
 

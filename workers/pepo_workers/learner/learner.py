@@ -22,6 +22,7 @@ from pepo_rl.model.policy import load_policy
 from pepo_rl.records import Floats, MicroBatch, PackedRow, Sums
 from pepo_workers.determinism import avoid_unsuitable_kernels, set_deterministic
 from pepo_workers.learner.peak import matrix_peak
+from pepo_workers.learner.reference import WithReference
 from pepo_workers.learner.state import Writes, load_state, save_state
 from pepo_workers.learner.weights import Weights
 from pepo_workers.learner.zero import Zero, join_ranks
@@ -47,18 +48,15 @@ class Learner:
             lora_rank=settings.lora_rank,
             lora_alpha=settings.lora_alpha,
             seed=spec.config.seed,
-        ).to(self._device)
-        self._reference = None
-        if spec.config.loss.kl:
-            self._reference = (
-                load_policy(spec.path, dtype=DTYPES[dtype]).to(self._device).requires_grad_(False)
-            )
+        )
+        copied = spec.config.loss.kl and not settings.lora_rank
+        reference = load_policy(spec.path, dtype=DTYPES[dtype]) if copied else None
         self._weights = Weights(self.policy.model, dtype, settings.lora_alpha)
         self.trainable = {name: p for name, p in self.policy.model.named_parameters() if p.requires_grad}
         self._shards = plan_buckets(
             ((n, tuple(p.shape)) for n, p in self.trainable.items()), "fp32", SHARD_BYTES
         )
-        self.zero = Zero(self.policy, settings, dtype, self._device)
+        self.zero = Zero(WithReference(self.policy, reference), settings, dtype, self._device)
         self._updates = 0
         self._writes: Writes = {}
         self._asleep = False
@@ -99,6 +97,9 @@ class Learner:
 
     def _backward(self, batch: MicroBatch) -> Tensor:
         config, temperature = self._config.loss, self._config.rollout.temperature
+        if config.kl:
+            with torch.no_grad():
+                reference, _ = self.zero.engine(batch.row, temperature, batch.selected, reference=True)
         logprobs, entropies = self.zero.engine(
             batch.row, temperature, batch.selected, bool(config.entropy_bonus)
         )
@@ -110,10 +111,8 @@ class Learner:
         )
         if config.importance_cap is not None:
             losses = losses * importance_weights(anchor, engine_logprobs, config.importance_cap)
-        if self._reference is not None:
-            losses = losses + config.kl * k3(
-                logprobs, self._reference(batch.row, temperature, batch.selected)[0]
-            )
+        if config.kl:
+            losses = losses + config.kl * k3(logprobs, reference)
         if config.entropy_bonus:
             losses = losses - config.entropy_bonus * entropies
         loss = (losses * self._tensor(batch.weights)).sum()

@@ -13,6 +13,7 @@ from deepspeed.utils import groups
 from torch import Tensor, nn
 
 from pepo_rl.config import LearnerConfig
+from pepo_rl.model.dtypes import DTYPES
 from pepo_workers.rendezvous import TIMEOUT, open_store
 from pepo_workers.specs import REDUCE_BUCKET, state_leaves_device
 
@@ -33,7 +34,12 @@ class Zero:
     """Accumulates the gradient of summed losses, and divides by N only when it updates."""
 
     def __init__(self, module: nn.Module, config: LearnerConfig, dtype: str, device: torch.device) -> None:
-        self._config = config
+        """`module` is in main memory."""
+        self._config, settings = config, _settings(config, dtype, device)
+        if config.zero_stage == 3:  # it shards each parameter as it reaches the device
+            deepspeed.zero.Init(module=module, config_dict_or_path=settings, dtype=DTYPES[dtype])
+        else:
+            module.to(device)
         # One group, as DeepSpeed cannot read the optimizer state of several at stages 1 and 2.
         self._adamw = torch.optim.AdamW(
             [parameter for parameter in module.parameters() if parameter.requires_grad],
@@ -47,7 +53,7 @@ class Zero:
         self.engine, *_ = deepspeed.initialize(
             model=module,
             optimizer=self._adamw,
-            config=_settings(config, dtype, device),
+            config=settings,
             dist_init_required=False,
         )
 
