@@ -72,7 +72,7 @@ class ModelFiles:
         if not any(any(self.folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
             raise UserError(f"model.path: {self.folder} has no tokenizer; copy its files from the base model")
         tokenizer = self._load(AutoTokenizer, "tokenizer")
-        # transformers rebuilds a tokenizer as its class would have it, and some are labelled with the wrong one.
+        # transformers rebuilds a tokenizer as its class would have it, and some name the wrong class.
         if _given_back(tokenizer) != _SAMPLE_PROMPT and (self.folder / "tokenizer.json").is_file():
             tokenizer = self._load(PreTrainedTokenizerFast, "tokenizer")
         if (text := _given_back(tokenizer)) != _SAMPLE_PROMPT:
@@ -98,7 +98,7 @@ class ModelFiles:
             raise UserError(f"{index} is damaged: {error!r}") from error
 
     def check_weights(self) -> None:
-        """Reads only their names and shapes. transformers would fill a missing one at random, and only warn."""
+        """By names and shapes alone. transformers would fill a missing one at random, and only warn."""
         shapes = {}
         for path in self.weight_files:
             try:
@@ -117,7 +117,8 @@ class ModelFiles:
                 f"; it has names such as {name}" for name in sorted(shapes.keys() - expected)[:1]
             )
             raise UserError(
-                f"the model in {self.folder} lacks {len(missing)} of its weights, such as {missing[0]}{others}"
+                f"the model in {self.folder} lacks {len(missing)} of its weights, "
+                f"such as {missing[0]}{others}"
             )
         for name, shape in expected.items():
             if (found := saved[name.removeprefix("model.")]) != shape:

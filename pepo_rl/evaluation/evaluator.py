@@ -79,8 +79,8 @@ class Evaluator:
                 evaluations.append(self._evaluation(name, orders[name], groups))
                 continue
             cause = (
-                f"{name} has no score, as the reward failed on {len(failed)} of its {len(rollouts)} responses. "
-                f"The last failure: {failed[-1].detail}"
+                f"{name} has no score, as the reward failed on {len(failed)} of its {len(rollouts)} "
+                f"responses. The last failure: {failed[-1].detail}"
             )
             if not leave_out_failed:
                 raise RunError(cause)

@@ -63,8 +63,8 @@ class Generator:
         partial_scores = [verdict.score for verdict in verdicts if verdict.score not in (0, 1)]
         if partial_scores and self._assumes_binary and self._first_partial_score.acquire(blocking=False):
             log.warning(
-                "scores are not all 0 or 1 (one is %g), and any above 0 counts as a success, for PEPO and for "
-                "pass@k; set credit.success_threshold to choose",
+                "scores are not all 0 or 1 (one is %g), and any above 0 counts as a success, for PEPO and "
+                "for pass@k; set credit.success_threshold to choose",
                 partial_scores[0],
             )
         lowest = failure_score(verdicts)

@@ -103,7 +103,7 @@ def test_the_users_threads_are_kept_but_not_those_that_ray_gives_a_job(monkeypat
 
 
 def test_nccls_remedy_is_kept(tmp_path):
-    cause = "DistBackendError: NCCL error\nLast error:\nSet NCCL_NVLS_ENABLE=0.\nException raised from f\nframe #0"
+    cause = "NCCL error\nLast error:\nSet NCCL_NVLS_ENABLE=0.\nException raised from f\nframe #0"
     assert "Set NCCL_NVLS_ENABLE=0. Its log is" in str(
         Role("learner", 0, tmp_path).failed(cause, starting=True)
     )

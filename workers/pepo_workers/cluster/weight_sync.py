@@ -113,8 +113,8 @@ class WeightSync:
         done, waiting = wait(calls, _CONNECT_SECONDS, FIRST_EXCEPTION)
         if waiting and not any(call.exception() for call in done):
             raise RunError(
-                f"the pools did not connect by {self.backend} within {_CONNECT_SECONDS // 60} minutes. Look for "
-                "a firewall between the nodes, or a wrong NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME; "
+                f"the pools did not connect by {self.backend} within {_CONNECT_SECONDS // 60} minutes. "
+                "Look for a firewall between the nodes, or a wrong NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME; "
                 "with NCCL_DEBUG=INFO the workers' logs say more"
             )
 
