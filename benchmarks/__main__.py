@@ -45,6 +45,7 @@ def main() -> None:
             "sync": ("sync:sync_parts", scratch),
             "streaming": ("streaming:streaming_gain", scratch),
             "credit": ("credit:credit_seconds",),
+            "checkpoint": ("checkpoint:checkpoint_seconds", device, scratch),
             "matrix_peak": ("kernels:matrix_peak", device),
             "head_memory": ("kernels:head_memory", device),
         }

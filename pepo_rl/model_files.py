@@ -99,7 +99,7 @@ class ModelFiles:
 
     def check_weights(self) -> None:
         """By names and shapes alone. transformers would fill a missing one at random, and only warn."""
-        shapes = {}
+        shapes: dict[str, tuple[int, ...]] = {}
         for path in self.weight_files:
             try:
                 with safe_open(path, "np") as file:

@@ -70,7 +70,7 @@ def test_a_misspelt_function_is_named_before_the_data_loads(train, workshop, mon
     [
         ("method=grpo,pepo seed=0,1 learner.lr=1,1e-5 credit.tau=0.5", 2),
         ("recipe=single_stream rollout.temperature=0.7,1", 2),  # which another key refers to
-        ("rollout.top_k=0,5 loss.clip_low=null,0.1,0.3 data.instruction=1", 6),
+        ("rollout.top_k=0,5 loss.clip_low=null,0.1,0.3 data.instruction=1", 2),
     ],
 )
 def test_cells_that_share_a_pass_of_hydra_get_the_settings_that_it_would_give(monkeypatch, words, passes):

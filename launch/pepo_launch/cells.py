@@ -111,7 +111,10 @@ def _values(key: str, override: Override) -> list[str]:
         raise UserError(f"{override.input_line} is not a list of values; use a,b,c or range(start,stop,step)")
     if isinstance(value, Glob) and key not in GROUPS:
         raise UserError(f"{override.input_line}: glob() chooses among the options of {', '.join(GROUPS)}")
-    if isinstance(value, RangeSweep) and value.step and (value.stop - value.start) / value.step > _MOST_CELLS:
+    if (
+        isinstance(value, RangeSweep)
+        and len(list(itertools.islice(value.range(), _MOST_CELLS + 1))) > _MOST_CELLS
+    ):
         raise UserError(f"{override.input_line} gives more than {_MOST_CELLS:,} cells, which is the limit")
     values = value.filter(options(key)) if isinstance(value, Glob) else list(override.sweep_string_iterator())
     if not values:

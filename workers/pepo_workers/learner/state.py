@@ -59,9 +59,11 @@ def _write(path: Path, tensors: dict[str, Tensor]) -> str:
         end += tensor.nbytes
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
+    pieces = [memoryview(len(header).to_bytes(8, "little") + header)]
+    pieces += [tensor.numpy().data for tensor in tensors.values()]
     checksum = hashlib.sha256()
     with path.open("wb") as file:
-        for piece in (len(header).to_bytes(8, "little"), header, *(t.numpy().data for t in tensors.values())):
+        for piece in pieces:
             checksum.update(piece)
             file.write(piece)
         file.flush()
