@@ -35,7 +35,7 @@ def environment(monkeypatch, tmp_path):
 
 def test_no_token_reaches_the_run_folder_or_the_terminal(train, tmp_path, capfd):
     (tmp_path / "careless.py").write_text(CARELESS)
-    (tmp_path / "zero.csv").write_text("question,answer\nWhat is nothing?,0\n")
+    (tmp_path / "zero.csv").write_text("question,answer\nWhat is nothing?,0\nWhat is one?,1\n")
     run = train(
         f"reward.function={tmp_path / 'careless.py'}:reward",
         "reward.max_error_share=1",
