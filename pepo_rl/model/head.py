@@ -21,7 +21,7 @@ BLOCK_BYTES = 256 * 2**20
 
 def fp32_logits(hidden: Tensor, weight: Tensor) -> Tensor:
     """[N, H], [V, H] → [N, V]."""
-    if hidden.is_cuda and hidden.dtype != torch.float32:
+    if hidden.device.type == "cuda" and hidden.dtype != torch.float32:
         return torch.mm(hidden, weight.T, out_dtype=torch.float32)
     return hidden.float() @ weight.float().T
 

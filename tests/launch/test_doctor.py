@@ -53,7 +53,9 @@ def test_faults_that_no_run_would_notice_fail_their_own_checks(examine, quick, t
     monkeypatch.setattr(
         Generator,
         "__init__",
-        lambda self, engines, rewards, decode: init(self, engines, rewards, lambda i: decode(i[1:])),
+        lambda self, engines, rewards, decode, *rest: init(
+            self, engines, rewards, lambda i: decode(i[1:]), *rest
+        ),
     )
     monkeypatch.setenv("PATH", "")  # and so no bwrap
     status, _, failed, _ = examine(*INLINE, "reward=code")

@@ -146,7 +146,7 @@ def test_gpus_that_serve_one_process_at_a_time_are_not_shared(tmp_path, monkeypa
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho {mode}; echo {mode}\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    device = SimpleNamespace(name="NVIDIA H200", total_memory=140 * GIB)
+    device = SimpleNamespace(name="NVIDIA H200", total_memory=140 * GIB, major=9, minor=0)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: device)
     describe_model("qwen3_1_7b", tmp_path / "model")
