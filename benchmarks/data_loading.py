@@ -1,8 +1,9 @@
-"""Time and peak memory of `load_corpus` on a file of distinct problems, at two sizes."""
+"""Time and peak memory of `load_corpus` on a file of distinct problems, on a first and a second start."""
 
 import argparse
 import json
 import multiprocessing
+import os
 import resource
 import tempfile
 import time
@@ -22,7 +23,7 @@ def write_rows(path: Path, rows: int) -> None:
             file.write(json.dumps(problem) + "\n")
 
 
-def measure(path: Path, rows: int, model: str) -> None:
+def measure(path: Path, rows: int, model: str, start: str) -> None:
     from transformers import AutoTokenizer
 
     from pepo_rl.data.corpus import load_corpus
@@ -36,7 +37,7 @@ def measure(path: Path, rows: int, model: str) -> None:
     cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
     assert len(corpus.train) + len(corpus.evals["holdout"]) == rows
     print(
-        f"{rows:,} rows, {path.stat().st_size >> 20} MiB: {cpu:.1f} s of CPU, "
+        f"{start} start, {rows:,} rows, {path.stat().st_size >> 20} MiB: {cpu:.1f} s of CPU, "
         f"{wall:.1f} s elapsed, peak {peak_mib()} MiB ({before} MiB before loading)"
     )
 
@@ -47,15 +48,15 @@ def peak_mib() -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=2_000_000)
+    parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
-    for rows in (arguments.rows // 10, arguments.rows):
-        with tempfile.TemporaryDirectory() as folder:
-            write_rows(path := Path(folder, "problems.jsonl"), rows)
-            # A process of its own, so that each size has its own peak.
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["HF_DATASETS_CACHE"] = folder
+        write_rows(path := Path(folder, "problems.jsonl"), arguments.rows)
+        for start in ("first", "second"):
             process = multiprocessing.get_context("spawn").Process(
-                target=measure, args=(path, rows, arguments.model)
+                target=measure, args=(path, arguments.rows, arguments.model, start)
             )
             process.start()
             process.join()

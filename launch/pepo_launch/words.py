@@ -15,7 +15,8 @@ from pepo_rl.errors import UserError
 from pepo_rl.settings_diff import DEFAULTS, OPEN_KEYS, open_key
 
 KEYS = tuple(DEFAULTS)
-_PROSE_KEYS = ("data.instruction", "data.system_prompt")  # a comma in these is a comma, not a sweep
+# A comma in these is a comma, not a sweep.
+_PROSE_KEYS = ("data.instruction", "data.system_prompt", "data.prompt_template")
 
 
 def normalise(word: str, *, sweep: bool = False) -> str:

@@ -21,6 +21,7 @@ _PROMPT_COLUMNS: Tiers = (
     ("prompt", "question", "problem", "question_content", "query"),
     ("messages", "context_messages", "conversations"),
     ("input", "instruction"),
+    ("problem_statement", "question_stem"),
 )
 _ANSWER_COLUMNS: Tiers = (
     ("reward_model.ground_truth",),
@@ -31,11 +32,16 @@ _ANSWER_COLUMNS: Tiers = (
 _ID_COLUMNS: Tiers = (
     ("id", "unique_id", "task_id", "question_id", "problem_id", "uid", "idx", "extra_info.index"),
 )
-KNOWN_COLUMNS = {name for tier in (*_PROMPT_COLUMNS, *_ANSWER_COLUMNS, ("response",)) for name in tier}
+KNOWN_COLUMNS = {
+    name
+    for tier in (*_PROMPT_COLUMNS, *_ANSWER_COLUMNS, ("response", "test_list", "input_output"))
+    for name in tier
+}
 
-_ROLES = {"human": "user", "gpt": "assistant"} | {
+ROLES = {"human": "user", "gpt": "assistant"} | {
     role: role for role in ("system", "developer", "user", "assistant", "tool")
 }
+LISTS_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']""")
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _PROSE = re.compile(r"(?<![\\\w])[A-Za-z]{2,}(\s+[A-Za-z]{2,}){2}|\n")
 _ABSENT = object()
@@ -122,12 +128,18 @@ def find_prompt(row: Row, prompt_column: str | None = None) -> Cell | None:
     for cell, text in zip(filled, texts, strict=True):
         if all(other in text for other in texts):
             return cell
+    alpaca = {plain_name(cell.column): cell for cell in filled if isinstance(row.get(cell.column), str)}
+    if alpaca.keys() == {"instruction", "input"}:
+        task, given = alpaca["instruction"].column, alpaca["input"].column
+        return Cell(
+            f"{task} + {given}", [{"role": "user", "content": f"{row[task].rstrip()}\n\n{row[given]}"}]
+        )
     raise _ambiguous(filled, "prompt")
 
 
 def _messages(value: Any, column: str) -> Messages:
     if isinstance(value, str):
-        if not re.match(r"""\[\s*\{\s*["'](role|content|from)["']""", value):
+        if not LISTS_MESSAGES.match(value):
             return [{"role": "user", "content": value}] if value.strip() else []
         value = parsed(value)
     if value is None or value == []:
@@ -150,12 +162,12 @@ def _message(message: dict[str, Any], column: str) -> dict[str, str]:
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
             raise UserError(f"a message in {column!r} has a part that is not text")
         content = "".join(part["text"] for part in content)
-    if str(role).casefold() not in _ROLES or not isinstance(content, str) or message.get("tool_calls"):
+    if str(role).casefold() not in ROLES or not isinstance(content, str) or message.get("tool_calls"):
         raise UserError(
             f"a message in {column!r} needs a role (system, user, assistant or tool), text as its content, "
             f"and no tool calls: {repr(message)[:80]}"
         )
-    return {"role": _ROLES[str(role).casefold()], "content": content}
+    return {"role": ROLES[str(role).casefold()], "content": content}
 
 
 def find_answer(row: Row, answer_column: str | None = None) -> Cell | None:

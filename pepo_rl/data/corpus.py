@@ -1,7 +1,7 @@
 """Everything that a run trains and evaluates on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any
 
@@ -16,7 +16,7 @@ from pepo_rl.data.settings import DataConfig, Role
 from pepo_rl.data.sources import check_sources, settle
 from pepo_rl.data.store import ProblemStore
 from pepo_rl.data.summary import describe
-from pepo_rl.data.vetting import FACTS, Facts, Part, Vetting
+from pepo_rl.data.vetting import Facts, Part, vet
 from pepo_rl.errors import UserError
 from pepo_rl.records import Floats, Prompt
 from pepo_rl.terminal import printable
@@ -60,49 +60,49 @@ def load_evals(data: DataConfig, *, reward: str, renderer: PromptRenderer | None
     evals = loader.train_and_evals()[1] if data.eval == "auto" else loader.evals()
     if not evals:
         raise UserError("data.eval: there is nothing to evaluate on; name a file or a benchmark")
-    return _corpus(PromptSet(np.empty(0, FACTS), [], loader.store, renderer), evals, seed)
+    some = next(iter(evals.values()))
+    return _corpus(replace(some, facts=some.facts[:0], parts=[]), evals, seed)
 
 
 class _Loader:
     def __init__(self, data: DataConfig, reward: str, renderer: PromptRenderer | None) -> None:
         self.data, self.reward, self.renderer = data, reward, renderer
-        self.store = ProblemStore()
 
     def train_and_evals(self) -> tuple[PromptSet, dict[str, PromptSet]]:
         evals = self.evals()
-        facts, parts = self._read(self._readers("train"), "train")
+        facts, parts, store = vet(self._readers("train"), "train", self.renderer)
         if self.data.eval == "auto" and len(facts):
             # Split before measuring lengths, or another tokenizer would be evaluated on trained problems.
             out = held_out(facts, self.data.holdout)
-            if holdout := self._fit(facts[out], parts, self.data.eval_limit):
+            if holdout := self._fit(facts[out], parts, store, self.data.eval_limit):
                 evals["holdout"] = holdout
             else:
-                parts[0].reader.remarks.append("too few problems to hold any out, so there is no evaluation")
+                parts[0].reader.seen.remarks.append(
+                    "too few problems to hold any out, so there is no evaluation"
+                )
             facts = facts[~out]
-        return _filled(self._fit(facts, parts)), evals
+        return _filled(self._fit(facts, parts, store)), evals
 
     def evals(self) -> dict[str, PromptSet]:
         evals = {}
         for reader in self._readers("eval"):
-            facts, parts = self._read([reader], "eval")
+            facts, parts, store = vet([reader], "eval", self.renderer)
             if parts[0].findings.counts["unreadable_golds"] >= len(facts):
                 facts = facts[:0]
-            evals[reader.name] = _filled(self._fit(facts, parts, self.data.eval_limit))
+            evals[reader.name] = _filled(self._fit(facts, parts, store, self.data.eval_limit))
         return evals
 
     def _readers(self, role: Role) -> list[SourceReader]:
         sources = settle(self.data, role, self.reward)
         return [SourceReader(source, role, self.reward, self.data.system_prompt) for source in sources]
 
-    def _read(self, readers: list[SourceReader], role: Role) -> tuple[Facts, list[Part]]:
-        vetting = Vetting(self.store, self.renderer, role)
-        return vetting.read(readers), vetting.parts
-
-    def _fit(self, facts: Facts, parts: list[Part], limit: int | None = None) -> PromptSet:
+    def _fit(
+        self, facts: Facts, parts: list[Part], store: ProblemStore, limit: int | None = None
+    ) -> PromptSet:
         facts = subset(facts, limit) if limit else facts
         if self.renderer:
-            facts = fitting(facts, parts, self.store, self.renderer, self.data.max_prompt_tokens)
-        return PromptSet(facts, parts, self.store, self.renderer)
+            facts = fitting(facts, parts, store, self.renderer, self.data.max_prompt_tokens)
+        return PromptSet(facts, parts, store, self.renderer)
 
 
 def _filled(prompts: PromptSet) -> PromptSet:

@@ -9,6 +9,7 @@ _KINDS = {
     "duplicates": "duplicates",
     "conflicting_answers": "prompts with conflicting answers",
     "unreadable_golds": "answers or tests that the reward cannot use",
+    "verbatim_golds": "answers that are unreadable as maths, so that only the same words match",
     "suspect_answers": "answers that a spreadsheet may have rewritten",
     "guessable_answers": "answers that can be guessed (yes or no, true or false, A to E)",
     "too_long": "prompts over data.max_prompt_tokens",

@@ -5,8 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from pepo_rl.data.columns import Messages, parsed
+from pepo_rl.errors import UserError
+from pepo_rl.rewards.suites import Cases, assertions, preview
 
 MATH = "Reason step by step, and put your final answer in \\boxed{}."
+CHOICE = "Reason step by step, and put the letter of your choice in \\boxed{}."
 _FENCED = "Give the whole program in one ```python code block, at the end of your answer."
 _STDIN = "Write a Python program that reads its input from stdin and writes its answer to stdout."
 
@@ -16,6 +19,7 @@ _ASKS_FOR_A_FORM = re.compile(
     r"""|(["'`]|\b(form|format|with|after)\W+)(Final )?Answer:"""
     r"""|(?i:answer)[^.\n]{0,60}(####|<answer>)"""
 )
+_CHAT_MARKER = re.compile(r"\s*(?:<s>|<bos>)?\s*(<\|\w+\|>|<｜[^｜]+｜>|\[INST\]|<start_of_turn>)")
 
 
 def worded(
@@ -24,7 +28,15 @@ def worded(
     reward: str,
     instruction: str | None,
     system_prompt: str | None,
+    lettered: bool = False,
 ) -> Messages:
+    if marker := chat_marker(messages):
+        if instruction or system_prompt:
+            raise UserError(
+                f"the prompt already holds a chat template's {marker}, so no instruction or system prompt "
+                'can be added; give the plain question, or set data.instruction=""'
+            )
+        return messages
     if system_prompt is not None:
         system = [{"role": "system", "content": system_prompt}] if system_prompt else []
         messages = system + [message for message in messages if message["role"] != "system"]
@@ -32,10 +44,18 @@ def worded(
     if reward == "code":
         text, default = _code_task(text, columns)
     else:
-        default = MATH if reward == "math" and not _asks_for_a_form(messages) else ""
+        default = (
+            (CHOICE if lettered else MATH) if reward == "math" and not _asks_for_a_form(messages) else ""
+        )
     if instruction := default if instruction is None else instruction:
         text = f"{text.rstrip()}\n\n{instruction}"
     return [*messages[:-1], {"role": messages[-1]["role"], "content": text}]
+
+
+def chat_marker(messages: Messages) -> str | None:
+    """The control token that opens a prompt which was saved with its chat template applied."""
+    marker = _CHAT_MARKER.match(messages[0]["content"]) if len(messages) == 1 else None
+    return marker[1] if marker else None
 
 
 def _asks_for_a_form(messages: Messages) -> bool:
@@ -56,11 +76,18 @@ def _code_task(text: str, columns: Mapping[str, Any]) -> tuple[str, str]:
         if re.search(rf"^def {re.escape(str(name))}\(", text, re.MULTILINE) and "```" not in text:
             return text, f"Complete the Python function above. {_FENCED}"
         return f"{text.rstrip()}\n\nThe tests call `{name}`.", _FENCED
-    if columns.get("public_test_cases") or columns.get("private_test_cases"):
-        metadata = parsed(columns.get("metadata"))
-        if isinstance(metadata, dict) and (name := metadata.get("func_name")):
-            return f"{text.rstrip()}\n\nThe tests call `{name}`.", _FENCED
-        return f"{text.rstrip()}\n\n{_STDIN}", _FENCED
+    try:
+        suite = preview(columns)
+    except ValueError:  # the problem is counted, and left out
+        return text, _FENCED
+    if isinstance(suite, Cases):
+        called = f"The tests call `{suite.function}`." if suite.function else _STDIN
+        return f"{text.rstrip()}\n\n{called}", _FENCED
+    if examples := assertions(columns):  # MBPP names its function nowhere else
+        return (
+            f"{text.rstrip()}\n\nIt must pass this test, among others:\n```python\n{examples[0]}\n```",
+            _FENCED,
+        )
     return text, _FENCED
 
 

@@ -1,4 +1,4 @@
-"""Streams the rows of a JSON file: one object a line, an array of objects, or indented objects in turn."""
+"""Reads the rows of a JSON file: one object a line, an array of objects, or indented objects in turn."""
 
 import json
 import re
@@ -7,10 +7,12 @@ from itertools import chain, islice
 from typing import Any
 
 from pepo_rl.data.columns import plain_name
-from pepo_rl.data.text_files import MAX_ROW, PIECE, Remark, Rows, read_pieces, too_large, whole_lines
+from pepo_rl.data.text_files import MAX_ROW, Remark, Rows, read_pieces, whole_lines
 from pepo_rl.errors import UserError
 
 _BLANK = " \t\n\ufeff\x1a"  # files that were joined keep their byte-order marks, and DOS ends with ^Z
+_MARK = re.compile(f"[^{_BLANK}]")
+MAX_DOCUMENT = 2 << 30  # characters of a file that is not one row a line, and so is read whole
 _WRAPPERS = ("data", "rows", "items", "records", "examples", "problems", "questions")
 
 
@@ -49,7 +51,7 @@ def read_json(path: str, remark: Remark, known: set[str]) -> Rows:
             break
     first = head[-1].strip(_BLANK) if head else ""
     if first.startswith("[") or first == "{" or (first[:1] == "{" and first[-1] in ",[{" and "\n" in piece):
-        values = _spread_values(chain(head, pieces), path)
+        values: Iterator[tuple[int, Any]] = enumerate(_spread_values(chain(head, pieces), path), start=1)
     else:
         values = _line_values(chain(head, pieces), path)
     for number, row in _unwrapped(values, known):
@@ -79,77 +81,29 @@ def _line_values(pieces: Iterator[str], path: str) -> Iterator[tuple[int, Any]]:
             try:
                 yield number, _DECODER.decode(line)
             except (ValueError, RecursionError) as error:
-                raise _invalid(path, number, error) from None
+                raise _invalid(f"{path}, row {number}", error) from None
 
 
-def _spread_values(pieces: Iterator[str], path: str) -> Iterator[tuple[int, Any]]:
-    window = _Window(pieces, path)
-    number = 0
-    while start := window.peek():
-        if start != "[":
-            number += 1
-            yield number, window.value(number)
-            continue
-        window.at += 1
-        while window.peek() != "]":
-            number += 1
-            yield number, window.value(number)
-            if window.peek() == ",":
-                window.at += 1
-            elif window.peek() != "]":
-                raise UserError(f"{path}, row {number}: not valid JSON: a comma or ] should follow this row")
-        window.at += 1
+def _spread_values(pieces: Iterator[str], path: str) -> Iterator[Any]:
+    parts, size = [], 0
+    for piece in pieces:
+        parts.append(piece)
+        if (size := size + len(piece)) > MAX_DOCUMENT:
+            raise UserError(f"{path} is over the limit of {MAX_DOCUMENT >> 20} MiB; save it as JSONL")
+    text, at = "".join(parts), 0
+    del parts
+    while mark := _MARK.search(text, at):
+        try:
+            value, at = _DECODER.raw_decode(text, mark.start())
+        except (ValueError, RecursionError) as error:
+            line = f", line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+            raise _invalid(path + line, error) from None
+        yield from value if isinstance(value, list) else [value]
 
 
-class _Window:
-    """The part of a file that is being parsed."""
-
-    _MARK = re.compile(f"[^{_BLANK}]")
-
-    def __init__(self, pieces: Iterator[str], path: str) -> None:
-        self.pieces, self.path = pieces, path
-        self.text, self.at, self.lines_before = "", 0, 0
-
-    def peek(self) -> str:
-        """Moves to the next character that is not blank; at the file's end there is none."""
-        while not (mark := self._MARK.search(self.text, self.at)):
-            self.at = len(self.text)
-            if not self._widen():
-                return ""
-        self.at = mark.start()
-        return mark[0]
-
-    def value(self, number: int) -> Any:
-        while True:
-            try:
-                value, self.at = _DECODER.raw_decode(self.text, self.at)
-                return value
-            except json.JSONDecodeError as error:
-                line = self.lines_before + error.lineno
-                cut_off = error.pos > len(self.text) - 16 or error.msg.startswith("Unterminated")
-                if cut_off and len(self.text) - self.at > MAX_ROW:
-                    raise too_large(self.path, number, MAX_ROW) from None
-                if not (cut_off and self._widen()):
-                    raise _invalid(self.path, number, error, f"line {line}, ") from None
-            except (ValueError, RecursionError) as error:
-                raise _invalid(self.path, number, error) from None
-
-    def _widen(self) -> bool:
-        self.lines_before += self.text.count("\n", 0, self.at)
-        parts = [self.text[self.at :]]
-        # Doubling keeps the time linear in the size of a large row.
-        wanted = min(max(len(parts[0]), PIECE), MAX_ROW + 1 - len(parts[0]))
-        for piece in self.pieces:
-            parts.append(piece)
-            if (wanted := wanted - len(piece)) <= 0:
-                break
-        self.text, self.at = "".join(parts), 0
-        return len(parts) > 1
-
-
-def _invalid(path: str, number: int, error: Exception, line: str = "") -> UserError:
+def _invalid(place: str, error: Exception) -> UserError:
     cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
     if isinstance(error, json.JSONDecodeError):
-        cause = f"{error.msg.removesuffix(' at')} at {line}column {error.colno}"
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         cause += f", near {error.doc[max(error.pos - 20, 0) : error.pos + 20]!r}"
-    return UserError(f"{path}, row {number}: not valid JSON: {cause}")
+    return UserError(f"{place}: not valid JSON: {cause}")

@@ -1,34 +1,36 @@
-"""Picks the files of one split from a folder or a hub repository, by the hub's conventions."""
+"""Picks the files of one split from a folder or a hub repository, as `datasets` would."""
 
-import json
+import os
 import re
+import tempfile
 from collections import Counter
-from collections.abc import Callable
-from fnmatch import fnmatchcase
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from datasets import DatasetDict, load_from_disk
+from datasets.data_files import DEFAULT_PATTERNS_ALL, get_data_patterns, resolve_pattern, sanitize_patterns
+from datasets.utils.metadata import MetadataConfigs
+from huggingface_hub import metadata_load
 
 from pepo_rl.data.rows import SUFFIXES, suffix
 from pepo_rl.data.settings import Role, Source
 from pepo_rl.errors import UserError
 
-_SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("test", "testing", "eval"), "test"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-}
+Splits = dict[str, list[str]]
+
 _UNNAMED = "unnamed"
 _PREFERRED = {"train": ("train", _UNNAMED), "eval": ("test", "validation")}
-_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "config.json")
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})")
 
 
-def pick_files(source: Source, role: Role, names: list[str], read: Callable[[str], str]) -> list[str]:
-    """`names` are all the files there, relative to the top; `read` gives the text of one."""
+def pick_files(source: Source, role: Role, names: list[str], locate: Callable[[str], str]) -> list[str]:
+    """`names` are all the files there, relative to the top; `locate` gives the local path of one."""
     try:
-        splits = _splits(source, names, read)
+        splits = _splits(source, names, locate)
     except UserError:
         raise
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except Exception as error:  # `datasets`, YAML and Arrow each have their own
         raise UserError(f"the list of its files is damaged ({type(error).__name__}: {error})") from None
     if not splits:
         raise UserError(f"it holds no data file ({', '.join(SUFFIXES)})")
@@ -45,96 +47,81 @@ def pick_files(source: Source, role: Role, names: list[str], read: Callable[[str
             f"{splits[split][0]} is named as a train split and {splits[_UNNAMED][0]} is not; "
             f"write {source.path}:train for that split alone, or a glob for all the files"
         )
-    _check_complete(splits[split], split, set(names))
-    return splits[split]
-
-
-def _splits(source: Source, names: list[str], read: Callable[[str], str]) -> dict[str, list[str]]:
-    def saved(folder: str) -> list[str]:
-        return [folder + file["filename"] for file in json.loads(read(folder + "state.json"))["_data_files"]]
-
-    data = sorted(name for name in names if _is_data(name))
-    if "README.md" in names and (configs := _card_configs(read("README.md"))):
-        config = _choose(configs, source)
-        if "data_files" in config:
-            return _listed(config["data_files"], config.get("data_dir"), data)
-        return _by_name(data, config.get("data_dir"))
-    if source.config not in (None, "default"):
-        if not (splits := _by_name(data, source.config)):
-            raise UserError(f"it has no config {source.config!r}")
-        return splits
-    if "dataset_dict.json" in names:
-        return {split: saved(f"{split}/") for split in json.loads(read("dataset_dict.json"))["splits"]}
-    if "state.json" in names and "dataset_info.json" in names:
-        return {_UNNAMED: saved("")}
-    return _by_name(data, None)
-
-
-def _is_data(name: str) -> bool:
-    parts = name.split("/")
-    hidden = any(part.startswith((".", "__")) for part in parts)
-    return suffix(name) in SUFFIXES and parts[-1] not in _NOT_DATA and not hidden
-
-
-def _card_configs(card: str) -> list[dict[str, Any]]:
-    import yaml
-
-    front = re.match(r"\s*---\s*\n(.*?)\n---", card, re.DOTALL)
-    try:
-        return yaml.safe_load(front[1])["configs"] if front and "configs:" in front[1] else []
-    except yaml.YAMLError as error:
-        raise ValueError(f"README.md: {error}") from None
-
-
-def _choose(configs: list[dict[str, Any]], source: Source) -> dict[str, Any]:
-    by_name = {str(config["config_name"]): config for config in configs}
-    defaults = [name for name, config in by_name.items() if config.get("default") or len(configs) == 1]
-    name = source.config or (defaults[0] if defaults else "default")
-    if name not in by_name:
-        have = ", ".join(by_name)
-        raise UserError(f"it has no config {name!r}; choose among {have} as {source.path}:CONFIG:SPLIT")
-    return by_name[name]
-
-
-def _listed(entries: Any, folder: str | None, data: list[str]) -> dict[str, list[str]]:
-    if isinstance(entries, str) or isinstance(entries[0], str):
-        entries = [{"split": "train", "path": entries}]
-    splits: dict[str, list[str]] = {}
-    for entry in entries:
-        files: list[str] = []
-        for pattern in [entry["path"]] if isinstance(entry["path"], str) else entry["path"]:
-            pattern = f"{folder.rstrip('/')}/{pattern}" if folder else pattern
-            parts = pattern.removeprefix("./").split("/")
-            # A pattern that matches nothing stays, to be reported as a missing file.
-            files += [name for name in data if _matches(name.split("/"), parts)] or [pattern]
-        splits[str(entry["split"])] = list(dict.fromkeys(files))
-    return splits
-
-
-def _matches(parts: list[str], pattern: list[str]) -> bool:
-    if not parts or not pattern:
-        return parts == pattern
-    if pattern[0] == "**":
-        return _matches(parts, pattern[1:]) or _matches(parts[1:], pattern) or len(pattern) == 1
-    return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
-
-
-def _by_name(data: list[str], folder: str | None) -> dict[str, list[str]]:
-    prefix = f"{folder.rstrip('/')}/" if folder else ""
-    splits: dict[str, list[str]] = {}
-    for name in data:
-        if name.startswith(prefix):
-            words = re.findall(r"[a-z]+", name.removeprefix(prefix).lower())
-            shard = re.fullmatch(r"data/(\w+)-\d{5}-of-\d{5}.*", name.removeprefix(prefix))
-            split = next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), _UNNAMED)
-            splits.setdefault(shard[1] if shard else split, []).append(name)
-    return splits
-
-
-def _check_complete(files: list[str], split: str, present: set[str]) -> None:
-    if missing := [name for name in files if name not in present]:
+    if missing := sorted(set(splits[split]) - set(names)):
         raise UserError(f"the split {split!r} needs {missing[0]}, which is not there")
-    shards = [(match[1], int(match[3])) for name in files if (match := _SHARD.match(name))]
+    shards = [(match[1], int(match[3])) for name in splits[split] if (match := _SHARD.match(name))]
     for (stem, total), found in Counter(shards).items():
         if found < total:
             raise UserError(f"it has only {found} of the {total} files {stem}-*-of-{total:05d}")
+    return splits[split]
+
+
+def _splits(source: Source, names: list[str], locate: Callable[[str], str]) -> Splits:
+    data = sorted(name for name in names if suffix(name) in SUFFIXES and Path(name).name != "state.json")
+    card = metadata_load(locate("README.md")) if "README.md" in names else None
+    if configs := MetadataConfigs.from_dataset_card_data(card or {}):
+        name = source.config or configs.get_default_config_name() or "default"
+        if name not in configs:
+            have = ", ".join(configs)
+            raise UserError(f"it has no config {name!r}; choose among {have} as {source.path}:CONFIG:SPLIT")
+        folder = configs[name].get("data_dir") or ""
+        if "data_files" not in configs[name]:
+            return _by_name(data, folder)
+        with _stand_ins({name: name for name in data}, folder) as (_, matching):
+            listed = sanitize_patterns(configs[name]["data_files"])
+            # A pattern that matches nothing stays, to be reported as a missing file.
+            return {
+                split: list(dict.fromkeys(name for each in patterns for name in matching(each) or [each]))
+                for split, patterns in listed.items()
+            }
+    if source.config not in (None, "default"):
+        if not (splits := _by_name(data, source.config or "")):
+            raise UserError(f"it has no config {source.config!r}")
+        return splits
+    top = os.path.expanduser(source.path)
+    if os.path.isdir(top) and (
+        "dataset_dict.json" in names or {"state.json", "dataset_info.json"} <= set(names)
+    ):
+        saved = load_from_disk(top, keep_in_memory=False)
+        return {
+            split: [os.path.relpath(file["filename"], top) for file in rows.cache_files]
+            for split, rows in (saved if isinstance(saved, DatasetDict) else {_UNNAMED: saved}).items()
+        }
+    return _by_name(data, "")
+
+
+def _by_name(data: list[str], folder: str) -> Splits:
+    """In lower case, or `datasets` would take Train.csv and Test.csv for one training set."""
+    with _stand_ins({name: name.lower() for name in data}, folder.lower()) as (base, matching):
+        if not (everything := matching("**")):
+            return {}
+        patterns = get_data_patterns(base)
+        named = {} if patterns == DEFAULT_PATTERNS_ALL else patterns
+        splits = {
+            str(split): sorted({name for each in named[split] for name in matching(each)}) for split in named
+        }
+    rest = sorted(set(everything).difference(*splits.values()))
+    return splits | ({_UNNAMED: rest} if rest else {})
+
+
+@contextmanager
+def _stand_ins(aliases: dict[str, str], folder: str) -> Iterator[tuple[str, Callable[[str], list[str]]]]:
+    """Empty files for `datasets` to choose among, so that it needs no download and no network."""
+    with tempfile.TemporaryDirectory() as top:
+        names: dict[Path, list[str]] = {}
+        for name, alias in aliases.items():
+            if (path := Path(top, alias).resolve()).is_relative_to(Path(top).resolve()):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.touch()
+                names.setdefault(path, []).append(name)
+        base = os.path.join(top, folder)
+
+        def matching(pattern: str) -> list[str]:
+            try:
+                # A card could name any address.
+                found = [] if ":" in base + pattern else resolve_pattern(pattern, base)
+            except FileNotFoundError:
+                return []
+            return sorted(name for file in found for name in names.get(Path(file).resolve(), []))
+
+        yield base, matching

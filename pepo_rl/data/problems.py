@@ -1,24 +1,26 @@
 """Turns the rows of a source into problems."""
 
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
 from pepo_rl.data import columns
-from pepo_rl.data.columns import Cell, Messages
+from pepo_rl.data.columns import Messages
 from pepo_rl.data.instructions import worded
+from pepo_rl.data.questions import QuestionReader, no_column, with_code_names
 from pepo_rl.data.rows import TABLES, read_rows, suffix
 from pepo_rl.data.settings import Role, Source
 from pepo_rl.data.sources import find_files, on_hub
-from pepo_rl.data.text_files import Rows
+from pepo_rl.data.text_files import Remark, Rows
 from pepo_rl.data.word_problems import word_problems
 from pepo_rl.errors import UserError
 from pepo_rl.records import Problem
 from pepo_rl.rewards.settings import BUILT_IN
+from pepo_rl.rewards.suites import SUITE_COLUMNS
 from pepo_rl.terminal import printable
 
-_TEST_COLUMNS = ("public_test_cases", "private_test_cases", "test", "test_code")
-_CODE_COLUMNS = (*_TEST_COLUMNS, "metadata", "starter_code", "test_info", "entry_point", "prompt")
+_REPORTED = ("difficulty", "platform")  # an evaluation is broken down by these
+_TOTALS = ("total", "totals", "subtotal", "grand total")
 # Decimal commas, rounded long numbers, the dates that 1/2 turns into, and accountants' negatives.
 _REWRITTEN = re.compile(
     r"-?[\d.\s]*\d,(\d\d?|\d{4,})|-?0,\d+|-?\d[.,]\d+E\+\d+|\d\d?-[A-Z][a-z]{2}|[A-Z][a-z]{2}-\d\d"
@@ -45,18 +47,17 @@ class SourceReader:
         self.reward = self.own_reward or reward
         self.files = find_files(source, role)
         self.origins = self.files or [source.path]  # generated problems have no file
-        self.prompt_columns: dict[str, None] = {}
-        self.answer_columns: dict[str, None] = {}
-        self.remarks: list[str] = []
-        self._system_prompt = system_prompt
+        self.system_prompt = system_prompt
         self._tables = {file for file in self.files if suffix(file) in TABLES}
         self._editable = not on_hub(source)
+        self._questions = QuestionReader(source, self.reward, self._all_rows, all_text=bool(self._tables))
+        self.seen = self._questions.seen
 
     def __iter__(self) -> Generator[Entry, None, None]:
         count = 0
         for file in self.origins:
             first = count + 1
-            for number, row in self._rows(file):
+            for number, row in self._rows(file, self.seen.remarks.append):
                 count += 1
                 try:
                     yield self._entry(file, number, row, count, count == first)
@@ -76,74 +77,44 @@ class SourceReader:
             return f"{answer!r} is graded as typed; if it stands for a number, write it like -3.5 or 1/2"
         return None
 
-    def _rows(self, file: str) -> Rows:
+    def _all_rows(self) -> Iterator[columns.Row]:
+        return (row for file in self.origins for _, row in self._rows(file, lambda _: None))
+
+    def _rows(self, file: str, remark: Remark) -> Rows:
         if not self.files:
             return word_problems(str(self.source.split))
-        named = (self.source.prompt_column, self.source.answer_column)
-        return read_rows(file, named, self.remarks.append)
+        fields = re.findall(r"\{([^{}]+)\}", self.source.prompt_template or "")
+        return read_rows(file, (self.source.prompt_column, self.source.answer_column, *fields), remark)
 
     def _entry(self, file: str, number: int, row: dict[str, Any], count: int, first: bool) -> Entry:
         if self.reward == "code":
             row = with_code_names(row)
-        prompt = columns.find_prompt(row, self.source.prompt_column)
-        if prompt is None:
-            raise UserError(_no_column("prompt", self.source.prompt_column, row))
-        if not prompt.value and self._editable:
-            raise UserError(f"the prompt in {prompt.column!r} is empty")
-        self.prompt_columns[prompt.column] = None
+        asked, column, answer, lettered = self._questions.read(row, answer_required=first)
+        if asked is None:
+            raise UserError(no_column("prompt", self.source.prompt_column, row))
+        if not asked and self._editable:
+            raise UserError(f"the prompt in {column or 'data.prompt_template'!r} is empty")
+        if (
+            file in self._tables
+            and asked
+            and asked[0]["content"].strip(": ").casefold() in _TOTALS
+            and not first
+        ):
+            raise UserError(f"{asked[0]['content']!r} marks a row of totals, not a problem; remove it")
         others = dict(row)
-        if not (self.reward == "code" and prompt.column == "prompt"):  # HumanEval's tests run after it
-            others.pop(prompt.column, None)
-        if answer := answer_for(self.reward, row, self.source.answer_column, required=first):
-            self.answer_columns[answer.column] = None
-            if not isinstance(row.get(answer.column), list | dict) and answer.column != "solution":
-                others.pop(answer.column, None)
-        messages = prompt.value and worded(
-            prompt.value, others, self.reward, self.source.instruction, self._system_prompt
+        if not (self.reward == "code" and column == "prompt"):  # HumanEval's tests run after it
+            others.pop(column, None)
+        if answer and not isinstance(row.get(answer.column), list | dict) and answer.column != "solution":
+            others.pop(answer.column, None)
+        messages = asked and worded(
+            asked, others, self.reward, self.source.instruction, self.system_prompt, lettered
         )
         name = printable(columns.find_id(row) or f"{self.name}-{count}")  # ids go into messages and files
         # A custom reward may read any column by its name, even one that was taken for the answer.
-        kept = others if self.reward in BUILT_IN else row
-        problem = Problem(name, messages, answer.value if answer else None, kept)
-        return Entry(file, number, problem, prompt.value, others)
-
-
-def answer_for(reward: str, row: columns.Row, named: str | None, *, required: bool) -> Cell | None:
-    """The answer as this reward reads it. `required` refuses a row that lacks a column which it needs."""
-    answer = columns.find_answer(row, named)
-    if not named and (answer is None or columns.plain_name(answer.column) == "solution"):
-        if reward == "code":
-            return None
-        if required and reward == "math" and has_tests(row):
-            raise UserError("it has tests and no answer; set reward=code")
-    if answer is None:
-        if required and (named or reward == "math"):
-            raise UserError(_no_column("answer", named, row))
-        return None
-    if reward == "math" and (answer.value or "").startswith(("[", "{")):
-        (cell, *_) = columns.find_cells(row, ((answer.column,),))
-        if isinstance(cell.value, list | dict) and len(cell.value) > isinstance(cell.value, list):
-            raise UserError(
-                f"the answer {answer.value[:40]} has several parts, which could be alternatives or one "
-                f"tuple; write it as text, or pick a part as in data.answer_column={answer.column}.0"
-            )
-    return answer
-
-
-def has_tests(row: columns.Row) -> bool:
-    return bool(columns.find_cells(row, (_TEST_COLUMNS,)))
-
-
-def with_code_names(row: columns.Row) -> dict[str, Any]:
-    """The row, with a column such as `Entry Point` under the name that the code reward reads."""
-    plain = {key: columns.plain_name(key) for key in row}
-    renamed = {key: name for key, name in plain.items() if name in _CODE_COLUMNS and name not in row}
-    return {renamed.get(key, key): value for key, value in row.items()}
-
-
-def _no_column(what: str, named: str | None, row: columns.Row) -> str:
-    have = ", ".join(repr(key[:40]) for key in list(row)[:20])
-    if named:
-        return f"there is no {what} column {named!r}; the columns are {have}"
-    other = ", or use a reward that needs none" if what == "answer" else ""
-    return f"no {what} column was found among {have}; name it with data.{what}_column{other}"
+        kept = row
+        if self.reward in BUILT_IN:
+            wanted = (*SUITE_COLUMNS, *_REPORTED) if self.reward == "code" else _REPORTED
+            kept = {key: others[key] for key in wanted if key in others}
+        return Entry(
+            file, number, Problem(name, messages, answer.value if answer else None, kept), asked, others
+        )

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pepo_rl.data.columns import Messages
+from pepo_rl.data.columns import ROLES, Messages
+from pepo_rl.data.instructions import chat_marker
 from pepo_rl.errors import UserError
 from pepo_rl.records import Ids, Problem, Prompt
 
@@ -23,7 +24,6 @@ class PromptRenderer:
         self.tokenizer = tokenizer
         self.templated = bool(tokenizer.chat_template)
         self._options: dict[str, bool] = {}
-        self._overheads: dict[tuple[str, ...], int] = {}
         # A template writes its own BOS. Without one, a prompt gets the BOS that its tokenizer would add.
         adds_bos = not self.templated and tokenizer.encode("a")[0] == tokenizer.bos_token_id
         self._start = [tokenizer.bos_token_id] if adds_bos else []
@@ -41,6 +41,8 @@ class PromptRenderer:
         return self._encode(self.text(messages))
 
     def text(self, messages: Messages, **options: bool) -> str:
+        if chat_marker(messages):
+            return messages[0]["content"]
         if not self.templated:
             return "\n\n".join(message["content"] for message in messages) + "\n"
         try:
@@ -55,14 +57,19 @@ class PromptRenderer:
             roles = ", ".join(message["role"] for message in messages)
             raise UserError(f"the model's chat template refuses the messages ({roles}): {error}") from None
 
-    def most_tokens(self, messages: Messages) -> int:
-        """A bound on a prompt's length that needs no tokenizing: a token covers at least one byte."""
-        roles = tuple(message["role"] for message in messages)
-        if roles not in self._overheads:
-            self._overheads[roles] = self._overhead(roles)
-        return self._overheads[roles] + sum(_most_bytes(message["content"]) for message in messages)
-
-    def _overhead(self, roles: tuple[str, ...]) -> int:
+    def overhead(self, roles: tuple[str, ...]) -> int:
+        """The most tokens that the template adds to messages of this shape, unless it refuses them."""
+        if roles[0] not in ROLES:
+            if (
+                self.templated
+                and roles[0] not in self.tokenizer.get_vocab()
+                and roles[0] not in str(self.tokenizer.chat_template)
+            ):
+                raise UserError(
+                    f"the prompt already holds {roles[0]}, from the chat template of another model; "
+                    f"give the plain question"
+                )
+            return 8
         skeleton = [{"role": role, "content": f"[{at}]"} for at, role in enumerate(roles)]
         text = self.text(skeleton)
         for message in skeleton:
@@ -92,6 +99,17 @@ class PromptRenderer:
 
 def _inside_reasoning(text: str) -> bool:
     return text.rfind("<think>") > text.rfind("</think>")
+
+
+def shape(messages: Messages) -> tuple[str, ...]:
+    """Their roles, or the marker of a prompt that is rendered already."""
+    marker = chat_marker(messages)
+    return (marker,) if marker else tuple(message["role"] for message in messages)
+
+
+def most_tokens(messages: Messages) -> int:
+    """A bound on their own tokens that needs no tokenizing: a token covers at least one byte."""
+    return sum(_most_bytes(message["content"]) for message in messages)
 
 
 def _most_bytes(text: str) -> int:

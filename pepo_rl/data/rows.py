@@ -42,7 +42,9 @@ def read_rows(path: str, named: Iterable[str | None], remark: Remark) -> Rows:
                 yield number, row
     except FileNotFoundError:
         raise UserError(f"there is no file {path}") from None
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+    except UnicodeError:
+        raise UserError(f"{path} changes its encoding, or is cut short; save it as UTF-8") from None
+    except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
 
@@ -64,5 +66,5 @@ def _reader(path: str, known: set[str], remark: Remark) -> Rows:
 
 
 def _opens_like_json(path: str) -> bool:
-    starts = (piece.lstrip() for piece in read_pieces(path, lambda _: None))
+    starts = (piece.lstrip("\ufeff \t\n") for piece in read_pieces(path, lambda _: None))
     return next(filter(None, starts), "").startswith(("{", "["))

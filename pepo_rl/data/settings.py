@@ -25,6 +25,8 @@ class DataConfig:
     """How many problems `eval=auto` holds out; never more than a fifth of a source."""
     prompt_column: str | None = None
     """The column, or dotted path, that holds the text or the messages; null detects it."""
+    prompt_template: str | None = None
+    """Builds the question from columns, as in '{Body} {Question}'; null detects them."""
     answer_column: str | None = None
     """The answer's column, or a path such as `reward_model.ground_truth` or `golds.0`; null detects it."""
     system_prompt: str | None = None
@@ -44,6 +46,10 @@ class DataConfig:
         for key in ("prompt_column", "answer_column"):
             if getattr(self, key) == "":
                 raise UserError(f"data.{key} is empty; name a column, or leave it null to have it detected")
+        if self.prompt_template is not None and (self.prompt_column or "{" not in self.prompt_template):
+            raise UserError(
+                "data.prompt_template must name a {column}, and takes the place of data.prompt_column"
+            )
         weighted = [source.weight is not None for source in self.sources("train")]
         if not weighted:
             raise UserError("data.train names no source")
@@ -74,6 +80,7 @@ class Source:
     config: str | None = None
     revision: str | None = None
     prompt_column: str | None = None
+    prompt_template: str | None = None
     answer_column: str | None = None
     instruction: str | None = None
 

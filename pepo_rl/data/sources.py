@@ -5,10 +5,10 @@ import glob
 import os
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from pepo_rl.data.catalogue import CATALOGUE, WORD_PROBLEMS
-from pepo_rl.data.layouts import pick_files
 from pepo_rl.data.rows import SUFFIXES, suffix
 from pepo_rl.data.settings import DataConfig, Role, Source
 from pepo_rl.data.word_problems import SPLITS
@@ -51,7 +51,8 @@ def _settled(source: Source, data: DataConfig, role: Role, reward: str) -> Sourc
     builtin = CATALOGUE.get(source.path)
     # A benchmark keeps its own columns and reward, whatever the run trains on.
     if not (builtin and role == "eval"):
-        source = replace(source, prompt_column=source.prompt_column or data.prompt_column)
+        if not (source.prompt_column or source.prompt_template):
+            source = replace(source, prompt_column=data.prompt_column, prompt_template=data.prompt_template)
         if (source.reward or (builtin.reward if builtin else reward)) != "code":
             source = replace(source, answer_column=source.answer_column or data.answer_column)
     if builtin:
@@ -102,11 +103,10 @@ def find_files(source: Source, role: Role) -> list[str]:
 
 def _hub_files(source: Source, role: Role) -> list[str]:
     from pepo_rl.data.hub import HubDataset
+    from pepo_rl.data.layouts import pick_files
 
     dataset = HubDataset(source.path.removeprefix("hf://").removeprefix("datasets/"), source.revision)
-    names = _listed_files(source, dataset.names) or pick_files(
-        source, role, dataset.names, lambda name: _text(dataset.download(name))
-    )
+    names = _listed_files(source, dataset.names) or pick_files(source, role, dataset.names, dataset.download)
     return [dataset.download(name) for name in names]
 
 
@@ -122,8 +122,10 @@ def _local_files(source: Source, role: Role) -> list[str]:
     if source.revision:
         raise UserError("a revision is for hub datasets only")
     if os.path.isdir(path):
+        from pepo_rl.data.layouts import pick_files  # `datasets` takes seconds to import
+
         names = _walk(path)
-        names = _listed_files(source, names) or pick_files(source, role, names, lambda n: _text(path, n))
+        names = _listed_files(source, names) or pick_files(source, role, names, partial(os.path.join, path))
         return [os.path.join(path, name) for name in names]
     if source.split or source.config:
         raise UserError("a split or a config is for folders and hub datasets only")
@@ -155,10 +157,6 @@ def _walk(top: str) -> list[str]:
         folders[:] = [name for name in folders if not name.startswith(".")]
         names += [os.path.relpath(os.path.join(folder, file), top) for file in files]
     return names
-
-
-def _text(*parts: str) -> str:
-    return Path(*parts).read_text(encoding="utf-8-sig", errors="replace")
 
 
 def _missing(path: str) -> str:

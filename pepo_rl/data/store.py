@@ -1,94 +1,133 @@
-"""Keeps problems in an unnamed temporary file, so that a dataset's size costs disk and not memory."""
+"""Keeps vetted problems in the Arrow cache of `datasets`, so that a set costs disk once, and no memory."""
 
+import logging
 import os
 import pickle
 import tempfile
-import weakref
-from array import array
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from hashlib import file_digest, sha256
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
 
 from pepo_rl.errors import UserError
 from pepo_rl.records import Problem
 
-_LARGE = 1 << 16  # characters; a longer cell is read only when it is used
-_BUFFER = 1 << 20
+log = logging.getLogger(__name__)
+
+Entries = Callable[[], Iterable[tuple[bytes, bytes]]]
+
+_SCHEMA = pa.schema([(name, pa.list_(pa.binary())) for name in ("heads", "columns")])
+_BLOCK = 1 << 20  # bytes in a row of the cache. One problem may have 200 bytes, or 200 MB of tests
+_LARGE = 1 << 16  # longer columns are read only when they are used
+SMALL_FILES = 1 << 20  # these are read again sooner than `datasets` is imported
 
 
-class _Span(NamedTuple):
-    start: int
-    size: int
+def packed(problem: Problem) -> tuple[bytes, bytes]:
+    return pickle.dumps((problem.id, problem.messages, problem.answer)), pickle.dumps(problem.columns)
 
 
 class ProblemStore:
-    def __init__(self) -> None:
-        # Reads go through pread, which threads and forked processes can share.
-        self._file, name = tempfile.mkstemp(prefix="pepo-data-")
-        os.unlink(name)
-        weakref.finalize(self, os.close, self._file)
-        self._starts, self._sizes = array("q"), array("q")
-        self._pending, self._written = bytearray(), 0
+    """`entries` gives each problem packed, and last whatever was learnt of them all, pickled."""
 
-    def append(self, problem: Problem) -> int:
-        cells = {
-            name: self._write(value) if isinstance(value, str) and len(value) > _LARGE else value
-            for name, value in problem.columns.items()
-        }
-        start, size = self._write((problem.id, problem.messages, problem.answer, cells))
-        self._starts.append(start)
-        self._sizes.append(size)
-        return len(self._starts) - 1
+    def __init__(self, entries: Entries, files: list[str], settings: str) -> None:
+        plain = all(file.endswith((".jsonl", ".json", ".csv", ".tsv")) for file in files)
+        if plain and sum(map(os.path.getsize, files)) < SMALL_FILES:
+            table = pa.Table.from_pylist(list(_blocks(entries)), _SCHEMA)
+        else:
+            table = _cached(entries, _fingerprint(files, settings))
+        self._heads, self._columns = (
+            pa.chunked_array([chunk.flatten() for chunk in column.chunks], pa.binary())
+            for column in table.columns
+        )
+        self.summary = pickle.loads(self._heads[-1].as_buffer())
 
     def __getitem__(self, slot: int) -> Problem:
-        name, messages, answer, cells = self.read(_Span(self._starts[slot], self._sizes[slot]))
-        large = any(isinstance(value, _Span) for value in cells.values())
-        return Problem(name, messages, answer, _StoredColumns(self, cells) if large else cells)
+        name, messages, answer = pickle.loads(self._heads[int(slot)].as_buffer())
+        cells = self._columns[int(slot)].as_buffer()
+        return Problem(
+            name, messages, answer, _StoredColumns(cells) if cells.size > _LARGE else pickle.loads(cells)
+        )
 
-    def read(self, span: _Span) -> Any:
-        self.flush()
-        return pickle.loads(os.pread(self._file, span.size, span.start))
 
-    def flush(self) -> None:
+def _blocks(entries: Entries) -> Iterator[dict[str, list[bytes]]]:
+    heads, columns, size = [], [], 0
+    for head, cells in entries():
+        heads.append(head)
+        columns.append(cells)
+        if (size := size + len(head) + len(cells)) > _BLOCK:
+            yield {"heads": heads, "columns": columns}
+            heads, columns, size = [], [], 0
+    yield {"heads": heads, "columns": columns}
+
+
+def _fingerprint(files: list[str], settings: str) -> str:
+    """Of the files' bytes, the settings, and the code that reads and vets them."""
+    package = Path(__file__).parents[1]
+    digest = sha256(ascii((files, settings)).encode())
+    for path in [
+        *map(Path, files),
+        *sorted(package.glob("data/*.py")),
+        *sorted(package.glob("rewards/*.py")),
+    ]:
+        with open(path, "rb") as file:
+            digest.update(file_digest(file, "sha256").digest())
+    return f"pepo-{digest.hexdigest()[:32]}"
+
+
+def _cached(entries: Entries, fingerprint: str) -> pa.Table:
+    import datasets
+
+    datasets.disable_progress_bars()
+
+    def load(folder: str) -> pa.Table:
         try:
-            while self._pending:
-                done = os.write(self._file, self._pending)
-                self._written += done
-                del self._pending[:done]
-        except OSError as error:
-            raise UserError(
-                f"the problems do not fit in {tempfile.gettempdir()} ({error.strerror}); "
-                "set TMPDIR to a folder with room for a copy of the dataset"
-            ) from None
+            return datasets.Dataset.from_generator(
+                lambda: _blocks(entries),
+                datasets.Features.from_arrow_schema(_SCHEMA),
+                cache_dir=folder,
+                fingerprint=fingerprint,
+                writer_batch_size=1,
+            ).data.table
+        except datasets.exceptions.DatasetGenerationError as error:
+            raise error.__cause__ or error from None
 
-    def _write(self, value: Any) -> _Span:
-        start = self._written + len(self._pending)
-        self._pending += (blob := pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
-        if len(self._pending) > _BUFFER:
-            self.flush()
-        return _Span(start, len(blob))
-
-    def __reduce__(self) -> Any:
-        raise TypeError("a corpus stays in the process that loaded it; send its prompts instead")
+    cache = os.path.join(datasets.config.HF_DATASETS_CACHE, "pepo")
+    try:
+        return load(cache)
+    except UserError:
+        raise
+    except (OSError, ValueError, IndexError) as error:
+        log.warning(
+            "the cache %s is damaged, full or read-only, so the data is read again (%s)", cache, error
+        )
+    try:
+        with tempfile.TemporaryDirectory(
+            ignore_cleanup_errors=True
+        ) as folder:  # a mapped file outlives its name
+            return load(folder)
+    except OSError as error:
+        raise UserError(
+            f"the problems fit neither in {cache} nor in {tempfile.gettempdir()} ({error}); "
+            "set HF_DATASETS_CACHE to a folder with room for a copy of the dataset"
+        ) from None
 
 
 class _StoredColumns(Mapping[str, Any]):
-    """Columns whose large cells stay on disk. Sent to another process, they arrive as a plain dict."""
+    """Columns that stay on disk. Sent to another process, they arrive as a plain dict."""
 
-    def __init__(self, store: ProblemStore, cells: dict[str, Any]) -> None:
-        self._store, self._cells = store, cells
+    def __init__(self, pickled: pa.Buffer) -> None:
+        self._pickled = pickled
 
     def __getitem__(self, name: str) -> Any:
-        value = self._cells[name]
-        return self._store.read(value) if isinstance(value, _Span) else value
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._cells
+        return pickle.loads(self._pickled)[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._cells)
+        return iter(pickle.loads(self._pickled))
 
     def __len__(self) -> int:
-        return len(self._cells)
+        return len(pickle.loads(self._pickled))
 
     def __reduce__(self) -> Any:
-        return dict, (dict(self),)
+        return pickle.loads, (self._pickled.to_pybytes(),)

@@ -1,10 +1,15 @@
 """Says what was read and what was left out, as lines for the user and as data for the run folder."""
 
 import os
+from textwrap import indent
 from typing import Any
 
+from pepo_rl.data.columns import find_id
 from pepo_rl.data.prompt_set import PromptSet
 from pepo_rl.data.vetting import Part
+from pepo_rl.rewards.settings import BUILT_IN
+
+_SHOWN = 600  # characters at each end of a prompt
 
 
 def describe(
@@ -15,12 +20,13 @@ def describe(
     for part, size, weight in zip(train.parts, train.sizes(), weights, strict=True):
         share = weight / sum(weights)
         mix = f", {share:.0%} of the mix" if len(weights) > 1 else ""
-        notes += _lines(part, f"{size:,} problems to train on{mix}")
+        notes += _lines(part, f"{size:,} problems to train on{mix}", _example(train, part))
         counts["train"][part.reader.name] = _counts(part) | {"problems": size, "share": share}
     for name, prompts in evals.items():
         counts["eval"][name] = {"problems": len(prompts), "fingerprint": prompts.fingerprint()}
         if name == prompts.parts[0].reader.name and prompts.parts is not train.parts:
-            notes += _lines(prompts.parts[0], f"{len(prompts):,} problems to evaluate on")
+            example = [] if notes else _example(prompts, prompts.parts[0])
+            notes += _lines(prompts.parts[0], f"{len(prompts):,} problems to evaluate on", example)
             counts["eval"][name] |= _counts(prompts.parts[0])
         else:
             sources = ", ".join(part.reader.name for part in prompts.parts)
@@ -32,25 +38,58 @@ def describe(
     return notes, counts
 
 
-def _lines(part: Part, outcome: str) -> list[str]:
-    reader = part.reader
+def _lines(part: Part, outcome: str, example: list[str]) -> list[str]:
+    reader, seen = part.reader, part.reader.seen
     names = [os.path.basename(file) for file in reader.files]
     more = f" and {len(names) - 3} more files" if len(names) > 3 else ""
     origin = f"in {', '.join(names[:3])}{more}" if names else "generated"
-    answer = f"answer in {' or '.join(map(repr, reader.answer_columns))}, " if reader.answer_columns else ""
+    answer = f"answer in {' or '.join(map(repr, seen.answer_columns))}, " if seen.answer_columns else ""
     first = (
         f"{outcome}, of {part.rows:,} rows {origin} "
-        f"(prompt in {' or '.join(map(repr, reader.prompt_columns))}, {answer}reward {reader.reward})"
+        f"(prompt in {' or '.join(map(repr, seen.prompt_columns))}, {answer}reward {reader.reward})"
     )
-    return [f"{reader.name}: {line}" for line in (first, *reader.remarks, *part.findings.lines())]
+    lines = [first, *example]
+    if unused := _unused(part):
+        left = "not used" if reader.reward in BUILT_IN else "that only the reward sees"
+        lines.append(f"columns {left}: {', '.join(repr(name[:40]) for name in unused[:30])}")
+    if seen.left_out:
+        lines.append(
+            f"warning: the model does not see {', '.join(map(repr, seen.left_out))}, which would belong in "
+            "the prompt; data.prompt_template can add text"
+        )
+    return [
+        f"{reader.name}: {line}" for line in (*lines, *dict.fromkeys(seen.remarks), *part.findings.lines())
+    ]
+
+
+def _example(prompts: PromptSet, part: Part) -> list[str]:
+    """The source's first problem, as the model sees it."""
+    number = [other is part for other in prompts.parts].index(True)
+    problem = prompts.store[prompts.facts["slot"][(prompts.facts["part"] == number).argmax()]]
+    text = "\n".join(f"{message['role']}: {message['content']}" for message in problem.messages)
+    text = prompts.renderer.text(problem.messages) if prompts.renderer else text
+    if len(text) > 2 * _SHOWN:
+        text = f"{text[:_SHOWN]} […] {text[-_SHOWN:]}"
+    gold = "" if problem.answer is None else f"\n  whose answer is: {problem.answer[:_SHOWN]}"
+    return [f"the first prompt is:\n{indent(text, '  | ', lambda _: True).rstrip()}{gold}"]
+
+
+def _unused(part: Part) -> list[str]:
+    seen = part.reader.seen
+    used = {name.partition(".")[0] for name in (*seen.used, *seen.answer_columns)} | {
+        *seen.used,
+        *seen.answer_columns,
+    }
+    return [name for name in seen.columns if name not in used and not find_id({name: "1"})]
 
 
 def _counts(part: Part) -> dict[str, Any]:
-    reader = part.reader
+    reader, seen = part.reader, part.reader.seen
     return {
         "files": reader.files,
-        "prompt_columns": list(reader.prompt_columns),
-        "answer_columns": list(reader.answer_columns),
+        "prompt_columns": list(seen.prompt_columns),
+        "answer_columns": list(seen.answer_columns),
+        "unused_columns": _unused(part),
         "reward": reader.reward,
         "rows": part.rows,
     } | part.findings.as_dict()

@@ -1,6 +1,7 @@
 """Reads CSV and TSV files. Every cell stays text, so 025, 1/2 and None arrive as typed."""
 
 import csv
+from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
@@ -10,21 +11,23 @@ from pepo_rl.errors import UserError
 
 MAX_TABLE_ROW = 16 << 20
 _DELIMITERS = ",;\t|"
-_TOTALS = ("total", "totals", "subtotal", "grand total", "sum")
 _HEAD_LINES = 50  # how far down the header may be
 
 
 def read_table(path: str, remark: Remark, known: set[str]) -> Rows:
     """Rows are numbered as in a spreadsheet. `known` are the column names that mark the header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_TABLE_ROW))
-    lines = (line.strip("\ufeff\x1a") for line in whole_lines(read_pieces(path, remark), path, MAX_TABLE_ROW))
+    lines = _lines(path, remark)
     head = list(islice(lines, _HEAD_LINES))
     if not any(line.strip() for line in head):
         return
     delimiter, skipped = _find_header(head, known)
     if any(line.strip(_DELIMITERS + " \n") for line in head[:skipped]):
         remark(f"has its header on row {skipped + 1}; what stands above it was skipped")
-    records = _records(chain(head[skipped:], lines), delimiter, path, skipped)
+    quoted = delimiter != "\t" or _has_quoted_cells(islice(_lines(path, lambda _: None), skipped, None))
+    if not quoted:
+        remark('has quotes that enclose no cell, so every " was read as text')
+    records = _records(chain(head[skipped:], lines), delimiter, quoted, path, skipped)
     _, place, cells = next(records)
     header = _header(cells, place)
     needed = max((at + 1 for at, name in enumerate(header) if plain_name(name) in known), default=len(header))
@@ -38,9 +41,20 @@ def read_table(path: str, remark: Remark, known: set[str]) -> Rows:
                 f"{place}: the header has {len(header)} cells, and this row, which starts "
                 f"{cells[0][:30]!r}, has {len(cells)}; quote a cell with {delimiter!r} or a line break"
             )
-        if trimmed[0].casefold().rstrip(":") in _TOTALS and plain_name(header[0]) in known:
-            raise UserError(f"{place}: {trimmed[0]!r} marks a row of totals, not a problem; remove it")
         yield number, dict(zip(header, cells + [""] * len(header), strict=False))
+
+
+def _lines(path: str, remark: Remark) -> Iterator[str]:
+    return (line.strip("\ufeff\x1a") for line in whole_lines(read_pieces(path, remark), path, MAX_TABLE_ROW))
+
+
+def _has_quoted_cells(lines: Iterable[str]) -> bool:
+    """A spreadsheet quotes the cells of a TSV file as in CSV. Most scripts write them bare."""
+    try:
+        deque(csv.reader(lines, delimiter="\t", skipinitialspace=True, strict=True), maxlen=0)
+    except csv.Error:
+        return False
+    return True
 
 
 def _find_header(head: list[str], known: set[str]) -> tuple[str, int]:
@@ -68,9 +82,10 @@ def _header(cells: list[str], place: str) -> list[str]:
 
 
 def _records(
-    lines: Iterable[str], delimiter: str, path: str, skipped: int
+    lines: Iterable[str], delimiter: str, quoted: bool, path: str, skipped: int
 ) -> Iterator[tuple[int, str, list[str]]]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    quote = '"' if quoted else None
+    reader = csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
     number = skipped
     while True:
         number, line = number + 1, skipped + reader.line_num + 1

@@ -1,7 +1,9 @@
 """Reads a source once, and leaves out what would teach or measure the wrong thing."""
 
+import pickle
 import re
 from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 
@@ -11,17 +13,20 @@ from numpy.typing import NDArray
 from pepo_rl.data.columns import Messages, comparable
 from pepo_rl.data.findings import Findings
 from pepo_rl.data.problems import Entry, SourceReader
-from pepo_rl.data.prompts import PromptRenderer
+from pepo_rl.data.prompts import PromptRenderer, most_tokens, shape
 from pepo_rl.data.settings import Role
-from pepo_rl.data.store import ProblemStore
+from pepo_rl.data.store import ProblemStore, packed
 from pepo_rl.errors import UserError
 from pepo_rl.records import Problem
-from pepo_rl.rewards.golds import unreadable_gold
+from pepo_rl.rewards.golds import only_matches_as_text, unreadable_gold
 from pepo_rl.rewards.settings import BUILT_IN
 
 # What is remembered of each problem. `prompt`, `question` and `content` are hashes; `tokens` is a bound.
 FACTS = np.dtype(
-    [(name, "i8") for name in ("slot", "part", "file", "row", "prompt", "question", "content", "tokens")]
+    [
+        (name, "i8")
+        for name in ("slot", "part", "file", "row", "prompt", "question", "content", "tokens", "shape")
+    ]
 )
 Facts = NDArray[np.void]
 _LONGEST_PROMPT = 8 << 20  # characters. Tokenizing takes some 35 bytes of memory for each
@@ -44,25 +49,47 @@ class Part:
         self.findings.add(kind, self.reader.origins[fact["file"]], int(fact["row"]), cause)
 
 
+def vet(
+    readers: list[SourceReader], role: Role, renderer: PromptRenderer | None
+) -> tuple[Facts, list[Part], ProblemStore]:
+    """The problems of one set, from the cache if these files were read with these settings before."""
+    settings = [(role, reader.source, reader.reward, reader.system_prompt) for reader in readers]
+    files = [file for reader in readers for file in reader.files]
+    store = ProblemStore(lambda: _Vetting(role).entries(readers), files, repr(settings))
+    facts, shapes, outcomes = store.summary
+    parts = []
+    for reader, (seen, findings, rows) in zip(readers, outcomes, strict=True):
+        reader.seen = seen
+        parts.append(Part(reader, findings, rows))
+    for number, roles in enumerate(shapes if renderer else ()):
+        alike = facts["shape"] == number
+        try:
+            facts["tokens"][alike] += renderer.overhead(roles) if renderer and alike.any() else 0
+        except UserError as error:
+            first = facts[alike][0]
+            raise UserError(
+                f"{readers[first['part']].origins[first['file']]}, row {first['row']}: {error}"
+            ) from None
+    return facts, parts, store
+
+
 @dataclass
-class Vetting:
+class _Vetting:
     """Reads the sources of one set. A prompt that several of them hold stays in the first."""
 
-    store: ProblemStore
-    renderer: PromptRenderer | None
     role: Role
-    parts: list[Part] = field(default_factory=list)
     _answers: dict[int, int] = field(default_factory=dict)  # by prompt
     _conflicts: set[int] = field(default_factory=set)
     _ids: set[int] = field(default_factory=set)
+    _shapes: dict[tuple[str, ...], int] = field(default_factory=dict)
 
-    def read(self, readers: list[SourceReader]) -> Facts:
-        values = array("q")
-        kept = {"suspect_answers", "guessable_answers", "overlap"}
+    def entries(self, readers: list[SourceReader]) -> Iterator[tuple[bytes, bytes]]:
+        values, parts = array("q"), []
+        kept = {"suspect_answers", "verbatim_golds", "guessable_answers", "overlap"}
         if self.role == "eval":
             kept.add("unreadable_golds")  # leaving such a problem out would raise a benchmark's score
         for reader in readers:
-            self.parts.append(part := Part(reader, Findings(kept)))
+            parts.append(part := Part(reader, Findings(kept)))
             files = {file: at for at, file in enumerate(reader.origins)}
             for entry in reader:
                 part.rows += 1
@@ -70,15 +97,16 @@ class Vetting:
                     part.findings.add("suspect_answers", entry.file, entry.row, doubt)
                 try:
                     if hashes := self._admit(entry, part):
-                        slot = self.store.append(self._with_own_id(entry.problem))
-                        values.extend((slot, len(self.parts) - 1, files[entry.file], entry.row, *hashes))
+                        values.extend((len(self._ids), len(parts) - 1, files[entry.file], entry.row, *hashes))
+                        yield packed(self._with_own_id(entry.problem))
                 except (UserError, UnicodeError, RecursionError) as error:
                     raise UserError(f"{entry.file}, row {entry.row}: {_cause(error)}") from None
-        self.store.flush()
         facts = np.frombuffer(values, FACTS)
-        return facts[~np.isin(facts["prompt"], np.array(list(self._conflicts), np.int64))]
+        facts = facts[~np.isin(facts["prompt"], np.array(list(self._conflicts), np.int64))]
+        outcomes = [(part.reader.seen, part.findings, part.rows) for part in parts]
+        yield pickle.dumps((facts, list(self._shapes), outcomes)), b""
 
-    def _admit(self, entry: Entry, part: Part) -> tuple[int, int, int, int] | None:
+    def _admit(self, entry: Entry, part: Part) -> tuple[int, ...] | None:
         problem, reward = entry.problem, part.reader.reward
         if not problem.messages:
             part.findings.add("empty_prompts", entry.file, entry.row)
@@ -106,8 +134,10 @@ class Vetting:
         self._answers[prompt] = answer
         if reward == "math" and self.role == "train" and _GUESSABLE.fullmatch(problem.answer or ""):
             part.findings.add("guessable_answers", entry.file, entry.row)
-        tokens = self.renderer.most_tokens(problem.messages) if self.renderer else 0
-        return prompt, _question(entry.question), content, tokens
+        if reward == "math" and only_matches_as_text(problem.answer or ""):
+            part.findings.add("verbatim_golds", entry.file, entry.row, repr(problem.answer))
+        roles = self._shapes.setdefault(shape(problem.messages), len(self._shapes))
+        return prompt, _question(entry.question), content, most_tokens(problem.messages), roles
 
     def _with_own_id(self, problem: Problem) -> Problem:
         """Scores are grouped by id, so two problems must not share one."""

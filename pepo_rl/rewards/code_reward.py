@@ -51,7 +51,9 @@ class CodeReward:
         job = {"task": "calls", "code": code, "function": cases.function, "inputs": inputs}
         with self._sandbox.run(job) as program:
             for number, (_, expected) in enumerate(cases.pairs, 1):
-                if not _same_json(program.line(self._seconds), json.loads(expected)):
+                result = json.loads(expected)
+                unwrapped = result if cases.wrapped and isinstance(result, list) and len(result) == 1 else []
+                if not _is_among(program.line(self._seconds), [result, *unwrapped]):
                     raise Failed(f"wrong result in case {number}")
 
     def _run_check(self, code: str, tests: TestFile) -> None:
@@ -103,9 +105,9 @@ def _same_decimals(printed: str, expected: str) -> bool:
         return False
 
 
-def _same_json(line: bytes, expected: Any) -> bool:
+def _is_among(line: bytes, expected: list[Any]) -> bool:
     try:
-        return bool(json.loads(line) == expected)
+        return json.loads(line) in expected
     except (ValueError, RecursionError):
         return False
 

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Sequence
 
+from pepo_rl.rewards.choices import split_choice
 from pepo_rl.rewards.notation import clean, plain, split, squeezed, unbracket, without_thousands
 from pepo_rl.rewards.numerals import float_noise, is_endless, read_number, rounding_of
-from pepo_rl.rewards.symbolic import endless_value, same_math
-from pepo_rl.rewards.units import split_unit
+from pepo_rl.rewards.symbolic import endless_value, operations, same_math
+from pepo_rl.rewards.units import Unit, split_unit
 
 _OR = r"(?:\\text\{ ?or ?\}|\bor\b)"
 _AND = r"(?:\\text\{ ?,? ?and ?\}|\band\b)"
@@ -17,8 +18,8 @@ _NAME = re.compile(  # x, f(x), P(X > 1), (x, y), an angle, a length or a limit;
 )
 _RELATION = re.compile(r"[<>]|\\(?:le|ge|ne)(?![a-zA-Z])")
 _MATRIX = re.compile(r"[(\[]?\\begin\{([pb]?matrix|array)\}(?:\{[lcr ]+\})?(.*)\\end\{\1\}[)\]]?")
-_CHOICE = re.compile(r"\(([A-Ea-e])\)|([A-E])\)?")
-_LABELLED = re.compile(r"\(([A-E])\) (?!.*\b(?:[A-E]|or|and|not)\b)(.+)")
+_LETTERS = re.compile(r"[a-zA-Z]{3,}|(?=.*[A-Z])(?:[a-zA-Z](?:\d+|_\{\d+\})?){2,}|[A-Z](?:-[A-Z]){2,}")
+_CLOCK = re.compile(r"\d\d?(?::[0-5]\d)+")
 _IN_A_BASE = re.compile(r"^(\d+)_\{\d+\}$")
 _SYNONYMS = {"true": "yes", "false": "no"}
 _SET = r"\{\}"
@@ -34,17 +35,20 @@ def equivalent(gold: str, answer: str) -> bool:
 def _same(gold: str, answer: str) -> bool:
     if squeezed(gold) == squeezed(answer):
         return True
-    if (letter := _choice(gold)) and (other := _choice(answer) or _label(answer)):
+    (letter, gold_text), (other, text) = split_choice(gold), split_choice(answer)
+    if letter and other:
         return letter == other
-    if labelled := _LABELLED.fullmatch(plain(answer)):
-        return _same(gold, without_thousands(labelled[2]))
+    if gold_text or text:
+        return _same(without_thousands(gold_text or gold), without_thousands(text or answer))
     if _is_words(gold):
         return _words(gold) == _words(answer)
+    if _LETTERS.fullmatch(squeezed(gold)) and _LETTERS.fullmatch(squeezed(answer)):
+        return _letters(gold) == _letters(answer)
     if _rows(gold) or _rows(answer):
-        return _same_matrix(_named(gold)[1], _named(answer)[1])
+        return _same_matrix(named(gold)[1], named(answer)[1])
     if _is_collection(gold) or _is_collection(answer):
         return _same_collection(gold, answer)
-    (gold_name, gold_value), (name, value) = _named(gold), _named(answer)
+    (gold_name, gold_value), (name, value) = named(gold), named(answer)
     if gold_name == name == "":
         return _same_quantity(gold_value, value)
     if gold_name == name or (not gold_name and "=" not in gold) or (not name and "=" not in answer):
@@ -52,14 +56,11 @@ def _same(gold: str, answer: str) -> bool:
     return same_math(plain(gold), plain(answer))
 
 
-def _choice(text: str) -> str:
-    match = _CHOICE.fullmatch(squeezed(text))
-    return (match[1] or match[2]).upper() if match else ""
-
-
-def _label(text: str) -> str:
-    match = _LABELLED.fullmatch(plain(text))
-    return match[1] if match else ""
+def _letters(text: str) -> str:
+    """A name, a formula or a sequence is no product: ClNa is not NaCl. Only a word may change its case."""
+    letters = re.sub(r"[_{}]", "", squeezed(text))
+    is_word = re.fullmatch(r"[A-Z]?[a-z]{2,}", letters) and re.search("(?i)[aeiou]", letters)
+    return letters.lower() if is_word else letters
 
 
 def _is_words(text: str) -> bool:
@@ -77,7 +78,7 @@ def _words(text: str) -> str:
     return _SYNONYMS.get(words, words)
 
 
-def _named(text: str) -> tuple[str, str]:
+def named(text: str, checked: bool = True) -> tuple[str, str]:
     """The name and the value of x = 5, x ∈ [0, 1] or x = 10/2 = 5, and no name for anything else."""
     exact, *rounded = split(text, r"\\approx")
     if len(rounded) == 1 and read_number(squeezed(split_unit(rounded[0])[0])) is not None:
@@ -86,29 +87,52 @@ def _named(text: str) -> tuple[str, str]:
     if not rest:
         return "", text
     name, values = (squeezed(first), rest) if _NAME.fullmatch(squeezed(first)) else ("", [first, *rest])
-    # A chain counts only if it is true, or 3 = 5 would offer both.
-    if all(_same_quantity(value, values[-1]) for value in values[:-1]):
+    # A chain counts only if it is true, or 3 = 5 would offer both. An integral in it only names the value.
+    steps = (value for value in values[:-1] if checked and not operations(value) - operations(values[-1]))
+    if all(_same_quantity(value, values[-1]) for value in steps):
         return name, values[-1]
     return "", text
 
 
 def _same_quantity(gold: str, answer: str) -> bool:
     (gold, gold_unit), (answer, unit) = split_unit(gold), split_unit(answer)
-    if gold_unit and unit and gold_unit != unit:
-        return {gold_unit, unit} == {("deg",), ("rad",)} and _same_scaled(gold, gold_unit, answer, unit)
-    if unit == ("percent",) and not gold_unit and (share := read_number(squeezed(gold))) and abs(share) < 1:
+    if not gold_unit.agrees_with(unit):
+        angles = {gold_unit, unit} == {Unit(("deg",)), Unit(("rad",))}
+        return angles and _same_scaled(gold, gold_unit, answer, unit)
+    share = unit.measures == ("percent",) and not gold_unit.measures and read_number(squeezed(gold))
+    if share and abs(share) < 1:
         return _same_scaled(gold, gold_unit, answer, unit)  # a gold of 0.25 is a share, and not 0.25%
-    return _same_value(gold, answer) or (gold_unit != unit and _same_scaled(gold, gold_unit, answer, unit))
+    return _same_value(gold, answer) or _same_scaled(gold, gold_unit, answer, unit)
 
 
-def _same_scaled(gold: str, gold_unit: tuple[str, ...], answer: str, unit: tuple[str, ...]) -> bool:
+def _same_scaled(gold: str, gold_unit: Unit, answer: str, unit: Unit) -> bool:
     """25% is also 0.25, and 90° is also π/2."""
-    factors = {("percent",): r"\frac{1}{100}", ("deg",): r"\frac{\pi}{180}"}
-    if gold_unit in factors and unit in ((), ("rad",)):
-        return _same_value(rf"({gold}) \cdot {factors[gold_unit]}", answer)
-    if unit in factors and gold_unit in ((), ("rad",)):
-        return _same_value(gold, rf"({answer}) \cdot {factors[unit]}")
-    return False
+
+    def scaled(value: str, own: Unit) -> str:
+        if own.measures == ("percent",):
+            return rf"({value}) \cdot \frac{{1}}{{100}}"
+        return rf"({value}) \cdot \frac{{\pi}}{{180}}" if own == Unit(("deg",)) else value
+
+    left, right = scaled(gold, gold_unit), scaled(answer, unit)
+    return (left != gold) != (right != answer) and _same_value(left, right)
+
+
+def _same_ratio(gold: str, answer: str) -> bool:
+    """a:b:c is no chain of divisions. Two times of day are equal only as text."""
+    if _CLOCK.fullmatch(gold) and _CLOCK.fullmatch(answer):
+        return gold.lstrip("0") == answer.lstrip("0")
+    wanted, given = split(gold, ":"), split(answer, ":")
+    if len(wanted) != len(given):
+        ratio, other = (wanted, answer) if len(wanted) > 1 else (given, gold)
+        if len(wanted) + len(given) > 3 or (
+            _CLOCK.fullmatch(":".join(ratio)) and not re.search("/|frac", other)
+        ):
+            return False
+        return _same_value(r"\frac{{{}}}{{{}}}".format(*ratio), other)
+    return set(given) != {"0"} and all(
+        same_math(rf"({one}) \cdot ({given[at - 1]})", rf"({other}) \cdot ({wanted[at - 1]})")
+        for at, (one, other) in enumerate(zip(wanted, given, strict=True))
+    )
 
 
 def _same_value(gold: str, answer: str) -> bool:
@@ -116,6 +140,10 @@ def _same_value(gold: str, answer: str) -> bool:
     gold_text, text = squeezed(gold), squeezed(answer)
     if text in (gold_text, _IN_A_BASE.sub(r"\1", gold_text)):  # the question gave the base
         return True
+    if operations(answer) - operations(gold):
+        return False
+    if len(split(gold_text, ":")) + len(split(text, ":")) > 2:
+        return _same_ratio(gold_text, text)
     if re.search(r"\de[-+][1-9]", f"{gold_text} {text}") and same_math(gold, answer):
         return True  # 2e-1 may be twice e, less one
     left, right = read_number(gold_text), read_number(text)
@@ -147,7 +175,7 @@ def _items(text: str) -> tuple[str, list[str]]:
     if len(split(text, _COMMA)) == 1:
         if re.fullmatch(r"\\text\{[^{}]*\}", text):
             text = plain(text)
-        brackets, inside = unbracket(_named(text)[1])
+        brackets, inside = unbracket(named(text)[1])
         if not brackets or (brackets != _SET and len(split(inside, _COMMA)) == 1):
             brackets, inside = "", text
     brackets = {"{}": _SET, r"\langle\rangle": "()"}.get(brackets, brackets)
@@ -174,14 +202,14 @@ def _same_collection(gold: str, answer: str) -> bool:
     if len(wanted) != len(given) or (len(wanted) == 1 and _SET not in (gold_brackets, brackets)):
         return False
     gold_name, name = (
-        _named(side)[0] if outer else "" for side, outer in ((gold, gold_brackets), (answer, brackets))
+        named(side)[0] if outer else "" for side, outer in ((gold, gold_brackets), (answer, brackets))
     )
     if gold_name and name and gold_name != name:
         return False
     kinds = {gold_brackets, brackets}
     if kinds <= {"", _SET}:
         # Against x = 1, y = 2, only the order says which bare value is which.
-        names = [len({_named(member)[0] for member in side} - {""}) for side in (wanted, given)]
+        names = [len({named(member)[0] for member in side} - {""}) for side in (wanted, given)]
         return _in_order(wanted, given) if not min(names) and max(names) > 1 else _in_any_order(wanted, given)
     if kinds == {"", "()"}:
         return not re.search(_OR, f"{gold} {answer}") and _in_order(wanted, given)
@@ -194,14 +222,14 @@ def _is_region(text: str) -> bool:
 
 
 def _same_region(gold: str, answer: str) -> bool:
-    gold_parts, parts = (split(_named(side)[1], rf"\\cup|{_OR}") for side in (gold, answer))
+    gold_parts, parts = (split(named(side)[1], rf"\\cup|{_OR}") for side in (gold, answer))
     if len(gold_parts) == len(parts) > 1 and _in_any_order(gold_parts, parts):
         return True
-    return same_math(plain(_named(gold)[1]), plain(_named(answer)[1]))
+    return same_math(plain(named(gold)[1]), plain(named(answer)[1]))
 
 
 def _rows(text: str) -> list[list[str]]:
-    match = _MATRIX.fullmatch(_named(text)[1]) if r"\begin" in text else None
+    match = _MATRIX.fullmatch(named(text)[1]) if r"\begin" in text else None
     return [split(row, "&") for row in split(match[2], r"\\cr") if row] if match else []
 
 

@@ -1,10 +1,15 @@
 """Finds the problems that a reward could never score, without running it: cheap enough for every row."""
 
+import ast
+import contextlib
 import re
 
 from pepo_rl.records import Problem
+from pepo_rl.rewards.choices import split_choice
 from pepo_rl.rewards.extraction import last_boxes
-from pepo_rl.rewards.suites import suite_fault
+from pepo_rl.rewards.notation import clean, plain, split
+from pepo_rl.rewards.suites import holds_tests, suite_fault
+from pepo_rl.rewards.units import split_unit
 
 LONGEST_ANSWER = 1000  # characters
 
@@ -13,6 +18,7 @@ _PLAIN_NUMBER = re.compile(r"-?\d{1,100}(?:\.\d{1,100})?")
 _LOST_BACKSLASH = re.compile(r"[\x00-\x08\x0b\x0c]|\t(?:ext|imes|heta|an|frac)|\r(?:ight|ho)")
 _SPREADSHEET_ERROR = re.compile(r"#(?:N/A|(?:DIV/0|VALUE|REF|NUM|NULL)!|NAME\?)|nan|NaN")
 _WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{2,} ")
+_SENTENCE = re.compile(r"(?<![\\a-zA-Z])(?<!begin\{)(?<!end\{)(?=[a-z]{0,9}[aeiou])[A-Za-z][a-z]{2,}\b")
 _MOST_WORDS = 12
 
 
@@ -24,7 +30,11 @@ def unreadable_gold(problem: Problem, reward: str) -> str | None:
         return None
     if _LOST_BACKSLASH.search(problem.answer or ""):
         return "its answer holds a control character; in JSON, a backslash is written twice"
-    gold = ", ".join(math_golds(problem))
+    if holds_tests(problem.answer or ""):
+        return "its answer holds the tests of a program; those need reward=code"
+    if re.match(r"""\{\s*["']\w+["']\s*:""", problem.answer or ""):
+        return "its answer is a JSON object, which needs a custom reward"
+    gold = ", ".join(math_golds(problem.answer or ""))
     if not gold.strip("$ "):
         return "it has no answer"
     if len(gold) > LONGEST_ANSWER:
@@ -38,7 +48,29 @@ def unreadable_gold(problem: Problem, reward: str) -> str | None:
     return None
 
 
-def math_golds(problem: Problem) -> list[str]:
+def only_matches_as_text(answer: str) -> bool:
+    """Whether words stand among its numbers that are no unit, as in "about 5" or "3 r 2 left over"."""
+    if not _SENTENCE.search(answer) or split_choice(gold := clean(", ".join(math_golds(answer))))[0]:
+        return False
+    values = (plain(split_unit(clean(part))[0]) for part in split(gold, r"[,;]|\b(?:and|or)\b"))
+    return any(re.search(r"\d", value) and _SENTENCE.search(value) for value in values)
+
+
+def alternatives(answer: str) -> list[str]:
+    """Skywork and DeepScaleR list the accepted answers, as in ["0.5", "1/2"]. But [1, 2] is an interval."""
+    if re.match(r"""\s*\[\s*["']""", answer):
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+            # Some sets double LaTeX's backslashes, as JSON asks, and some do not.
+            listed = ast.literal_eval(
+                re.sub(r"""(\\\\|\\["']|\\u[\da-f]{4})|\\""", lambda m: m[1] or r"\\", answer.strip())
+            )
+            if isinstance(listed, list) and all(isinstance(each, str) for each in listed):
+                return listed
+    return [answer]
+
+
+def math_golds(answer: str) -> list[str]:
     """A gold that is a worked solution counts by its last box, and by any that are listed with that."""
-    gold = (problem.answer or "").strip()
-    return last_boxes(gold) if r"\boxed" in gold else [gold]
+    if r"\boxed" in answer:
+        return last_boxes(answer)
+    return [answer.rpartition("<answer>")[2].partition("</answer>")[0].strip()]

@@ -1,9 +1,10 @@
-"""The math reward: 1 when the final answer equals the gold."""
+"""The math reward: 1 when the final answer equals the gold, and is not copied from the question."""
 
 from pepo_rl.records import Problem, Verdict
+from pepo_rl.rewards.copying import copies
 from pepo_rl.rewards.equivalence import equivalent
 from pepo_rl.rewards.extraction import final_answers
-from pepo_rl.rewards.golds import LONGEST_ANSWER, math_golds, unreadable_gold
+from pepo_rl.rewards.golds import LONGEST_ANSWER, alternatives, math_golds, unreadable_gold
 from pepo_rl.rewards.settings import RewardConfig
 
 
@@ -15,16 +16,28 @@ class MathReward:
     def __call__(self, text: str, problem: Problem) -> Verdict:
         if fault := unreadable_gold(problem, "math"):
             return Verdict(0.0, "error", f"problem {problem.id}: {fault}")
-        *others, gold = math_golds(problem)
-        if not all(equivalent(gold, other) for other in others):  # a list, and not one value in two forms
-            gold = ", ".join([*others, gold])
         offered = final_answers(text, self._last_number)
         if not offered:
             return Verdict(0.0, "no_answer")
         answer = ", ".join(offered)
         if len(answer) > 2 * LONGEST_ANSWER:
             return Verdict(0.0, "ok", "the answer is too long to be right")
-        # Answers offered together are one value written in several ways, or else the members of a list.
-        right = all(equivalent(gold, one) for one in offered)
-        right = right or (len(offered) > 1 and equivalent(gold, ", ".join(dict.fromkeys(offered))))
+        question = problem.messages[-1]["content"] if problem.messages else ""
+        right = any(_is_right(question, gold, offered) for gold in alternatives(problem.answer or ""))
         return Verdict(float(right), "ok", answer)
+
+
+def _is_right(question: str, written: str, offered: list[str]) -> bool:
+    *others, gold = math_golds(written)
+    if not all(equivalent(gold, other) for other in others):  # a list, and not one value in two forms
+        gold = ", ".join([*others, gold])
+
+    def copied(reordered: bool) -> bool:
+        return bool(question) and all(copies(question, gold, one, reordered=reordered) for one in offered)
+
+    if copied(reordered=False):
+        return False
+    # Answers offered together are one value written in several ways, or else the members of a list.
+    right = all(equivalent(gold, one) for one in offered)
+    right = right or (len(offered) > 1 and equivalent(gold, ", ".join(dict.fromkeys(offered))))
+    return right and not copied(reordered=True)

@@ -13,6 +13,7 @@ _SYMBOLS = str.maketrans(
         **{"×": r"\times ", "·": r"\cdot ", "⋅": r"\cdot ", "÷": "/", "⁄": "/", "±": r"\pm ", "π": r"\pi "},
         **{"∞": r"\infty ", "≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "≈": r"\approx ", "∈": r"\in "},
         **{"∪": r"\cup ", "∅": r"\emptyset ", "°": r"^\circ ", "√": r"\sqrt "},
+        **{"或": " or ", "。": "."},
     }
 )
 _END = r"(?![a-zA-Z])"  # of a command's name
@@ -32,6 +33,18 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\\(?:text(?:bf|it|rm|sf|tt|normal)|math(?:rm|it|sf)|mbox) *\{", r"\\text{"),
     (r"\\(?:mathbf|boldsymbol|bm|underline) *\{([^{}]*)\}", r"\1"),
     (r"\\text *\{ *\}", " "),
+    (r"\\mu ?\\text\{ ?", r"\\text{ μ"),
+    (r"(?<=\d) ?(?:\\text\{ ?([kMm]) ?\}|([kM]))? ?\\Omega$", r"\\text{ \1\2Ω}"),
+    (rf"\\AA{_END}", "Å"),
+    (
+        r"(?<=[\d}]) \(((?:(?:[A-Z]-)?[^\W\d_]{3}|\^\\circ"
+        r"|(?:[ckm]?m|[km]?g|m?[lL]|ft|in|lb|oz|hr)\b)[^()]*|%)\)$",
+        r"\\text{ \1}",
+    ),  # 9 (apples)
+    (
+        r"^\\?\{ ?[a-z](?: ?\\in ?\\mathbb\{R\})? ?(?:\||\\mid|:)((?=.*(?:[<>]|\\[lgn]e)).*?)\\?\}$",
+        r"\1",
+    ),  # {x | x > 1}
     (r"\\text\{([eid])\}", r" \1"),  # upright constants, not words
     (r"\^ *\{ *\\circ *\}|\^ *\\circ|\\(?:text)?degree", r"^\\circ "),
     (r"(?<=\d) *\^ *\{? *(?:\\text\{)?(?:st|nd|rd|th)\}+|(?<=\d)(?:st|nd|th)$", ""),
@@ -50,7 +63,7 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
 ]
 _SUPERSCRIPT = re.compile("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+")
 _VULGAR = re.compile("[¼-¾⅐-⅞]")
-_TEXT = re.compile(r"\\text *\{([^{}]*)\}")
+_TEXT = re.compile(r"\\text *\{((?:[^{}]|\^\{[^{}]*\})*)\}")
 _THOUSANDS = re.compile(r"(?:[^,=]*= ?)?[-+]?[1-9]\d{0,2}(?:,\d{3})+(?!\d)[^,]*")
 _SPACED_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?: \d{3})+(?:\.\d+)?")
 _BRACKET = re.compile(r"(?P<open>\\\{|\\langle|\\begin|[(\[{])|(?P<close>\\\}|\\rangle|\\end|[)\]}])")

@@ -159,8 +159,8 @@ class _Worker:
             self.stop()  # it died while idle, which is no fault of this response
         self.load(spec)
         problem = prompt.problem
-        messages, columns = ([], {}) if spec == "math" else (problem.messages, dict(problem.columns))
-        problem = dataclasses.replace(problem, messages=messages, columns=columns)
+        if spec == "math":
+            problem = dataclasses.replace(problem, columns={})
         request = ("grade", spec, response, problem, prompt.opens_reasoning)
         return Verdict(*self._ask(request, self._config.seconds_for(spec)))
 

@@ -5,6 +5,7 @@ rounds, so numbers are compared here.
 """
 
 import functools
+import itertools
 import logging
 import re
 from collections.abc import Callable
@@ -28,6 +29,18 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
 ]
 # It would drop a base, a prime or an approximation, and read !! as two factorials and \pmod as ± o·d.
 _MISREAD = re.compile(r"(?<![a-zA-Z\d])\d+ ?_|['\"]|\\approx|!!|\\pmod|\d \d|\\text|\d:\d\d(?!\d)")
+_OPERATIONS = {
+    "integral": r"\\(?:i+nt|oint)(?![a-z])|[∫∮]",
+    "sum": r"\\(?:sum|prod)|[∑∏]",
+    "limit": r"lim(?![a-z])",
+    "derivative": r"\\partial|\\frac ?\{ ?d[^{}]*(?:\{\d\}[^{}]*)?\} ?\{ ?d ?\\?[a-z]|\bd/d[a-z]",
+    "matrix": r"\b(?:det|tr|trace|rank|norm)\b|\\begin\{[vV]matrix|\| ?\\begin",
+    "extreme": r"\b(?:max|min|sup|inf)(?= ?[_({\\])",
+    "divisor": r"\b(?:gcd|lcm)\b",
+    "rounding": r"\\l(?:floor|ceil)|[⌊⌈]",
+    "remainder": r"\\b?mod\b",
+}
+_OPERATION = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _OPERATIONS.items()))
 _CONVERSION = ConversionConfig(lowercase_symbols=False)
 _DIGITS = 120
 _PROBES = (sympy.Rational(37, 29), sympy.Rational(13, 47))
@@ -41,8 +54,15 @@ class _Parser(_Latex2Sympy):
         return super().convert_postfix_list(arr, i)
 
 
+def operations(text: str) -> set[str | None]:
+    """The kinds that a finished answer has carried out, unless the gold leaves them standing too."""
+    return {match.lastgroup for match in _OPERATION.finditer(text)}
+
+
 def same_math(gold: str, answer: str) -> bool:
     """Both are cleaned LaTeX. What cannot be parsed equals nothing."""
+    if operations(answer) - operations(gold):
+        return False
     is_real = not should_treat_as_complex(f"{gold} {answer}")
     left, right = _parse(gold, is_real), _parse(answer, is_real)
     if left is None or right is None:
@@ -82,6 +102,8 @@ def _parse(text: str, is_real: bool) -> Any:
 
 
 def _same(gold: Any, answer: Any) -> bool:
+    if len(gold.free_symbols) <= 1 and _is_solved(gold) and not _is_solved(answer):
+        return False
     if isinstance(gold, sympy.Expr) and isinstance(answer, sympy.Expr):
         return _same_expression(gold, answer)
     if isinstance(gold, sympy.Eq) and isinstance(answer, sympy.Eq):
@@ -95,6 +117,17 @@ def _same(gold: Any, answer: Any) -> bool:
         if len(gold.free_symbols) == 1 and _as_set(gold) is not None:
             return bool(_as_set(gold) == _as_set(answer))
     return bool(verify(gold, answer, allow_set_relation_comp=True, timeout_seconds=None))
+
+
+def _is_solved(expression: Any) -> bool:
+    """Whether each of its relations has the variable alone on one side: x < 2 or |x| < 2, but not x² < 4."""
+
+    def isolated(side: Any, other: Any) -> bool:
+        variable = side.args[0] if isinstance(side, sympy.Abs) else side
+        return isinstance(variable, sympy.Symbol) and not other.has(variable)
+
+    relations = expression.atoms(sympy.Rel)
+    return all(isolated(each.lhs, each.rhs) or isolated(each.rhs, each.lhs) for each in relations)
 
 
 def _as_set(relation: Any) -> Any:
@@ -129,7 +162,23 @@ def _same_expression(gold: Any, answer: Any) -> bool:
             return bool(sympy.simplify(difference) == 0)
         if abs(left - right) > abs(left) / 10 ** (_DIGITS - 20):
             return False
-    return not symbols or bool(sympy.simplify(difference) == 0)  # positive points cannot tell x from |x|
+    # Positive points cannot tell x from |x|.
+    return not symbols or bool(sympy.simplify(difference) == 0) or _same_where_real(gold, answer, symbols)
+
+
+def _same_where_real(gold: Any, answer: Any, symbols: list[Any]) -> bool:
+    """√(ab) is √a √b wherever no root is of a negative number."""
+    difference = gold - answer
+    powers = gold.atoms(sympy.Pow) | answer.atoms(sympy.Pow)
+    radicands = [power.base for power in powers if power.exp.is_Rational and not power.exp.is_Integer]
+    if not radicands or len(symbols) > 5 or sympy.simplify(sympy.posify(difference)[0]) != 0:
+        return False
+    for signs in itertools.product((1, -1), repeat=len(symbols)):
+        point = {symbol: signs[at] * (_PROBES[0] + at) for at, symbol in enumerate(symbols)}
+        real = all(radicand.evalf(subs=point).is_nonnegative for radicand in radicands)
+        if real and abs(difference.evalf(_DIGITS, subs=point)) > 1e-50:
+            return False
+    return True
 
 
 def _evaluated(expression: Any) -> Any:

@@ -21,12 +21,15 @@ def answers(prompts):
 
 
 def test_a_row_becomes_a_prompt(load, write, renderer):
-    rows = [{"id": 7, "Input": "Q", "target": 71.0, "level": 2.0}, {"id": 7, "Input": "R", "target": "1/2"}]
+    rows = [
+        {"id": 7, "Input": "Q", "target": 71.0, "level": 2.0, "difficulty": 3},
+        {"id": 7, "Input": "R", "target": "1/2"},
+    ]
     first, second = load(write("sums.jsonl", rows)).train
     assert (first.problem.id, first.problem.answer, first.problem.columns) == (
         "7",
         "71",
-        {"id": 7, "level": 2.0},
+        {"difficulty": 3},
     )
     assert renderer.tokenizer.decode(first.ids) == f"<|bos|>u:Q\n\n{MATH}<|end|>a:"
     assert (second.index, second.source, second.reward, second.problem.id) == (1, "sums", None, "7#2")
@@ -200,7 +203,7 @@ def test_large_tests_stay_on_disk_until_a_problem_is_sent_away(load, write):
 
 
 def test_generated_problems_are_right_and_the_test_split_is_unseen(load):
-    corpus = load("word_problems", eval="word_problems", instruction="")
+    corpus = load("word_problems", eval="word_problems", instruction="", reward="my.py:score")
     assert (len(corpus.train), len(corpus.evals["word_problems"])) == (2000, 256)
     assert corpus.counts["train"]["word_problems"]["overlap"] == 0
     for prompt in corpus.train:
@@ -230,3 +233,8 @@ def test_public_datasets_load_unchanged(load, name, reward, problems, answer):
     assert train[0].problem.messages[-1]["content"].endswith(MATH) == (
         reward == "math" and "dapo" not in name
     )
+
+
+def test_a_row_of_totals_is_no_problem(load, write):
+    with pytest.raises(UserError, match="row 3: 'Total' marks a row of totals"):
+        load(write("a.csv", "question,answer\nq,1\nTotal,1\n"))

@@ -4,6 +4,8 @@ import pytest
 
 from pepo_rl.data.instructions import MATH, worded
 
+CASES = '[{"input": "1", "output": "1"}]'
+
 
 def text(problem, reward="math", instruction=None, **columns):
     return worded([{"role": "user", "content": problem}], columns, reward, instruction, None)[-1]["content"]
@@ -40,10 +42,10 @@ def test_a_system_prompt_replaces_the_rows():
 @pytest.mark.parametrize("instruction", [None, "", "Be brief."])
 def test_code_prompts_say_what_the_tests_will_call(instruction):
     task = partial(text, "Q", "code", instruction)
-    assert "stdin" in task(public_test_cases="[]", starter_code="", metadata="{}")
-    called = task(public_test_cases="[]", starter_code="class Solution:\n  def f(self):")
+    assert "stdin" in task(public_test_cases=CASES, starter_code="", metadata="{}")
+    called = task(public_test_cases=CASES, starter_code="class Solution:\n  def f(self):")
     assert "```python\nclass Solution:\n  def f(self):\n```" in called and "stdin" not in called
-    assert "`f`" in task(public_test_cases="[]", metadata='{"func_name": "f"}')
+    assert "`f`" in task(public_test_cases=CASES, metadata='{"func_name": "f"}')
     assert "`f`" in task(entry_point="f")
     assert "stdin" not in task(public_test_cases=None, test="def test_f(): ...")
     assert "def f(x):" in task(test_info=[{"function_declaration": "def f(x):"}])

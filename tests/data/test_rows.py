@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pepo_rl.data import arrow_files, json_files, tables
+from pepo_rl.data import arrow_files, json_files, tables, text_files
 from pepo_rl.data.columns import find_answer
 from pepo_rl.data.rows import read_rows
 from pepo_rl.errors import UserError
@@ -67,7 +67,7 @@ def test_one_problem_with_examples_is_not_a_list_of_problems(write):
 
 
 @pytest.mark.parametrize("indent", [None, 1])
-def test_an_array_larger_than_the_window_loses_no_row(write, indent):
+def test_a_long_array_loses_no_row(write, indent):
     rows = [{"question": "é" * (n * 7 % 900), "answer": n, "ok": True} for n in range(1500)]
     assert [row for _, row in read(write("a.json", json.dumps(rows, indent=indent)))] == rows
 
@@ -93,15 +93,14 @@ def test_a_32_bit_float_reads_as_it_was_typed():
         ("a.jsonl", JSONL + "[1]\n", "row 4: a row must be a JSON object"),
         ("a.jsonl", '{"answer": 1, "answer": 2}', "row 1: .*'answer' has two values"),
         ("a.jsonl", '{"a":' * 100_000, "row 1: .*nested too deeply"),
-        ("a.json", json.dumps(ROWS)[:-1], "row 3: .*a comma or ] should follow"),
-        ("a.json", '[\n{"a": 1},\n{"a": one}]', "row 2: .*line 3"),
+        ("a.json", json.dumps(ROWS)[:-1], "line 1: not valid JSON: Expecting ','"),
+        ("a.json", '[\n{"a": 1},\n{"a": one}]', "a.json, line 3: not valid JSON"),
         ("a.csv", "question,answer\nAdd 1, 2,3\n", "a.csv, row 2: the header has 2 cells.* has 3"),
         ("a.csv", 'question,answer\n"a\nb",1\nWhat is\n2+2,4\n', r"row 3 \(line 4\).* has 1"),
         ("a.csv", 'question,answer\n"open,1\nnext,2\n', "row 2: a cell opens with"),
         ("a.csv", "question,answer,answer\nq,1,2\n", "row 1: two columns are named 'answer'"),
-        ("a.csv", "question,answer\nq,1\nTotal,1\n", "row 3: 'Total' marks a row of totals"),
-        ("a.csv", table().encode() + "é,1\n".encode("cp1252"), "line 6: .*save it as UTF-8"),
-        ("a.csv", "question,answer\nСколько будет,1\n".encode("cp1251"), "line 2: .*save it as UTF-8"),
+        ("a.csv", table().encode() + "é,1\n".encode("cp1252"), "a.csv .*save it as UTF-8"),
+        ("a.csv", "question,answer\nСколько будет,1\n".encode("cp1251"), "a.csv .*save it as UTF-8"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-12], "a.jsonl.gz cannot be read"),
         ("a.parquet", b"PAR1 cut short", "a.parquet, row 1: the file is damaged"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
@@ -114,12 +113,39 @@ def test_a_fault_is_named_with_its_file_and_row(write, name, content, message):
         list(read(write(name, content)))
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
 def test_a_row_past_the_limit_is_refused(write, monkeypatch, name):
     for module, limit in ((json_files, "MAX_ROW"), (arrow_files, "MAX_ROW"), (tables, "MAX_TABLE_ROW")):
         monkeypatch.setattr(module, limit, 2 << 20)
     monkeypatch.setattr(arrow_files, "_BATCH_BYTES", 1 << 20)
     rows = [{"question": "x" * size} for size in (3 << 19, 5 << 20)]
-    forms = {"a.json": json.dumps(rows), "a.csv": "question\n" + rows[1]["question"]}
+    forms = {"a.csv": "question\n" + rows[1]["question"]}
     with pytest.raises(UserError, match="row 2: the row is larger than the limit of 2 MiB"):
         list(read(write(name, forms.get(name, rows))))
+
+
+def test_an_array_past_the_limit_is_refused(write, monkeypatch):
+    monkeypatch.setattr(json_files, "MAX_DOCUMENT", 1 << 20)
+    with pytest.raises(UserError, match="over the limit of 1 MiB; save it as JSONL"):
+        list(read(write("a.json", json.dumps(ROWS * 20_000))))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("plain", range(44, 52))
+def test_the_first_accent_may_come_late_and_lie_across_two_blocks(write, monkeypatch, encoding, plain):
+    monkeypatch.setattr(text_files, "PIECE", 64)
+    question = "x" * plain + ("é€ × y" if encoding == "cp1252" else "😀é😀 × y" * 4)
+    path = write("a.csv", f"question,answer\r\n{question},1\r\nq,2\r".encode(encoding))
+    assert [row["question"] for _, row in read(path)] == [question, "q"]
+
+
+@pytest.mark.parametrize("text", ["$$$^^{{}}×", "Сколько будет", "∫∑√≤≥→", "一加一等于几？"])
+def test_utf_8_is_never_taken_for_another_encoding(write, text):
+    assert [row["question"] for _, row in read(write("a.csv", f"question,answer\n{text},1\n"))] == [text]
+
+
+def test_valid_tables_are_not_second_guessed(write):
+    assert [row["answer"] for _, row in read(write("a.csv", "answer,question\nsum,Name a + b.\n"))] == ["sum"]
+    questions = ['"Hello" has how many letters?', '"Unclosed, is it?', "Plain"]
+    path = write("a.tsv", "question\tanswer\n" + "".join(f"{question}\t1\n" for question in questions))
+    assert [row["question"] for _, row in read(path)] == questions

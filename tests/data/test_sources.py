@@ -157,3 +157,10 @@ def test_the_code_sets_bring_their_reward_and_livecodebench_is_its_six_files(loa
     (tmp_path / "livecodebench/code_generation_lite/test4.jsonl").unlink()
     with pytest.raises(UserError, match=r"release_v6 needs test4\.jsonl"):
         load("kodcode", eval="livecodebench")
+
+
+def test_splits_are_named_in_any_case(load, write, sums):
+    write("set/Train.jsonl", sums(1))
+    write("set/Test.jsonl", sums(1, 5))
+    corpus = load("set", eval="set")
+    assert (answers(corpus.train), answers(corpus.evals["set"])) == (["1"], ["6"])

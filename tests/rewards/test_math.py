@@ -1,14 +1,16 @@
 """The math reward's rules. The cases are model-labelled."""
 
+import json
 import random
 import re
+from pathlib import Path
 
 import pyarrow.parquet
 import pytest
 
 from pepo_rl.data.columns import find_answer
 from pepo_rl.records import Problem
-from pepo_rl.rewards.golds import unreadable_gold
+from pepo_rl.rewards.golds import only_matches_as_text, unreadable_gold
 from pepo_rl.rewards.math_reward import MathReward
 from pepo_rl.rewards.settings import RewardConfig
 from tests.rewards.grading import rows
@@ -73,6 +75,27 @@ x \in [-2,7] ¦ [-2, 7] ; -2 \leq x \leq 7 ¦ (-2, 7) ; y \in [-2, 7]
 (-\infty, \infty) ¦ \mathbb{R} ¦ \mathbb{Z}
 k > 1 ¦ 1 < k ; (1, \infty) ¦ k \ge 1 ; k < 1 ; 1 ; n > 1
 p + q \geq 4 ¦ 4 \le q + p ¦ p + q > 4 ; p + q \ge 5 ; p + q \le 4
+6 ¦ \sum_{k=1}^3 k = 6 ; x = \int_0^6 dt = 6 ; 3! ; 6 \text{ k}\Omega ; 6\,\mathrm{m\,s^{-2}} ; 6 \text{ J/(mol·K)} ; 6平方米 ; 6 (cups) ¦ \prod_{k=1}^3 k ; \lim_{x \to 6} x ; \gcd(12, 18) ; \max(5, 6) ; \lfloor 6.5 \rfloor ; \begin{vmatrix} 2 & 0 \\ 0 & 3 \end{vmatrix} ; 6万 ; 6以上 ; 6 (or more) ; 6\text{x}
+60000 ¦ 6万 ; 6\text{万元} ¦ 6千
+x = 6 ¦ 6 = x ¦ 3x + 2 = 20 ; x - 6 = 0
+(-1, 1) ¦ |x| < 1 ; \{x \in \mathbb{R} \mid -1 < x < 1\} ¦ |2x| < 2 ; \{x \in \mathbb{Z} \mid -1 < x < 1\}
+\{x | x < 1 \text{ or } x > 3\} ¦ (-\infty, 1) \cup (3, \infty) ; \{x | x < 1 或 x > 3\} ¦ (1, 3)
+CH_4 ¦ CH4 ; \text{CH}_4 ¦ C4H ; H_4C
+A-B-C ¦ A - B - C ¦ A-C-B
+abc ¦ a \cdot b \cdot c ¦ cab
+1:2:3 ¦ 2:4:6 ¦ \frac16 ; 1:6 ; 0:0:0 ; 3:2:1
+3:4 ¦ \frac34 ; 0.75 ; 6:8 ¦ 4:3
+4:30 ¦ 04:30 ¦ 2:15
+A ¦ A) 3 or more ; \text{A. not enough information} ¦ A - 3 ; (A)^2 ; A: B ; A. 4 or B. 5 ; \text{(A) is wrong}
+5 \text{ kJ} ¦ 5 \text{ kilojoules} ; 5 kJ ¦ 5 \text{ J} ; 5 \text{ apples}
+2 \text{ mW} ¦ 2 \text{ milliwatts} ¦ 2 \text{ MW}
+9 \text{ m/s}^2 ¦ 9 \text{ m s}^{-2} ¦ 9 \text{ m/s} ; 9 \text{ m}^2\text{/s}
+3 (boxes of cherries) ¦ 3 \text{ boxes} ; 3 \text{ cherry boxes} ; 3 ¦ 3 \text{ bags}
+7 (°C) ¦ 7 ; 7^\circ C ; 7 \text{ degrees Celsius} ¦ 7^\circ F
+4 (m) ¦ 4 ; 4 米 ¦ 4 \text{ cm}
+2 (T-shirts) ¦ 2 ¦ 3
+\sqrt{x^2 y} ¦ |x|\sqrt{y} ¦ x\sqrt{y}
+["0.5", "\\pi"] ¦ \frac12 ; \pi ¦ 1
 \begin{pmatrix} 1/5 \\ -2 \end{pmatrix} ¦ \begin{bmatrix} 0.2 \\ -2 \end{bmatrix} ; (\frac15, -2) ¦ \begin{pmatrix} -2 \\ 1/5 \end{pmatrix} ; \begin{pmatrix} 1/5 & -2 \end{pmatrix} ; -2
 \begin{pmatrix} 1 & 2 \\ 3 & 4 \end{pmatrix} ¦ A = \begin{pmatrix}1&2\\3&4\\\end{pmatrix} ¦ \begin{pmatrix} 1 & 3 \\ 2 & 4 \end{pmatrix} ; \begin{vmatrix} 1 & 2 \\ 3 & 4 \end{vmatrix}
 """  # noqa: E501
@@ -84,8 +107,9 @@ CASES = [
 ]
 
 
-def grade(gold, response, **settings):
-    return MathReward(RewardConfig(**settings))(response, Problem("p", [], gold))
+def grade(gold, response, question=None, **settings):
+    messages = [{"role": "user", "content": question}] if question else []
+    return MathReward(RewardConfig(**settings))(response, Problem("p", messages, gold))
 
 
 def boxed(answer):
@@ -104,7 +128,7 @@ def test_equivalence(gold, answer, score):
         (r"First \boxed{3}. That was a slip, and it is \boxed{5}.", 1),
         (r"First \boxed{5}. That was a slip, and it is \boxed{3}.", 0),
         (r"\boxed{3}, or rather \boxed{5}", 1),
-        ("\\[ \\boxed{3} \\]\n\\[ \\boxed{5} \\]", 1),
+        ("\\[ \\boxed{3} \\]\n\\[ \\boxed{5} \\]", 0),
         (r"$\boxed{5}$ or $\boxed{5.0}$", 1),
         (r"$\boxed{3}$ or $\boxed{5}$", 0),
         (r"$\boxed{5}$ or $\boxed{3}$", 0),
@@ -118,7 +142,30 @@ def test_equivalence(gold, answer, score):
         (r"\boxed{5}, and then \boxed{}", 0),
         (r"$\boxed 5$", 1),
         (r"\boxed{5}" + " That is all there is to say." * 20, 1),
-        ("\\boxed{3}\nAnswer: 5", 0),
+        ("\\boxed{3}\nAnswer: 5", 1),
+        ("\\boxed{5}\nSo the answer is 3.", 0),
+        ("\\boxed{5}\n#### 3", 0),
+        ("\\boxed{5}\n**Final Answer:** She has 3 apples left.", 0),
+        ("\\boxed{5}\n**Final Answer:** She has 5 apples left.", 1),
+        ("\\boxed{5}\nThe answer is correct, and to check the answer: 2 + 3.", 1),
+        ("<answer>\\boxed{5}</answer>", 1),
+        ("The answer is 4, I thought. <answer>5</answer>", 1),
+        ("(a) \\boxed{3}\n(b) \\boxed{5}", 0),
+        ("* $x_1 = \\boxed{3}$\n* $x_2 = \\boxed{5}$", 0),
+        ("So:\n- \\boxed{5}", 1),
+        (r"$x = -\boxed{5}$", 0),
+        (r"$x = \pm \boxed{5}$", 0),
+        (r"$\frac{\boxed{5}}{2}$", 0),
+        (r"$\sqrt{\boxed{5}}$", 0),
+        (r"$\boxed{5}\pi$", 0),
+        (r"$\boxed{5}^2$", 0),
+        (r"$\boxed{5} + 2 = 7$", 1),
+        (r"$\boxed{5}^\circ$, **\boxed{5}**", 1),
+        ("The answer is 5. Or maybe 6.", 0),
+        ("The answer is 5 or 6.", 0),
+        ("The answer is **5**. Thanks for asking!", 1),
+        ("答案是 5。", 1),
+        ("#### 5. Add them up\nWe get more.", 0),
         ("2 + 3 = 5\nA: 5", 1),
         ("A: 5\nB: 6", 0),
         ("Answer: 3\nNo.\nAnswer: $5$.", 1),
@@ -160,6 +207,12 @@ def test_boxes_offered_together_can_be_the_list_that_was_asked_for():
         ("1200.0", "She has $1,200.", 1),
         ("12", r"\boxed{11}, from 12", 0),
         ("12", "Answer: she has 12 left", 1),
+        ("12", "It is **12**.", 1),
+        ("12", "It is 12 cm^2.", 1),
+        ("12", "It is 12m.", 1),
+        ("12", r"It is 12\pi.", 0),
+        ("12", "It is 12x", 0),
+        ("12", "It is 5:12", 0),
     ],
 )
 def test_last_number(gold, response, score):
@@ -253,3 +306,60 @@ def test_nonsense_is_a_wrong_answer_and_never_an_error():
     for place, answer in enumerate(soup(700)):
         verdict = grade(golds[place % len(golds)], boxed(answer))
         assert verdict.score == 0 and verdict.status in ("ok", "no_answer"), answer
+
+
+def labelled(name):
+    lines = (Path(__file__).parents[1] / "cases" / name).read_text().splitlines()
+    return [(json.loads(line), "last_number" in name) for line in lines]
+
+
+@pytest.mark.parametrize(("row", "last_number"), labelled("math.jsonl") + labelled("math_last_number.jsonl"))
+def test_labelled_cases(row, last_number):
+    assert grade(row["answer"], row["response"], last_number=last_number).score == row["correct"]
+
+
+@pytest.mark.parametrize(
+    ("question", "gold", "right", "copied"),
+    [
+        (
+            r"Simplify $\dfrac{6}{8}$.",
+            r"\frac34",
+            r"0.75 ; \frac68 = \frac34",
+            r"\frac68 ; 6/8 ; x = \frac{6}{8} + 0",
+        ),
+        ("What is 17 * 23?", "391", "391 ; 17 \\cdot 23 = 391", r"17 \times 23 ; 23 \cdot 17"),
+        (r"Expand \((x+1)(x-1)\).", "x^2-1", "-1 + x^2", "(x+1)(x-1) ; (x-1)(x+1)"),
+        (r"Factor \[ x^2 - 1. \]", "(x-1)(x+1)", "(x+1)(x-1)", "x^2-1 ; -1+x^2"),
+        (r"Find $y$ if $y = \sqrt{8}$.", r"2\sqrt2", r"2 \cdot \sqrt{2}", r"\sqrt8"),
+        (r"Compute $\binom{5}{2}$ in terms of $10$.", "10", "10", r"\binom{5}{2}"),
+        (r"Write $\frac38$ as a decimal.", "0.375", ".375", r"\frac38 ; 3/8"),
+        (r"A coin shows heads with probability $0.5$. And tails?", r"\frac12", "0.5", ""),
+        (r"Which is larger, $\sqrt{8}$ or $e$?", r"\sqrt{8}", r"\sqrt8 ; 2\sqrt2", ""),
+        (r"Invert $\frac{x+1}{x-1}$.", r"1 - \frac{2}{x+1}", r"\frac{x-1}{x+1}", ""),
+    ],
+)
+def test_copying_the_question_earns_nothing(question, gold, right, copied):
+    for answers, score in ((right, 1), (copied, 0)):
+        for answer in filter(None, answers.split(" ; ")):
+            assert grade(gold, boxed(answer)).score == 1, answer
+            assert grade(gold, boxed(answer), question).score == score, answer
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "answer"),
+    [("math500", "problem", "answer"), ("deepmath_1k", "question", "final_answer")],
+)
+def test_in_public_sets_only_a_gold_that_is_in_the_question_can_be_copied_from_it(name, asked, answer):
+    for row in rows(f"{name}.jsonl"):
+        question, gold = row[asked], row[answer]
+        assert grade(gold, boxed(gold), question).score == 1
+        for span in re.findall(r"\$\$?([^$]+)\$|\\\((.+?)\\\)|\\\[(.+?)\\\]", question, re.DOTALL):
+            span = "".join(span)
+            if re.search(r"\\(int|sum|lim|prod|binom|sqrt|cdot)", span) and gold not in span:
+                assert grade(gold, boxed(span), question).score == 0, span
+
+
+def test_words_among_numbers_are_told_from_units():
+    assert all(map(only_matches_as_text, ["about 5", "He has 5 left", "6 (third graders)"]))
+    readable = ["9 (apples)", "3 cats and 2 dogs", "Monday", r"\sin 2x", "(B) about 5", "<answer>5</answer>"]
+    assert not any(map(only_matches_as_text, readable))

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from pepo_launch.few_keys import with_settings
 from pepo_rl.config import Config, ModelConfig
-from pepo_rl.data.problems import SourceReader, has_tests
+from pepo_rl.data.problems import SourceReader
+from pepo_rl.data.questions import has_tests
 from pepo_rl.data.settings import DataConfig
 from pepo_rl.data.sources import check_sources, settle
 from pepo_rl.errors import UserError
@@ -67,8 +68,10 @@ def _show(data: DataConfig, reward: str) -> None:
             print(_json({"id": problem.id, "messages": problem.messages, "answer": problem.answer}))
             if doubt := reader.doubt(entry):
                 _say(f"{entry.file}, row {entry.row}: {doubt}")
-        for remark in reader.remarks:
+        for remark in reader.seen.remarks:
             _say(remark)
+        for column in reader.seen.left_out:
+            _say(f"the model does not see {column!r}, which would belong in the prompt")
 
 
 def _check(data: DataConfig, reward: str, renderer: "PromptRenderer | None", as_json: bool) -> None:

@@ -12,9 +12,10 @@ import numpy as np
 
 from pepo_launch.few_keys import with_settings
 from pepo_rl.config import Config
-from pepo_rl.data.columns import Row, as_typed, find_cells, find_id, find_prompt
-from pepo_rl.data.problems import answer_for, with_code_names
-from pepo_rl.data.rows import read_rows
+from pepo_rl.data.columns import Row, as_typed, find_cells, find_id
+from pepo_rl.data.questions import QuestionReader, with_code_names
+from pepo_rl.data.rows import TABLES, read_rows, suffix
+from pepo_rl.data.settings import Source
 from pepo_rl.errors import UserError
 from pepo_rl.records import Problem, Prompt, Verdict
 from pepo_rl.rewards.pool import RewardPool
@@ -64,11 +65,18 @@ def _reward(name: str) -> RewardConfig:
 def _read(file: str, config: Config, opens_reasoning: bool) -> Iterator[tuple[Prompt, str, bool]]:
     """Each row's prompt, its response, and whether that was truncated."""
     named = (config.data.prompt_column, config.data.answer_column)
+    source = Source("FILE", file, prompt_column=named[0], answer_column=named[1])
+    questions = QuestionReader(
+        source,
+        config.reward.spec,
+        lambda: (row for _, row in read_rows(file, named, lambda _: None)),
+        suffix(file) in TABLES,
+    )
     for number, row in read_rows(
         file, named, lambda said: print(f"pepo: {printable(said)}", file=sys.stderr)
     ):
         try:
-            response, problem = _response(row), _problem(row, number, config)
+            response, problem = _response(row), _problem(row, number, questions)
         except UserError as error:
             raise UserError(f"{file}, row {number}: {error}") from None
         truncated = any(as_typed(cell.value) == "length" for cell in find_cells(row, (("finish_reason",),)))
@@ -84,16 +92,15 @@ def _response(row: Row) -> str:
     return response if isinstance(response, str) else as_typed(response) or ""
 
 
-def _problem(row: Row, number: int, config: Config) -> Problem:
-    name, reward = find_id(row) or str(number), config.reward.spec
-    if reward == "code":
+def _problem(row: Row, number: int, questions: QuestionReader) -> Problem:
+    name, named = find_id(row) or str(number), questions.source.prompt_column
+    if questions.reward == "code":
         return Problem(name, [], None, with_code_names(row))
-    named = config.data.prompt_column
-    prompt = None if reward == "math" and not named else find_prompt(row, named)
-    if named and not prompt:
+    required = bool(named) or questions.reward != "math"
+    messages, _, answer, _ = questions.read(row, answer_required=True, prompt_required=required)
+    if named and messages is None:
         raise UserError(f"there is no prompt column {named!r}")
-    answer = answer_for(reward, row, config.data.answer_column, required=True)
-    return Problem(name, prompt.value if prompt else [], answer.value if answer else None, row)
+    return Problem(name, messages or [], answer.value if answer else None, row)
 
 
 def _verdicts(pool: RewardPool, rows: Iterator[tuple[Prompt, str, bool]]) -> Iterator[tuple[Prompt, Verdict]]:
