@@ -65,7 +65,7 @@ def find_cells(row: Row, tiers: Tiers) -> list[Cell]:
         for key, rest in tier:
             value = _descend(row[key], rest) if rest else row[key]
             if value is not _ABSENT:
-                cells.append(Cell(".".join((key, *rest)), value))
+                cells.append(Cell(".".join((key, *rest)) if rest else key, value))
         if cells:
             return cells
     return []
@@ -118,6 +118,8 @@ def _named(row: Row, column: str | None, tiers: Tiers) -> list[Cell]:
 def find_prompt(row: Row, prompt_column: str | None = None) -> Cell | None:
     """The prompt's column and its messages, which are none where the cell is empty."""
     cells = _named(row, prompt_column, _PROMPT_COLUMNS)
+    if len(cells) == 1:
+        return Cell(cells[0].column, _messages(cells[0].value, cells[0].column))
     read = [Cell(column, _messages(value, column)) for column, value in cells]
     filled = [cell for cell in read if cell.value] or read[:1]
     if len(filled) <= 1:
@@ -173,20 +175,29 @@ def _message(message: dict[str, Any], column: str) -> dict[str, str]:
 def find_answer(row: Row, answer_column: str | None = None) -> Cell | None:
     """The answer's column and its text, which is None where the cell holds no answer."""
     cells = _named(row, answer_column, _ANSWER_COLUMNS)
+    if len(cells) <= 1:
+        return (
+            Cell(cells[0].column, _final_answer(as_typed(cells[0].value), cells[0].column)) if cells else None
+        )
     read = [Cell(column, _final_answer(as_typed(value), column)) for column, value in cells]
     filled = [cell for cell in read if cell.value is not None] or read
-    if len(filled) > 1 and len({cell.value and comparable(cell.value) for cell in filled}) > 1:
+    if len({cell.value and comparable(cell.value) for cell in filled}) > 1:
         raise _ambiguous(filled, "answer")
-    return filled[0] if filled else None
+    return filled[0]
 
 
 def find_id(row: Row) -> str | None:
-    return next(filter(None, (as_typed(cell.value) for cell in find_cells(row, _ID_COLUMNS))), None)
+    for cell in find_cells(row, _ID_COLUMNS):
+        if name := as_typed(cell.value):
+            return name
+    return None
 
 
 def as_typed(value: Any) -> str | None:
     if isinstance(value, str):
         return value.strip() or None
+    if type(value) is int:
+        return str(value)
     if isinstance(value, float | Decimal):
         if math.isnan(value):
             return None
@@ -208,6 +219,8 @@ def as_typed(value: Any) -> str | None:
 
 def comparable(answer: str) -> str:
     """Equal for spellings of one answer that need no verifier to tell: 025, 25 and 25.0."""
+    if answer.isdigit() and answer[0] != "0":
+        return answer
     text = "".join(answer.split())
     if number := re.fullmatch(r"(-?)0*(\d+?)(?:\.0*|(\.\d*[1-9])0*)?", text if len(text) < 100 else ""):
         return "".join(number.groups(""))

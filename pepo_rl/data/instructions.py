@@ -59,9 +59,9 @@ def chat_marker(messages: Messages) -> str | None:
 
 
 def _asks_for_a_form(messages: Messages) -> bool:
-    texts = (message["content"] for message in messages)
+    text = "\n".join([message["content"] for message in messages])
     # The pattern is slow, and nearly every problem lacks both words.
-    return any(_ASKS_FOR_A_FORM.search(t) for t in texts if "nswer" in t or "boxed" in t)
+    return ("nswer" in text or "boxed" in text) and bool(_ASKS_FOR_A_FORM.search(text))
 
 
 def _code_task(text: str, columns: Mapping[str, Any]) -> tuple[str, str]:

@@ -109,7 +109,8 @@ class SourceReader:
         messages = asked and worded(
             asked, others, self.reward, self.source.instruction, self.system_prompt, lettered
         )
-        name = printable(columns.find_id(row) or f"{self.name}-{count}")  # ids go into messages and files
+        # Ids go into messages and files.
+        name = printable(own) if (own := columns.find_id(row)) else f"{self.name}-{count}"
         # A custom reward may read any column by its name, even one that was taken for the answer.
         kept = row
         if self.reward in BUILT_IN:

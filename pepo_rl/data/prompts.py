@@ -104,12 +104,12 @@ def _inside_reasoning(text: str) -> bool:
 def shape(messages: Messages) -> tuple[str, ...]:
     """Their roles, or the marker of a prompt that is rendered already."""
     marker = chat_marker(messages)
-    return (marker,) if marker else tuple(message["role"] for message in messages)
+    return (marker,) if marker else tuple([message["role"] for message in messages])
 
 
 def most_tokens(messages: Messages) -> int:
     """A bound on their own tokens that needs no tokenizing: a token covers at least one byte."""
-    return sum(_most_bytes(message["content"]) for message in messages)
+    return sum([_most_bytes(message["content"]) for message in messages])
 
 
 def _most_bytes(text: str) -> int:

@@ -59,9 +59,11 @@ class QuestionReader:
     ) -> None:
         self.source, self.reward, self.seen = source, reward, Seen()
         self._rows, self._all_text = rows, all_text
+        self._last_layout: object = None
 
     def read(self, row: Row, *, answer_required: bool, prompt_required: bool = True) -> Question:
         used: list[str] = []
+        extras = _for_the_prompt(tuple(row))
         try:
             prompt = self._prompt(row, used)
         except UserError:
@@ -69,12 +71,13 @@ class QuestionReader:
                 raise
             prompt = None
         text = prompt.value[-1]["content"] if prompt and prompt.value else ""
-        has_choices = any(choice_columns(tuple(row))) and self.reward != "code"
+        has_choices = bool(extras) and any(choice_columns(tuple(row))) and self.reward != "code"
         answer = self._answer(row, has_choices, answer_required)
         choices = find_choices(row, text, answer and answer.value) if has_choices else None
         lettered = False
+        adds = self.source.prompt_template or extras
         # A list of messages is complete as it stands.
-        if prompt and len(prompt.value) == 1 and _is_text(row.get(prompt.column, "")):
+        if adds and prompt and len(prompt.value) == 1 and _is_text(row.get(prompt.column, "")):
             if self.source.prompt_template:
                 lettered = bool(choices) and "{choices}" in self.source.prompt_template
                 text = _filled(self.source.prompt_template, row, choices, used)
@@ -86,7 +89,10 @@ class QuestionReader:
         if choices and (lettered or not text or choices.stand_in(text)):
             used += choices.columns
             answer = answer and Cell(answer.column, self._letter(choices, answer.value, lettered))
-        self._note(row, text, used, answer)
+        self._note(tuple(row), used, answer)
+        for key in extras:
+            if key not in used and (cell := columns.as_typed(row[key])) and cell not in text:
+                self.seen.left_out[key] = None
         return Question(prompt and prompt.value, prompt.column if prompt else "", answer, lettered)
 
     def _prompt(self, row: Row, used: list[str]) -> Cell | None:
@@ -142,17 +148,14 @@ class QuestionReader:
             self.seen.remarks.append(f"an answer was taken to name a choice by its {name}")
         return name
 
-    def _note(self, row: Row, text: str, used: list[str], answer: Cell | None) -> None:
-        seen, keys = self.seen, tuple(row)
-        seen.columns |= dict.fromkeys(keys)
-        seen.used.update(used, _among(keys, _CODE_COLUMNS) if self.reward == "code" else ())
-        if used:
+    def _note(self, keys: tuple[str, ...], used: list[str], answer: Cell | None) -> None:
+        seen = self.seen
+        if (layout := (keys, used, answer and answer.column)) != self._last_layout:
+            self._last_layout = layout
+            seen.columns |= dict.fromkeys(keys)
+            seen.used.update(used, _among(keys, _CODE_COLUMNS) if self.reward == "code" else ())
             seen.prompt_columns[" + ".join(dict.fromkeys(used))] = None
-        if answer:
-            seen.answer_columns[answer.column] = None
-        for key in _for_the_prompt(keys):
-            if key not in used and (cell := columns.as_typed(row[key])) and cell not in text:
-                seen.left_out[key] = None
+            seen.answer_columns |= {answer.column: None} if answer else {}
 
 
 def answer_for(reward: str, row: Row, named: str | None, *, required: bool) -> Cell | None:

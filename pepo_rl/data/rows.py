@@ -38,7 +38,7 @@ def read_rows(path: str, named: Iterable[str | None], remark: Remark) -> Rows:
     known = KNOWN_COLUMNS | set(map(plain_name, parts))
     try:
         for number, row in _reader(os.path.expanduser(path), known, lambda said: remark(f"{path} {said}")):
-            if any(value is not None and value != "" for value in row.values()):
+            if any(row.values()) or any(value not in (None, "") for value in row.values()):
                 yield number, row
     except FileNotFoundError:
         raise UserError(f"there is no file {path}") from None

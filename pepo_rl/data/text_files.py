@@ -75,12 +75,13 @@ def whole_lines(pieces: Iterable[str], path: str, limit: int) -> Iterator[str]:
     parts: list[str] = []
     number, size = 1, 0
     for piece in pieces:
-        parts.append(piece)
         if (size := size + len(piece)) > limit:
             raise too_large(path, number, limit)
-        if piece[-1] == "\n":
-            yield "".join(parts)
-            parts, number, size = [], number + 1, 0
+        if piece[-1] != "\n":
+            parts.append(piece)
+            continue
+        yield "".join([*parts, piece]) if parts else piece
+        parts, number, size = [], number + 1, 0
     if parts:
         yield "".join(parts)
 

@@ -111,13 +111,13 @@ class _Vetting:
         if not problem.messages:
             part.findings.add("empty_prompts", entry.file, entry.row)
             return None
-        if sum(len(message["content"]) for message in problem.messages) > _LONGEST_PROMPT:
-            raise UserError(f"the prompt is longer than the limit of {_LONGEST_PROMPT:,} characters")
         kind = reward if reward in BUILT_IN else "custom"  # the data is the same wherever the function lies
-        text = "\0".join([kind, *(f"{m['role']}\0{m['content'].strip()}" for m in problem.messages)])
+        text = "\0".join([kind, *[f"{m['role']}\0{m['content'].strip()}" for m in problem.messages]])
+        if len(text) > _LONGEST_PROMPT:
+            raise UserError(f"the prompt is longer than the limit of {_LONGEST_PROMPT:,} characters")
         content = _hash(f"{text}\0{problem.answer!a}\0{entry.others!a}")
         # A custom reward may read any column, so only rows that are equal throughout are the same to it.
-        prompt = _hash(text if reward in BUILT_IN else f"{reward}\0{content}")
+        prompt = hash(text if reward in BUILT_IN else f"{reward}\0{content}")
         answer = hash(comparable(problem.answer)) if reward == "math" and problem.answer else 0
         if self._answers.get(prompt) == answer:
             part.findings.add("duplicates", entry.file, entry.row)
@@ -132,10 +132,11 @@ class _Vetting:
             self._conflicts.add(prompt)
             return None
         self._answers[prompt] = answer
-        if reward == "math" and self.role == "train" and _GUESSABLE.fullmatch(problem.answer or ""):
-            part.findings.add("guessable_answers", entry.file, entry.row)
-        if reward == "math" and only_matches_as_text(problem.answer or ""):
-            part.findings.add("verbatim_golds", entry.file, entry.row, repr(problem.answer))
+        if reward == "math" and problem.answer and not problem.answer.isdigit():
+            if self.role == "train" and _GUESSABLE.fullmatch(problem.answer):
+                part.findings.add("guessable_answers", entry.file, entry.row)
+            if only_matches_as_text(problem.answer):
+                part.findings.add("verbatim_golds", entry.file, entry.row, repr(problem.answer))
         roles = self._shapes.setdefault(shape(problem.messages), len(self._shapes))
         return prompt, _question(entry.question), content, most_tokens(problem.messages), roles
 
@@ -154,7 +155,8 @@ def _hash(text: str) -> int:
 
 def _question(messages: Messages) -> int:
     """Equal for one question in any spacing, case and well-known wording."""
-    text = "".join("".join(m["content"] for m in messages if m["role"] != "system").casefold().split())
+    text = "".join([m["content"] for m in messages if m["role"] != "system"])
+    text = "".join(text.casefold().replace(" ", "").split())  # a split at every space is slow
     if opening := _OPENING.match(text):
         text = text[opening.end() :]
     for closing in _CLOSINGS:
