@@ -6,7 +6,7 @@ GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m1 ^GPU)
 
 JOBS ?= $(if $(GPU),0,2)
 
-.PHONY: quickstart test test-quick test-gpu test-cluster test-install lint install vllm benchmark benchmark-gpu simulate campaign study
+.PHONY: quickstart test test-quick test-gpu test-families test-cluster test-install lint install vllm benchmark benchmark-gpu simulate campaign study
 
 quickstart: install
 	$(BIN)/pepo train $(ARGS)
@@ -21,6 +21,9 @@ test-quick: $(VENV)/.dev
 
 test-gpu: $(VENV)/.dev vllm
 	$(BIN)/pytest -m gpu $(ARGS)
+
+test-families: $(VENV)/.dev vllm
+	$(BIN)/pytest --numprocesses $(JOBS) -m families $(ARGS)
 
 # Slurm, several hosts and other long checks. It needs root, and Debian's packages that docs/clusters.md lists.
 test-cluster: $(VENV)/.dev vllm

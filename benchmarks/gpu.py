@@ -144,7 +144,7 @@ def _learner(inputs: Inputs, pools: WorkerPools, hardware: Hardware) -> dict[str
         "lora_rank": config.learner.lora_rank,
         "row_tokens": len(row.input_ids),
         "tokens_per_second": 4 * len(row.input_ids) / passes,
-        "mfu": 4 * training_flops(model, row, len(ones), lora) / passes / peak,
+        "mfu": 4 * training_flops(footprint.shape, row, len(ones), lora) / passes / peak,
         "update_seconds": update,
         "peak_gib": pools.usage().peak_memory / GIB,
         "planned_peak_gib": footprint.learner().peak / GIB,

@@ -87,6 +87,7 @@ def learner_pass(
     clock: Clock = time.perf_counter,
 ) -> dict[str, Any]:
     """Forward and backward, without DeepSpeed, on one row of groups of eight random responses."""
+    from pepo_rl.model.architecture import shape_of
     from pepo_rl.model.policy import load_policy
 
     avoid_unsuitable_kernels()
@@ -100,7 +101,7 @@ def learner_pass(
     lengths = rng.integers(longest // 2, longest + 1, (2, 8))
     [[row]] = pack([Family(ids(80), tuple(map(ids, group))) for group in lengths], 2**20, 1)
     seconds = best_seconds(lambda: policy(row, 0.6)[0].sum().backward(), device, 2, clock)
-    rate = training_flops(policy.model.config, row, len(row.targets)) / seconds
+    rate = training_flops(shape_of(policy.model.config), row, len(row.targets)) / seconds
     return {
         "tokens": len(row.input_ids),
         "tokens_per_second": len(row.input_ids) / seconds,

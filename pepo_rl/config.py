@@ -144,9 +144,15 @@ class LearnerConfig:
     max_tokens_per_micro_batch: int = 16384
     """Memory only; it never changes the result."""
     activation_checkpointing: bool = False
-    """Recompute each layer in the backward pass, to save memory."""
+    """Recompute layers in the backward pass, to save memory."""
     offload_optimizer: bool = False
     """Keep master weights and AdamW's state in main memory."""
+    checkpointed_layers: int | None = None
+    """How many layers `activation_checkpointing` recomputes; null is as few as a GPU has room for."""
+
+    def recomputed_layers(self, layers: int) -> int:
+        asked = layers if self.checkpointed_layers is None else self.checkpointed_layers
+        return min(asked, layers) * self.activation_checkpointing
 
 
 @dataclass

@@ -37,7 +37,7 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         """seed advantage.first_pass credit.bonus_scale loss.clip_low loss.clip_high loss.kl
         loss.length_buffer rollout.top_k rollout.refill_rounds learner.lr learner.warmup_updates
         learner.weight_decay learner.lora_rank eval.every run.max_staleness run.save_rollouts_every
-        checkpoint.every checkpoint.minutes cluster.max_restarts""",
+        checkpoint.every checkpoint.minutes cluster.max_restarts learner.checkpointed_layers""",
     ),
     (
         "above 0",
@@ -90,6 +90,8 @@ def check_config(config: Config) -> None:
 
 def _conflicts(config: Config) -> Iterator[str]:
     rollout, credit, loss, learner = config.rollout, config.credit, config.loss, config.learner
+    if learner.checkpointed_layers and not learner.activation_checkpointing:
+        yield "learner.checkpointed_layers needs learner.activation_checkpointing=true"
     if config.advantage.name == "tracker":
         if rollout.group_size != 1:
             yield "the tracker takes one rollout per prompt, so rollout.group_size must be 1"

@@ -8,15 +8,16 @@ import shutil
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from pepo_rl.errors import UserError
-from pepo_rl.model.architecture import MODEL_TYPES
 from pepo_rl.records import Ids
 from pepo_rl.settings_diff import digest
+
+if TYPE_CHECKING:
+    from pepo_rl.model.saved_weights import SavedWeights
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 # Not every small file: scores and notes are often saved beside a model.
@@ -24,18 +25,24 @@ _DEFINING = """*.safetensors *.safetensors.index.json config.json generation_con
     merges.txt special_tokens_map.json added_tokens.json chat_template.* *.model *.tiktoken"""
 _SHAPING = """model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads
     num_key_value_heads head_dim attention_bias mlp_bias tie_word_embeddings""".split()  # noqa: SIM905
+_ALSO_SHAPING = r"expert|^(moe|mamba|linear|shared)_"
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
 _SAMPLE_PROMPT = "What is 2 + 4?\nGive it as \\boxed{N}, and say why."
-INDEX = "model.safetensors.index.json"
+_INDEX = "model.safetensors.index.json"
+_COPIED = ("generation_config.json", "*processor_config.json", "chat_template.json")
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def locate_model(path: str, *, weights: bool = True) -> Path:
-    """The folder of a hub id, or the folder itself."""
+    """The folder of a hub id, or the folder itself. Without `weights`, an adapter's is its base model's."""
     folder = Path(path).expanduser()
     if not folder.is_dir():
         if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", path) or Path(path.partition("/")[0]).exists():
             raise UserError(f"model.path: there is no folder {path}")
         folder = _download(path, _SMALL_FILES + ["*.safetensors"] * weights)
+    if is_adapter(folder):
+        base = base_model(folder, weights=weights)
+        return folder.resolve() if weights else base
     if not (folder / "config.json").is_file():
         hint = f"; the run's model is {folder / 'model'}" if (folder / "model").is_dir() else ""
         if not hint and any((folder / name).is_file() for name in ("run.json", "checkpoint.json")):
@@ -44,6 +51,28 @@ def locate_model(path: str, *, weights: bool = True) -> Path:
     if weights and not any(folder.glob("*.safetensors")):
         raise UserError(f"model.path: {path} has no weights in the safetensors format")
     return folder.resolve()
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file()
+
+
+def adapter_settings(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / ADAPTER_CONFIG).read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"model.path: {folder / ADAPTER_CONFIG} is damaged: {error}") from error
+
+
+def base_model(adapter: Path, *, weights: bool = True) -> Path:
+    name = str(adapter_settings(adapter).get("base_model_name_or_path") or "")
+    where = f"base_model_name_or_path in {adapter / ADAPTER_CONFIG}"
+    if not name or is_adapter(Path(name).expanduser()):
+        raise UserError(f"model.path holds an adapter, so {where} must name a whole model")
+    try:
+        return locate_model(name, weights=weights)
+    except UserError as error:
+        raise UserError(f"{error}; that is the adapter's base model, named by {where}") from None
 
 
 def _download(name: str, patterns: list[str]) -> Path:
@@ -65,11 +94,15 @@ class ModelFiles:
 
         return self._load(AutoConfig, "config")
 
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(any(self.folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
+
     @cached_property
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-        if not any(any(self.folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
+        if not self.has_tokenizer:
             raise UserError(f"model.path: {self.folder} has no tokenizer; copy its files from the base model")
         tokenizer = self._load(AutoTokenizer, "tokenizer")
         # transformers rebuilds a tokenizer as its class would have it, and some name the wrong class.
@@ -87,7 +120,7 @@ class ModelFiles:
         """Those that transformers loads. Mistral's folders also hold the same weights under other names."""
         if (self.folder / "model.safetensors").is_file():
             return [self.folder / "model.safetensors"]
-        if not (index := self.folder / INDEX).is_file():
+        if not (index := self.folder / _INDEX).is_file():
             return sorted(self.folder.glob("*.safetensors"))
         try:
             return [
@@ -97,39 +130,25 @@ class ModelFiles:
         except (ValueError, LookupError, TypeError) as error:
             raise UserError(f"{index} is damaged: {error!r}") from error
 
+    @cached_property
+    def saved(self) -> "SavedWeights":
+        from pepo_rl.model.saved_weights import SavedWeights, WeightFiles  # loads torch
+
+        return SavedWeights(self.config, WeightFiles(self.weight_files))
+
     def check_weights(self) -> None:
-        """By names and shapes alone. transformers would fill a missing one at random, and only warn."""
-        shapes: dict[str, tuple[int, ...]] = {}
-        for path in self.weight_files:
-            try:
-                with safe_open(path, "np") as file:
-                    shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-            except (OSError, SafetensorError) as error:
-                raise UserError(f"{path} is damaged or missing: {error}") from error
-        if self.config.model_type not in MODEL_TYPES or getattr(self.config, "quantization_config", None):
-            return  # only vLLM takes these, under names of its own, and it checks them itself
-        saved = {name.removeprefix("model."): shape for name, shape in shapes.items()}
-        if self.config.tie_word_embeddings and "lm_head.weight" in saved:
-            saved.setdefault("embed_tokens.weight", saved["lm_head.weight"])
-        expected = _weight_shapes(self.config)
-        if missing := [name for name in expected if name.removeprefix("model.") not in saved]:
-            others = "".join(
-                f"; it has names such as {name}" for name in sorted(shapes.keys() - expected)[:1]
-            )
-            raise UserError(
-                f"the model in {self.folder} lacks {len(missing)} of its weights, "
-                f"such as {missing[0]}{others}"
-            )
-        for name, shape in expected.items():
-            if (found := saved[name.removeprefix("model.")]) != shape:
-                raise UserError(
-                    f"the model in {self.folder} has {name} of {found}, but its config says {shape}"
-                )
+        from pepo_rl.model.saved_weights import WeightFiles
+
+        if getattr(self.config, "quantization_config", None):
+            WeightFiles(self.weight_files)  # only vLLM takes these, under names of its own, which it checks
+        else:
+            self.saved.check(self.folder)
 
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:
         """Every end-of-sequence id that the model declares anywhere."""
-        declared = [self.config.eos_token_id, self.tokenizer.eos_token_id]
+        holders = self.config, self.config.get_text_config(), self.tokenizer
+        declared = [getattr(holder, "eos_token_id", None) for holder in holders]
         if (defaults := self.folder / "generation_config.json").is_file():
             try:
                 declared.append(json.loads(defaults.read_bytes()).get("eos_token_id"))
@@ -151,7 +170,9 @@ class ModelFiles:
     @cached_property
     def architecture(self) -> str:
         """A digest of what another model must share with this one for a checkpoint to fit both."""
-        sizes = [getattr(self.config, name, None) for name in _SHAPING]
+        text = self.config.get_text_config()
+        sizes = [getattr(text, name, None) for name in _SHAPING]
+        sizes += [value for name, value in sorted(vars(text).items()) if re.search(_ALSO_SHAPING, name)]
         return digest([sizes, self.tokenizer.get_vocab()])
 
     def describe(self, folder: Path, dtype: str) -> None:
@@ -159,11 +180,11 @@ class ModelFiles:
         from pepo_rl.model.dtypes import DTYPES  # loads torch
 
         config = copy.deepcopy(self.config)
-        config.dtype = DTYPES[dtype]
+        config.dtype = config.get_text_config().dtype = DTYPES[dtype]
         config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
-        if (defaults := self.folder / "generation_config.json").is_file():
-            shutil.copyfile(defaults, folder / defaults.name)
+        for path in (path for pattern in _COPIED for path in self.folder.glob(pattern)):
+            shutil.copyfile(path, folder / path.name)
 
     def decode(self, ids: Ids) -> str:
         return self.tokenizer.decode(
@@ -187,12 +208,3 @@ class ModelFiles:
 def _given_back(tokenizer: Any) -> str:
     ids = tokenizer.encode(_SAMPLE_PROMPT, add_special_tokens=False)
     return tokenizer.decode(ids, clean_up_tokenization_spaces=False).strip()
-
-
-def _weight_shapes(config: Any) -> dict[str, tuple[int, ...]]:
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
-    return {name: tuple(weight.shape) for name, weight in model.named_parameters()}

@@ -14,6 +14,7 @@ _NEUTRAL_KEYS = frozenset(
     rollout.engine rollout.workers rollout.tensor_parallel rollout.max_sequences rollout.gpu_memory
     rollout.cpu_cache_gib rollout.draft_tokens learner.workers learner.zero_stage
     learner.max_tokens_per_micro_batch learner.activation_checkpointing learner.offload_optimizer
+    learner.checkpointed_layers
     run.dir run.steps run.stream run.deterministic run.allow_changes run.max_logprob_mismatch
     run.save_rollouts_every run.trace run.check_memory""".split()  # noqa: SIM905
 )

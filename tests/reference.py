@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.tiny import plain_scores
 
@@ -56,7 +56,9 @@ def saved_tensors(checkpoint, kind):
 
 
 def load(path):
-    return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).eval()
+    whole = hasattr(AutoConfig.from_pretrained(path), "vision_config")
+    auto_class = AutoModelForImageTextToText if whole else AutoModelForCausalLM
+    return auto_class.from_pretrained(path, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 def relative_error(ours, reference):
@@ -151,7 +153,9 @@ class Replay:
             self.grad_norms.append(statistics.mean(norms) if norms else None)
             self.losses.append(statistics.mean(losses))
             self.versions.append(self._weights())
-        self.momentum = {name: adamw.state[p].get("exp_avg") for name, p in self.model.named_parameters()}
+        self.momentum = {
+            name: adamw.state[p]["exp_avg"] for name, p in self.model.named_parameters() if p in adamw.state
+        }
 
     def _weights(self):
         return {name: p.detach().clone() for name, p in self.model.named_parameters()}

@@ -4,19 +4,23 @@ A segment's keys are its prompt's followed by its own, so its queries are the la
 causality is aligned to the bottom right, as it is in FlashAttention 2.
 """
 
+import importlib.util
 import inspect
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
 
 from pepo_rl.model.self_check import noise, passes
 from pepo_rl.records import Ids
+
+PACKED = "pepo_packed"  # transformers makes no mask for an attention that it does not know
 
 
 class Layout:
@@ -52,20 +56,36 @@ def _aligned(mask: Tensor) -> Tensor:
     return torch.nn.functional.pad(mask, (0, 16 - mask.shape[1] % 16))[:, : mask.shape[1]]
 
 
-# Query [L, heads, D], key and value [L, key heads, D], layout, window → [L, heads, D].
-# The window counts the query's own key.
-Attend: TypeAlias = Callable[[Tensor, Tensor, Tensor, Layout, int | None], Tensor]
+def _attend(
+    module: Any,
+    query: Tensor,  # [1, heads, L, D]
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    layout: Layout,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    tensors = {name for name, value in options.items() if isinstance(value, Tensor)} - {"position_ids"}
+    if attention_mask is not None or options.get("softcap") or tensors:
+        raise NotImplementedError("packed attention has no masks, soft caps, sinks or biases")
+    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    # FlashAttention has no fp32 kernel.
+    flash = query.is_cuda and query.dtype != torch.float32 and key.shape == value.shape
+    flash = flash and kernel_works(query.device, query.dtype, *query.shape[1:], key.shape[1])
+    attend = attend_varlen if flash else attend_by_segment
+    return attend(query, key, value, layout, sliding_window, scaling)[None], None
 
 
-def choose_attention(hidden: Tensor, heads: int, size: int, key_heads: int) -> Attend:
-    """Call it outside activation checkpoints: the first call on a GPU runs a backward pass of its own."""
-    flash = hidden.is_cuda and hidden.dtype in (torch.bfloat16, torch.float16)  # it has no fp32 kernel
-    if flash and kernel_works(hidden.device, hidden.dtype, heads, size, key_heads):
-        return attend_varlen
-    return attend_by_segment
+AttentionInterface.register(PACKED, _attend)
 
 
-def attend_varlen(query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None) -> Tensor:
+def attend_varlen(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None, scale: float | None = None
+) -> Tensor:
+    """[L, heads, D], and twice [L, key heads, D] → [L, heads, D]. The window counts the query's own key."""
     key, value = key.index_select(0, layout.keys), value.index_select(0, layout.keys)
     grouping: dict[str, Any] = {"enable_gqa": True}
     if "enable_gqa" not in inspect.signature(varlen_attn).parameters:  # torch 2.11
@@ -78,6 +98,7 @@ def attend_varlen(query: Tensor, key: Tensor, value: Tensor, layout: Layout, win
         layout.key_edges,
         max(layout.query_lengths),
         max(layout.key_lengths),
+        scale=scale,
         window_size=(-1 if window is None else window - 1, 0),
         **grouping,
     )
@@ -86,7 +107,7 @@ def attend_varlen(query: Tensor, key: Tensor, value: Tensor, layout: Layout, win
 
 
 def attend_by_segment(
-    query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None, scale: float | None = None
 ) -> Tensor:
     key, value = key.index_select(0, layout.keys), value.index_select(0, layout.keys)
     if query.is_cuda:  # its memory-efficient kernel, the one that takes a mask, wants equal head counts
@@ -96,7 +117,8 @@ def attend_by_segment(
     outputs = []
     for *segment, mask in zip(queries, keys, values, layout.masks(window, query.dtype), strict=True):
         q, k, v = (x.transpose(1, 2) for x in segment)
-        outputs.append(scaled_dot_product_attention(q, k, v, mask, enable_gqa=not q.is_cuda).transpose(1, 2))
+        output = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=not q.is_cuda)
+        outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, 1).squeeze(0)
 
 
@@ -106,7 +128,30 @@ def _ungrouped(query: Tensor, *tensors: Tensor) -> list[Tensor]:
 
 @cache
 def kernel_works(device: torch.device, dtype: torch.dtype, heads: int, size: int, key_heads: int) -> bool:
-    return passes("Variable-length attention", partial(_compare, device, dtype, heads, size, key_heads))
+    comparison = partial(_compare, device, dtype, heads, size, key_heads)
+    # These hooks hide the comparison's own backward pass from an activation checkpoint around it.
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        return _third_flash_works(device, comparison) or passes("Variable-length attention", comparison)
+
+
+def _third_flash_works(device: torch.device, comparison: Callable[[], None]) -> bool:
+    """Puts FlashAttention 3 behind torch's call, on a Hopper card that has it installed."""
+    wanted = importlib.util.find_spec("flash_attn_interface") and device.type == "cuda"
+    # Its backward pass is not repeatable.
+    if (
+        not wanted
+        or torch.cuda.get_device_capability(device)[0] != 9
+        or torch.are_deterministic_algorithms_enabled()
+    ):
+        return False
+
+    def activated() -> None:
+        torch.nn.attention.activate_flash_attention_impl("FA3")
+        comparison()
+
+    if not (works := passes("FlashAttention 3", activated)):
+        torch.nn.attention.restore_flash_attention_impl()
+    return works
 
 
 def _compare(device: torch.device, dtype: torch.dtype, heads: int, size: int, key_heads: int) -> None:
@@ -117,11 +162,11 @@ def _compare(device: torch.device, dtype: torch.dtype, heads: int, size: int, ke
         noise(int(segments[:, 0].sum()), count, size, seed=seed, device=device, dtype=dtype)
         for seed, count in enumerate((heads, key_heads, key_heads, heads))
     )
-    for window in (None, 4):
+    for window, scale in ((None, None), (4, 0.5 * size**-0.5)):
         results = []
         for path, precision in ((attend_varlen, dtype), (attend_by_segment, torch.float32)):
             query, key, value = (x.to(precision, copy=True).requires_grad_() for x in inputs)
-            output = path(query, key, value, layout, window)
+            output = path(query, key, value, layout, window, scale)
             results.append(
                 [output, *torch.autograd.grad(output, (query, key, value), upstream.to(precision))]
             )

@@ -6,8 +6,9 @@ never rounded to bf16, in which one of 20 is off by up to 0.06 before the temper
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -26,30 +27,74 @@ def fp32_logits(hidden: Tensor, weight: Tensor) -> Tensor:
     return hidden.float() @ weight.float().T
 
 
-class Head(nn.Module):
-    """Shares the model's output weight: ZeRO 3 gathers a parameter only for a module that owns it."""
+@dataclass(frozen=True)
+class Projection:
+    """What a family does to its head's output: logits = cap · tanh(scale · output / cap)."""
 
-    def __init__(self, weight: nn.Parameter) -> None:
+    scale: float = 1.0
+    cap: float | None = None
+
+    @classmethod
+    def of(cls, config: Any) -> Self:
+        """The probe checks this reading against the model's own forward pass."""
+        given = vars(config.get_text_config()).get
+        scale = (given("logit_scale") or given("lm_head_multiplier") or 1) / (given("logits_scaling") or 1)
+        return cls(scale, given("final_logit_softcapping") or given("logits_soft_cap"))
+
+    def __call__(self, output: Tensor) -> Tensor:
+        """In place."""
+        output = output if self.scale == 1 else output.mul_(self.scale)
+        return _capped(output, self.cap)
+
+
+def _capped(logits: Tensor, cap: float | None) -> Tensor:
+    return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+
+class Head(nn.Module):
+    """Shares the model's output weights: ZeRO 3 gathers a parameter only for a module that owns it."""
+
+    def __init__(
+        self, weight: nn.Parameter, bias: nn.Parameter | None = None, projection: Projection | None = None
+    ) -> None:
         super().__init__()
-        self.weight = weight
+        self.weight, self.bias, self._projection = weight, bias, projection or Projection()
+
+    @classmethod
+    def of(cls, model: Any) -> Self:
+        layer = model.get_output_embeddings()
+        return cls(layer.weight, layer.bias, Projection.of(model.config))
 
     def forward(self, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         """[N, H], [N] → fp32 logprobs and entropies of logits / temperature, both differentiable."""
-        return _BlockedHead.apply(hidden, self.weight, targets, temperature, torch.is_grad_enabled())
+        weight: Tensor = self.weight
+        scale, cap = self._projection.scale, self._projection.cap
+        if self.bias is not None:  # as one more column
+            weight = torch.cat([weight, self.bias[:, None]], 1)
+            hidden = nn.functional.pad(hidden, (0, 1), value=1.0)
+        training = torch.is_grad_enabled()
+        return _BlockedHead.apply(hidden, weight, targets, temperature / scale, cap and cap / scale, training)
 
 
 class _BlockedHead(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, training: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        temperature: float,
+        cap: float | None,
+        training: bool,
     ) -> tuple[Tensor, Tensor]:
         block_stats, _ = _passes_for(hidden)
         room = BUDGET_BYTES - BLOCK_BYTES - 8 * hidden.numel()  # the last is for the hidden states' gradient
         room -= BLOCK_BYTES // 2 * (hidden.dtype != torch.float32)  # a block's gradient, rounded
+        room -= BLOCK_BYTES * bool(cap)  # its derivative
         ctx.kept, stats = {}, []
         chosen = hidden.new_full(targets.shape, torch.nan, dtype=torch.float32)  # unless the target is a word
         for block in _blocks(hidden, weight):
-            logits = fp32_logits(hidden, weight[block])
+            logits = _capped(fp32_logits(hidden, weight[block]), cap)
             stats.append(torch.stack(block_stats(logits, None, temperature)))
             places, inside = _locate(targets - block.start, logits)
             chosen = torch.where(inside, logits.gather(1, places)[:, 0], chosen)
@@ -62,7 +107,7 @@ class _BlockedHead(torch.autograd.Function):
         log_normalisers, log_shares = block_normalisers.logsumexp(0), block_normalisers.log_softmax(0)
         entropies = (log_shares.exp() * (block_entropies - log_shares)).sum(0)
         ctx.save_for_backward(hidden, weight, targets, log_normalisers, entropies)
-        ctx.temperature = temperature
+        ctx.temperature, ctx.cap = temperature, cap
         return chosen / temperature - log_normalisers, entropies
 
     @staticmethod
@@ -77,16 +122,18 @@ class _BlockedHead(torch.autograd.Function):
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         for block in _blocks(hidden, weight):
             # Popped because it is overwritten: a second backward pass must compute it again.
-            logits = (
-                ctx.kept.pop(block.start) if block.start in ctx.kept else fp32_logits(hidden, weight[block])
-            )
+            if (logits := ctx.kept.pop(block.start, None)) is None:
+                logits = _capped(fp32_logits(hidden, weight[block]), ctx.cap)
+            flatness = (logits / ctx.cap).square_() if ctx.cap else None  # tanh′ = 1 − tanh²
             logit_gradient_(logits, targets - block.start, terms, ctx.temperature)
+            if flatness is not None:
+                logits.addcmul_(logits, flatness, value=-1)
             logits = logits.to(hidden.dtype)
             d_hidden += logits @ weight[block]
             if d_weight is not None:
                 torch.mm(logits.T, hidden, out=d_weight[block])
-            del logits
-        return d_hidden.to(hidden.dtype), d_weight, None, None, None
+            del logits, flatness
+        return d_hidden.to(hidden.dtype), d_weight, None, None, None, None
 
 
 def plain_logit_gradient_(logits: Tensor, targets: Tensor, terms: Tensor, temperature: float) -> None:

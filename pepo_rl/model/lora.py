@@ -1,22 +1,47 @@
 """LoRA through peft, and the only module that knows how peft names an adapter's parameters."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from pepo_rl.errors import UserError
 
 _B, _A = ".lora_B.default.weight", ".lora_A.default.weight"
 
 
+def adaptable(model: Any) -> dict[str, Any]:
+    """Every linear layer but the head. Experts, which are stacked in one tensor, are none."""
+    head = model.get_output_embeddings()
+    layers = ((name, layer) for name, layer in model.named_modules() if layer is not head)
+    return {name: layer for name, layer in layers if type(layer) in (nn.Linear, Conv1D)}
+
+
+def pattern(layers: Iterable[str]) -> str:
+    """Names exactly these layers. peft would also match a list's names in other parts of a model."""
+    return "|".join(map(re.escape, layers))
+
+
+def scale(alpha: float | None, rank: int) -> float:
+    return 1.0 if alpha is None else alpha / rank
+
+
 def add_adapters(model: nn.Module, rank: int, alpha: float | None, seed: int) -> None:
-    """In place, on every linear layer but the head. All other weights are frozen."""
+    """In place. All other weights are frozen."""
     from peft import LoraConfig, inject_adapter_in_model
 
-    config = LoraConfig(r=rank, lora_alpha=rank if alpha is None else alpha, target_modules="all-linear")
+    targets = pattern(adaptable(model))
+    config = LoraConfig(r=rank, lora_alpha=rank if alpha is None else alpha, target_modules=targets)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        inject_adapter_in_model(config, model)
+        try:
+            inject_adapter_in_model(config, model)
+        except ValueError as error:
+            raise UserError(f"learner.lora_rank: peft cannot adapt this model: {error!s:.200}") from error
 
 
 @contextmanager
@@ -43,9 +68,8 @@ def adapters(names: Iterable[str]) -> dict[str, tuple[str, str]]:
     return {f"{layer}.weight": (layer + _B, layer + _A) for layer in layers}
 
 
-def merged(weight: Tensor, b: Tensor, a: Tensor, alpha: float | None) -> Tensor:
-    """W + alpha / rank · B · A, summed in fp32 and rounded once."""
-    scale = 1.0 if alpha is None else alpha / len(a)
+def merged(weight: Tensor, b: Tensor, a: Tensor, scale: float) -> Tensor:
+    """W + scale · B · A, summed in fp32 and rounded once."""
     exact = torch.addmm(weight.float(), b.float(), a.float(), alpha=scale)
     return _rounded_stochastically(exact) if weight.dtype == torch.bfloat16 else exact
 

@@ -1,9 +1,12 @@
 """RMSNorm in fewer passes than transformers makes, keeping one activation for the backward pass, not two."""
 
+import inspect
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from pepo_rl.model.self_check import noise
 
 
 class RMSNorm(nn.Module):
@@ -19,10 +22,23 @@ class RMSNorm(nn.Module):
 
 
 def replace_norms(model: nn.Module) -> None:
-    """In place, keeping every parameter and its name."""
+    """In place, keeping every parameter and its name. Families differ, so each norm is tried first."""
     for name, module in list(model.named_modules()):
-        if isinstance(epsilon := getattr(module, "variance_epsilon", None), float):
+        if isinstance(epsilon := getattr(module, "variance_epsilon", None), float) and _is_plain(
+            module, epsilon
+        ):
             model.set_submodule(name, RMSNorm(module.get_parameter("weight"), epsilon))
+
+
+@torch.no_grad()
+def _is_plain(norm: nn.Module, epsilon: float) -> bool:
+    weights = {name: weight.ndim for name, weight in norm.state_dict().items()}
+    if weights != {"weight": 1} or len(inspect.signature(norm.forward).parameters) != 1:
+        return False
+    weight, *rows = noise(3, len(norm.get_parameter("weight")), seed=0, device=torch.device("cpu"))
+    x = torch.stack(rows)[None] + 1
+    given = torch.func.functional_call(norm, {"weight": weight}, x)
+    return torch.allclose(given, nn.functional.rms_norm(x, weight.shape, weight, epsilon), atol=1e-5)
 
 
 class _Normalise(torch.autograd.Function):

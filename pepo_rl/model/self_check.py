@@ -12,7 +12,7 @@ def passes(kernel: str, comparison: Callable[[], None]) -> bool:
         with torch.inference_mode(False), torch.enable_grad():
             comparison()
     except Exception as error:
-        warnings.warn(f"{kernel} failed its self-check; using slower plain torch: {error!r}", stacklevel=2)
+        warnings.warn(f"{kernel} failed its self-check; using a slower way: {error!r}", stacklevel=2)
         return False
     return True
 

@@ -68,6 +68,10 @@ class RunFolder:
         return self.path / "model"
 
     @property
+    def adapter(self) -> Path:
+        return self.path / "adapter"
+
+    @property
     def tokenizer(self) -> Path:
         return self.path / "tokenizer"
 

@@ -49,7 +49,7 @@ def test_a_bf16_checkpoint_exports_in_shards_to_the_bits_that_were_synced(train,
     run = train(
         f"model.path={tmp_path / 'untied'}", "model.dtype=bf16", "rollout.max_new_tokens=3", *lora.split()
     )
-    monkeypatch.setattr(export, "SHARD_BYTES", 100_000)
+    monkeypatch.setattr("pepo_rl.model.write_weights.SHARD_BYTES", 100_000)
     out = tmp_path / "out"
     assert main(["export", str(run.checkpoints / "step-000001"), str(out)]) == 0
     assert same(out, run.model)

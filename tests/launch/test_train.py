@@ -45,8 +45,8 @@ def test_a_mistake_is_one_message_before_anything_starts(tiny_run, tmp_path, cap
     assert not (tmp_path / "run").exists()
 
 
-def test_an_architecture_that_packing_cannot_serve_is_refused(train, tmp_path, capsys):
-    path = save_tiny(tmp_path / "model", "gemma2")
+def test_a_model_that_cannot_be_trained_exactly_is_refused(train, tmp_path, capsys):
+    path = save_tiny(tmp_path / "model", "bert")
     train(f"model.path={path}", status=2)
     assert "'gemma2'" in capsys.readouterr().err
 

@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
 
@@ -6,7 +7,7 @@ import pytest
 import torch
 
 from pepo_rl.model import attention
-from pepo_rl.model.attention import Layout, attend_by_segment, attend_varlen, choose_attention
+from pepo_rl.model.attention import Layout, attend_by_segment, attend_varlen
 
 SEGMENTS = np.array([(6, 0, 0), (9, 0, 6), (2, 0, 6), (1, 0, 0), (4, 17, 1), (3, 0, 0)], dtype=np.int32)
 PARENTS = [-1, *range(14), 5, 15, -1, *range(17, 21), -1, 22, 23]  # the token before each, in its sequence
@@ -19,7 +20,9 @@ def masked_attention(query, key, value, visible):
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(2), value)
 
 
-def flash_rules(query, key, value, query_edges, key_edges, max_q, max_k, *, window_size, enable_gqa, align=1):
+def flash_rules(
+    query, key, value, query_edges, key_edges, max_q, max_k, *, window_size, enable_gqa, scale, align=1
+):
     """FlashAttention 2's documented rules, standing in for a kernel that only a GPU has."""
     assert query_edges.dtype == key_edges.dtype == torch.int32 and enable_gqa
     assert (query_edges.diff().max(), key_edges.diff().max()) == (
@@ -30,7 +33,14 @@ def flash_rules(query, key, value, query_edges, key_edges, max_q, max_k, *, wind
     for (a, b), (c, d) in zip(pairwise(query_edges.tolist()), pairwise(key_edges.tolist()), strict=True):
         behind = torch.arange(b - a)[:, None] + align * ((d - c) - (b - a)) - torch.arange(d - c)
         visible = (behind >= -right) & ((behind <= left) | (left == -1))
-        outputs.append(masked_attention(query[a:b], key[c:d], value[c:d], visible))
+        outputs.append(
+            masked_attention(
+                query[a:b].double() * (scale * query.shape[2] ** 0.5 if scale else 1),
+                key[c:d],
+                value[c:d],
+                visible,
+            )
+        )
     return torch.cat(outputs).to(query.dtype)
 
 
@@ -57,9 +67,9 @@ def test_each_token_sees_exactly_its_ancestors(monkeypatch, path, window):
 
 
 def test_a_kernel_that_knows_no_grouped_heads_gets_them_repeated(monkeypatch):
-    def older(query, key, value, *sizes, window_size):
+    def older(query, key, value, *sizes, **options):
         assert query.shape[1] == key.shape[1] == value.shape[1]
-        return flash_rules(query, key, value, *sizes, window_size=window_size, enable_gqa=True)
+        return flash_rules(query, key, value, *sizes, enable_gqa=True, **options)
 
     monkeypatch.setattr(attention, "varlen_attn", older)
     assert_matches_a_dense_mask(attend_varlen, 4)
@@ -84,9 +94,13 @@ def test_the_self_check_passes_a_right_kernel_and_rejects_one_aligned_top_left(m
 def test_a_device_without_the_kernel_falls_back_with_a_warning(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)  # takes the GPU's branches, where the kernel fails
     monkeypatch.setattr(attention, "kernel_works", attention.kernel_works.__wrapped__)
+
+    def attend(query, key, value, layout, window):
+        heads_first = (x.transpose(0, 1)[None] for x in (query, key, value))
+        return attention._attend(None, *heads_first, None, layout=layout, sliding_window=window)[0][0]
+
     with pytest.warns(UserWarning, match="Variable-length attention failed"):
-        attend = choose_attention(torch.zeros(1, dtype=torch.bfloat16), 6, 64, 2)
-    assert_matches_a_dense_mask(attend, 4, dtype=torch.bfloat16, tolerance=0.05)
+        assert_matches_a_dense_mask(attend, 4, dtype=torch.bfloat16, tolerance=0.05)
 
 
 @pytest.mark.gpu
@@ -114,3 +128,19 @@ def test_long_segments_on_a_gpu_are_right_and_repeat_exactly_when_asked(request)
     first, again = (results(attend_varlen, torch.bfloat16) for _ in range(2))
     for ours, repeat, exact in zip(first, again, results(attend_by_segment, torch.float32), strict=True):
         assert torch.equal(ours, repeat) and (ours - exact).norm() < 0.02 * exact.norm()
+
+
+@pytest.mark.parametrize("right", [True, False])
+def test_flash_attention_3_is_kept_only_if_it_passes_the_self_check(monkeypatch, right):
+    def use(kernel):
+        monkeypatch.setattr(attention, "varlen_attn", kernel)
+
+    third = partial(flash_rules, align=int(right))
+    monkeypatch.setattr(attention.importlib.util, "find_spec", lambda _: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.nn.attention, "activate_flash_attention_impl", lambda _: use(third))
+    monkeypatch.setattr(torch.nn.attention, "restore_flash_attention_impl", lambda: use(flash_rules))
+    comparison = partial(attention._compare, CPU, torch.bfloat16, 4, 64, 2)
+    with nullcontext() if right else pytest.warns(UserWarning, match="FlashAttention 3 failed"):
+        assert attention._third_flash_works(torch.device("cuda"), comparison) == right
+    assert attention.varlen_attn is (third if right else flash_rules)

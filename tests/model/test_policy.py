@@ -7,17 +7,20 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from pepo_rl.errors import UserError
 from pepo_rl.model import attention, token_stats
-from pepo_rl.model.architecture import check_architecture
+from pepo_rl.model.architecture import context_length, shape_of
 from pepo_rl.model.flops import training_flops
 from pepo_rl.model.packing import filler_row, pack
-from pepo_rl.model.policy import Policy, load_policy, probe
+from pepo_rl.model.policy import Policy, load_policy
+from pepo_rl.model.probe import Support, probe
 from pepo_rl.records import Family
 from pepo_workers.determinism import avoid_unsuitable_kernels
+from tests import families
 from tests.model.test_attention import flash_rules
+from tests.reference import load
 from tests.tiny import VOCABULARY, plain_scores, save_tiny, tiny_model
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
@@ -64,12 +67,16 @@ def assert_matches(policy, reference, selected=None, tolerance=1e-4):
     for got, wanted in zip(actual, expected, strict=True):
         assert got.dtype == torch.float32
         assert (got.cpu() - wanted).norm() < tolerance * wanted.norm() / 10
-    for (name, got), wanted in zip(policy.model.named_parameters(), reference.parameters(), strict=True):
-        if wanted.requires_grad:
+    ours = dict(policy.model.named_parameters())
+    whole = sum(p.grad.norm() ** 2 for p in reference.parameters() if p.grad is not None) ** 0.5
+    for name, wanted in reference.named_parameters():
+        if wanted.grad is not None:
+            got = ours[name]
             assert got.grad.layout == torch.strided
-            assert (got.grad.cpu() - wanted.grad).norm() < tolerance * wanted.grad.norm(), name
+            size = wanted.grad.norm() if wanted.grad.norm() > 1e-6 * whole else whole  # a key's bias has none
+            assert (got.grad.cpu() - wanted.grad).norm() < tolerance * size, name
         else:
-            assert got.grad is None
+            assert name not in ours or ours[name].grad is None
 
 
 @pytest.mark.parametrize(
@@ -84,17 +91,17 @@ def assert_matches(policy, reference, selected=None, tolerance=1e-4):
         ("mistral", {"sliding_window": 6}),
     ],
 )
-@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("checkpointing", [0, 1, 2])
 def test_values_and_gradients_match_unpacked_transformers(tmp_path, architecture, settings, checkpointing):
     reference = perturb(tiny_model(architecture, **copy.deepcopy(settings)))
     reference.save_pretrained(tmp_path)
-    policy = load_policy(str(tmp_path), dtype=torch.float32, activation_checkpointing=checkpointing)
+    policy = load_policy(str(tmp_path), dtype=torch.float32, checkpointed_layers=checkpointing)
     assert_matches(policy.train(), reference)
 
 
 def test_only_selected_tokens_are_scored():
     reference = perturb(tiny_model())
-    assert_matches(Policy(copy.deepcopy(reference)), reference, np.arange(len(ROW.targets)) % 3 == 0)
+    assert_matches(Policy(copy.deepcopy(reference), True), reference, np.arange(len(ROW.targets)) % 3 == 0)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -106,7 +113,9 @@ def test_bf16_is_close_to_fp32(device):
     reference = tiny_model(**SLIDING)
     for parameter in reference.parameters():
         parameter.data = parameter.data.bfloat16().float()
-    assert_matches(Policy(copy.deepcopy(reference)).to(device, torch.bfloat16), reference, tolerance=0.1)
+    assert_matches(
+        Policy(copy.deepcopy(reference), True).to(device, torch.bfloat16), reference, tolerance=0.1
+    )
 
 
 @pytest.mark.filterwarnings("error:.*self-check")
@@ -117,24 +126,24 @@ def test_the_gpu_s_attention_path_starts_up_under_checkpointing(monkeypatch):
     monkeypatch.setattr(attention, "kernel_works", cache(attention.kernel_works.__wrapped__))
     monkeypatch.setattr(token_stats, "kernel_works", lambda _: False)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-    assert_matches(Policy(copy.deepcopy(reference), True), reference.float(), tolerance=0.1)
+    assert_matches(Policy(copy.deepcopy(reference), True, 2), reference.float(), tolerance=0.1)
     assert kernel.call_count == 2 + 2 * 2  # the self-check's two windows, then each layer twice
 
 
 def test_casting_the_policy_does_not_round_rotary_frequencies():
     reference = tiny_model()
-    policy = Policy(copy.deepcopy(reference)).bfloat16().float()
+    policy = Policy(copy.deepcopy(reference), True).bfloat16().float()
     policy.model.load_state_dict(reference.state_dict())
     assert_matches(policy, reference)
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("checkpointing", [0, 1, 2])
 def test_lora_matches_peft_on_a_plain_model(tmp_path, checkpointing):
     from peft import LoraConfig, inject_adapter_in_model
 
     path = save_tiny(tmp_path)
     policy = load_policy(
-        path, dtype=torch.float32, lora_rank=4, lora_alpha=8, activation_checkpointing=checkpointing
+        path, dtype=torch.float32, lora_rank=4, lora_alpha=8, checkpointed_layers=checkpointing
     )
     trainable = [name for name, parameter in policy.named_parameters() if parameter.requires_grad]
     assert len(trainable) == 2 * 7 * 2 and all("lora_" in name for name in trainable)
@@ -158,8 +167,21 @@ def test_adapters_depend_on_the_seed_alone_and_leave_the_random_state(tmp_path):
     assert not torch.equal(adapter(3, outside=0), adapter(4, outside=0))
 
 
-def test_changing_one_response_leaves_its_neighbours_unchanged():
-    policy, (first, *others) = Policy(tiny_model()), FAMILIES
+@pytest.mark.parametrize("name", families.FAMILIES)
+@pytest.mark.parametrize("checkpointing", [0, 2])
+def test_each_family_matches_unpacked_transformers(tmp_path, name, checkpointing):
+    path = families.save_family(tmp_path, name)
+    policy = load_policy(path, dtype=torch.float32, checkpointed_layers=checkpointing)
+    assert policy.shares_prompts == (name in families.SHARED)
+    assert_matches(policy.train(), load(path))
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_text", "granitemoehybrid+mamba", "gemma2"])
+def test_changing_one_response_leaves_its_neighbours_unchanged(tmp_path, name):
+    policy, (first, *others) = (
+        load_policy(families.save_family(tmp_path, name), dtype=torch.float32),
+        FAMILIES,
+    )
     changed = Family(first.prompt_ids, (first.responses[0][::-1], *first.responses[1:]))
     [[row]] = pack([changed, *others], 1000, 1)
     before, after = policy(ROW, 1.0)[0], policy(row, 1.0)[0]
@@ -167,7 +189,7 @@ def test_changing_one_response_leaves_its_neighbours_unchanged():
     assert torch.equal(before[12:], after[12:])
 
 
-@pytest.mark.parametrize("settings", [{}, {"activation_checkpointing": True}, {"lora_rank": 2}])
+@pytest.mark.parametrize("settings", [{}, {"checkpointed_layers": 2}, {"lora_rank": 2}])
 @pytest.mark.parametrize("tied", [False, True])
 def test_an_idle_rank_runs_every_module_in_order_and_adds_nothing(tmp_path, settings, tied):
     policy = load_policy(save_tiny(tmp_path, tied=tied), dtype=torch.float32, **settings)
@@ -197,14 +219,15 @@ def test_checkpointing_saves_fewer_activations():
     def saved_bytes(checkpointing):
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes) or x, lambda x: x):
-            Policy(tiny_model(num_hidden_layers=4), checkpointing)(ROW, 1.0)
+            Policy(tiny_model(num_hidden_layers=4), True, checkpointing)(ROW, 1.0)
         return sum(sizes)
 
-    assert saved_bytes(True) < saved_bytes(False) / 5
+    none, half, every = map(saved_bytes, (0, 2, 4))
+    assert every < none / 5 and half == pytest.approx((none + every) / 2, rel=0.02)
 
 
 def test_a_selection_that_is_not_a_mask_over_the_row_is_an_error():
-    policy = Policy(tiny_model())
+    policy = Policy(tiny_model(), True)
     for selected in (np.ones(len(ROW.targets), int), np.ones(3, bool)):
         with pytest.raises(ValueError, match="bool mask"):
             policy(ROW, 1.0, selected)
@@ -213,29 +236,51 @@ def test_a_selection_that_is_not_a_mask_over_the_row_is_an_error():
 @pytest.mark.parametrize(
     ("architecture", "settings", "cause"),
     [
-        ("gemma2", {}, "gemma2"),
-        ("qwen3_next", {}, "qwen3_next"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
+        ("t5", {}, "no decoder-only language model"),
+        ("vit", {}, "no decoder-only language model"),
+        ("bert", {"is_decoder": True}, "its head is more than one linear layer"),
+        ("llama", {"is_causal": False}, "its tokens depend on later ones"),
+        ("llama", {"logit_scale": 1.1}, "known scale"),  # which Llama ignores
         ("qwen3", {"quantization_config": {"quant_method": "fp8"}}, "quantized"),
     ],
 )
-def test_what_packing_cannot_serve_is_refused(architecture, settings, cause):
+def test_what_no_tier_serves_exactly_is_refused(architecture, settings, cause):
     with pytest.raises(UserError, match=cause):
-        check_architecture(AutoConfig.for_model(architecture, **settings))
+        probe(AutoConfig.for_model(architecture, num_hidden_layers=2, **settings))
 
 
 @pytest.mark.parametrize(
-    ("architecture", "settings"),
-    [("granite", {"logits_scaling": 1.1, "attention_multiplier": 0.125}), ("llama", {"is_causal": False})],
+    ("architecture", "settings", "support"),
+    [
+        ("qwen3_5_text", {}, Support(False, "sdpa")),  # recurrent state
+        ("lfm2", {"layer_types": ["conv", "full_attention"] * 2}, Support(False, "sdpa")),
+        ("gemma2", {}, Support(False, "eager")),  # a cap of 50, which small scores would not show
+        ("gpt_oss", {"num_local_experts": 4}, Support(False, "eager")),  # attention sinks
+        ("llama4_text", {}, Support(False, "sdpa")),  # chunks of 8,192 tokens
+        ("qwen2_moe", {"use_sliding_window": True, "sliding_window": 4096}, Support(False, "sdpa")),
+        ("openai-gpt", {}, Support(False, "eager", caches=False)),  # its own attention, and no cache
+        ("mistral", {}, Support(True)),  # a window that attention is told of
+    ],
 )
-def test_the_probe_catches_what_the_config_check_would_not(architecture, settings):
-    with pytest.raises(UserError, match="logprobs differ"):
-        probe(tiny_model(architecture, **settings).config)
+def test_the_probe_finds_at_full_size_what_packing_would_get_wrong(architecture, settings, support):
+    assert probe(AutoConfig.for_model(architecture, num_hidden_layers=4, **settings)) == support
+
+
+def test_the_probe_finds_state_that_hardly_shows():
+    quiet = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_ssm": 256, "ssm_out_multiplier": 1e-7}
+    assert not probe(tiny_model("falcon_h1", **quiet).config).shares_prompts
+
+
+def test_longrope_is_trained_only_as_far_as_its_frequencies_are_constant():
+    factors = {"short_factor": [1.0] * 48, "long_factor": [4.0] * 48}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4} | factors
+    config = AutoConfig.for_model("phi3", max_position_embeddings=131072, rope_parameters=rope)
+    assert context_length(config) == 4096 and probe(config).shares_prompts
 
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_the_probe_passes_a_deep_model(tied):
-    probe(AutoConfig.for_model("qwen3", num_hidden_layers=64, tie_word_embeddings=tied))
+    assert probe(AutoConfig.for_model("qwen3", num_hidden_layers=64, tie_word_embeddings=tied)).shares_prompts
 
 
 def test_a_checkpoint_with_a_missing_weight_is_refused(tmp_path):
@@ -250,7 +295,7 @@ def test_a_checkpoint_with_a_missing_weight_is_refused(tmp_path):
 def test_the_wrapped_model_saves_as_a_plain_one(tmp_path):
     policy = load_policy(save_tiny(tmp_path / "start"), dtype=torch.float32)
     perturb(policy.model).save_pretrained(tmp_path / "end")
-    assert_matches(policy, AutoModelForCausalLM.from_pretrained(tmp_path / "end"))
+    assert_matches(policy, load(tmp_path / "end"))
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -259,10 +304,10 @@ def test_flops_equal_the_matrix_products_that_run_plus_visible_pairs(frozen):
     model.enable_input_require_grads()
     selected = np.arange(len(ROW.targets)) % 2 == 0
     with FlopCounterMode(display=False) as counter:
-        Policy(model)(ROW, 1.0, selected)[0].sum().backward()
+        Policy(model, True)(ROW, 1.0, selected)[0].sum().backward()
     products = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
     seen = [k + 1 for f in FAMILIES for k in range(len(f.prompt_ids))]
     seen += [len(f.prompt_ids) + k for f in FAMILIES for ids in f.responses for k in range(1, len(ids))]
     pairs = 3 * 2 * 2 * (4 * 64) * sum(keys + min(keys, 6) for keys in seen)
-    assert training_flops(model.config, ROW, int(selected.sum()), lora=frozen) == products + pairs
-    assert training_flops(model.config, filler_row(), 0) == 0
+    assert training_flops(shape_of(model.config), ROW, int(selected.sum()), lora=frozen) == products + pairs
+    assert training_flops(shape_of(model.config), filler_row(), 0) == 0

@@ -289,7 +289,7 @@ def _connect_under_batch_invariance(_):
     ):
         learners = settings()
         override_envs_for_invariance()
-        vllm_worker.WorkerExtension.pepo_connect(worker, None, 1)
+        vllm_worker.WorkerExtension.pepo_connect(worker, None, 1, None)
         return learners, settings(), worker._pepo_channel.settings
 
 

@@ -6,12 +6,13 @@ from dataclasses import asdict, replace
 
 import numpy as np
 
+from pepo_rl.adapters import whole_model
 from pepo_rl.analysis import intervention
 from pepo_rl.config import Config
 from pepo_rl.errors import UserError
 from pepo_rl.evaluation.evaluator import Evaluation, write_samples
 from pepo_rl.evaluation.subject import Subject
-from pepo_rl.model.architecture import check_architecture
+from pepo_rl.model.probe import probe
 from pepo_rl.model_files import ModelFiles
 from pepo_rl.protocols import Engines
 from pepo_rl.records import CreditedGroup
@@ -49,7 +50,7 @@ def run_intervention(config: Config, checkpoint: str) -> tuple[RunFolder, list[i
         open_job("analysis", config, Subject(config.model.path)) as job,
         model_folder(checkpoint, scratch=job.folder.path) as path,
     ):
-        trained = ModelFiles(path)
+        trained = whole_model(path, job.inputs.config.model.dtype)
         _check_pair(job.inputs, trained)
         with job.running(trained.fingerprint):
             return job.folder, _intervene(job, trained)
@@ -87,7 +88,7 @@ def _sharing(base: EngineSpec, trained: ModelFiles) -> list[EngineSpec]:
 
 def _check_pair(inputs: Inputs, trained: ModelFiles) -> None:
     if inputs.config.rollout.engine == "transformers":
-        check_architecture(trained.config)
+        probe(trained.config)
     elif inputs.config.cluster.mode == "inline":  # they share global state, and corrupt each other's memory
         raise UserError(
             "the intervention needs two engines, and two of vLLM's cannot share a process; "
@@ -95,7 +96,7 @@ def _check_pair(inputs: Inputs, trained: ModelFiles) -> None:
         )
     trained.check_weights()
     base = inputs.model
-    same_size = base.config.vocab_size == trained.config.vocab_size
+    same_size = len({model.config.get_text_config().vocab_size for model in (base, trained)}) == 1
     if not same_size or base.tokenizer.get_vocab() != trained.tokenizer.get_vocab():
         raise UserError(
             "the checkpoint and the base model (model.path) have different vocabularies, "

@@ -14,7 +14,6 @@ from scipy.optimize import brentq
 from scipy.special import ndtri
 
 from pepo_rl.config import Config
-from pepo_rl.model.architecture import head_size
 from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.records import Floats
 from pepo_workers.footprint import Footprint
@@ -95,7 +94,7 @@ class StepTime:
 class CostModel:
     def __init__(self, config: Config, model: Any, placement: Placement, hardware: Hardware) -> None:
         """`config` has every `auto` decided, and `model` is a transformers config."""
-        self._config, self._model, self._placement, self._card = config, model, placement, hardware.card
+        self._config, self._placement, self._card = config, placement, hardware.card
         self._footprint, self._on_gpus = Footprint(config, model), placement.device == "cuda"
         self._efficiency = _EFFICIENCY[placement.device, config.rollout.engine]
         self._several_nodes, self._node_gpus = hardware.nodes > 1, hardware.node_gpus
@@ -105,20 +104,22 @@ class CostModel:
         )
         self._learner_devices = 1 if self._on_gpus else placement.learner_threads
         self._weight_bytes = self._footprint.parameters * DTYPES[config.model.dtype].itemsize
-        looked_up = 0 if model.tie_word_embeddings else model.vocab_size * model.hidden_size
-        self._token_flops = 2 * (self._footprint.parameters - looked_up)  # of a forward pass, less attention
-        self._pair_flops = 4 * model.num_hidden_layers * model.num_attention_heads * head_size(model)
+        shape = self._shape = self._footprint.shape
+        self._token_flops = 2 * (shape.products + shape.embedding)  # of a forward pass, less attention
+        self._pair_flops = 4 * len(shape.windows) * shape.query_width
         room = self._footprint.engine(hardware.card.memory if self._on_gpus else None).cache
         self.cache_tokens = room // self._footprint.cache_per_token  # of one engine
 
     def pass_seconds(self, responses: float, cached_tokens: float) -> float:
         """One more token for each response of an engine, which hold that many between them."""
         bandwidth = self._efficiency.bandwidth * self._card.bandwidth * self._engine_devices
-        weights, products = self._weight_bytes / bandwidth, self.prefill_seconds(responses)
+        # Of a mixture of experts, a pass reads only those that its tokens chose.
+        unread = (1 - self._shape.active / self._shape.parameters) ** np.maximum(responses, 1)
+        weights, products = self._weight_bytes * (1 - unread) / bandwidth, self.prefill_seconds(responses)
         reading = (
             cached_tokens * self._footprint.cache_per_token * self._config.rollout.tensor_parallel / bandwidth
         )
-        fixed = self._efficiency.layer_seconds * self._model.num_hidden_layers
+        fixed = self._efficiency.layer_seconds * self._shape.layers
         # A GPU reads while it computes.
         return fixed + reading + (np.maximum(weights, products) if self._on_gpus else weights + products)
 
@@ -129,7 +130,8 @@ class CostModel:
     def training_seconds(self, tokens: float, pairs: float) -> float:
         """One learner's passes over these tokens, and these pairs of a query and a key."""
         learner, loss = self._config.learner, self._config.loss
-        passes = 3 - bool(learner.lora_rank) + learner.activation_checkpointing + bool(loss.kl)
+        recomputed = learner.recomputed_layers(self._shape.layers) / self._shape.layers
+        passes = 3 - bool(learner.lora_rank) + recomputed + bool(loss.kl)
         return passes * self.scoring_seconds(tokens, pairs)
 
     def scoring_seconds(self, tokens: float, pairs: float) -> float:

@@ -1,24 +1,22 @@
 """A run's policy as a Hugging Face model, a shard at a time, with neither Ray nor DeepSpeed."""
 
-import json
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
+from safetensors import SafetensorError
 
+from pepo_rl.adapters import merged_weights, trained_updates, whole_model
 from pepo_rl.errors import UserError
-from pepo_rl.model import lora
 from pepo_rl.model.dtypes import DTYPES
-from pepo_rl.model_files import INDEX, ModelFiles, locate_model
+from pepo_rl.model.saved_weights import WeightFiles, is_saved_as_trained
+from pepo_rl.model.write_weights import write_weights
+from pepo_rl.model_files import ModelFiles, locate_model
 from pepo_rl.runs.checkpoints import WEIGHT_FILES, Checkpoint, checkpoint_to_read, saved_checkpoints
 from pepo_rl.runs.files import replacing
 from pepo_rl.runs.folder import RunFolder
-from pepo_workers.sync.buckets import SHARD_BYTES, plan_buckets
 
 
 @contextmanager
@@ -84,40 +82,21 @@ def _writing(folder: Path) -> Iterator[None]:
 
 
 def _convert(checkpoint: Checkpoint, out: Path) -> None:
-    run = checkpoint.run
-    settings = run.settings()
-    rank, alpha = settings["learner"]["lora_rank"], settings["learner"]["lora_alpha"]
-    dtype = _dtype(checkpoint)
-    described = run.tokenizer
-    model = (
-        ModelFiles(described) if not rank and (described / "config.json").is_file() else _initial_model(run)
-    )
+    run, dtype = checkpoint.run, _dtype(checkpoint)
+    learner, described = run.settings()["learner"], ModelFiles(run.tokenizer)
+    files = WeightFiles(sorted(checkpoint.path.glob(WEIGHT_FILES)))
+    trained = ((name, tensor.to(DTYPES[dtype])) for name, tensor in files.items())
+    has_config = (run.tokenizer / "config.json").is_file()
+    if learner["lora_rank"]:
+        model = _initial_model(run)
+        weights = merged_weights(model, trained_updates(dict(trained), learner["lora_alpha"]), dtype)
+    elif has_config and is_saved_as_trained(described.config):
+        model, weights = described, trained
+    else:
+        model = _initial_model(run)
+        weights = model.saved.whole(trained)
     model.describe(out, dtype)
-
-    trained = _homes(sorted(checkpoint.path.glob(WEIGHT_FILES)))
-    whole = _homes(model.weight_files) if rank else trained
-    shards = plan_buckets(((name, _shape(whole, name)) for name in whole), dtype, SHARD_BYTES)
-    unmerged = lora.adapters(trained)
-    homes: dict[str, str] = {}
-    size = 0
-    for number, shard in enumerate(shards, 1):
-        tensors = {name: _read(whole, name, dtype) for name, _ in shard}
-        for name in unmerged.keys() & tensors.keys():
-            b, a = (_read(trained, factor, dtype) for factor in unmerged.pop(name))
-            tensors[name] = lora.merged(tensors[name], b, a, alpha)
-        file = (
-            f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
-        )
-        save_file(tensors, out / file, {"format": "pt"})
-        homes |= dict.fromkeys(tensors, file)
-        size += sum(tensor.nbytes for tensor in tensors.values())
-        tensors.clear()
-    if unmerged:
-        raise UserError(f"{model.folder} has no {min(unmerged)} to merge the checkpoint's adapter into")
-    if len(shards) > 1:
-        (out / INDEX).write_text(
-            json.dumps({"metadata": {"total_size": size}, "weight_map": homes}, indent=2)
-        )
+    write_weights(weights, out)
 
 
 def _dtype(checkpoint: Checkpoint) -> str:
@@ -132,7 +111,8 @@ def _initial_model(run: RunFolder) -> ModelFiles:
     facts, name = run.facts(), run.settings()["model"]["path"]
     found_at = facts.get("model_folder")  # a relative path or a hub id may mean another model by now
     try:
-        model = ModelFiles(locate_model(found_at if found_at and Path(found_at).is_dir() else name))
+        folder = locate_model(found_at if found_at and Path(found_at).is_dir() else name)
+        model = whole_model(folder, run.settings()["model"]["dtype"])
     except UserError as error:
         raise UserError(f"the checkpoint needs the model that {run.path} started from: {error}") from error
     if facts.get("fingerprints", {}).get("model") not in (None, model.fingerprint):
@@ -140,22 +120,3 @@ def _initial_model(run: RunFolder) -> ModelFiles:
             f"the checkpoint needs the model that {run.path} started from, but {name} has changed"
         )
     return model
-
-
-def _homes(files: list[Path]) -> dict[str, Path]:
-    """Each tensor's file."""
-    homes: dict[str, Path] = {}
-    for path in files:
-        with safe_open(path, "pt") as file:
-            homes |= dict.fromkeys(file.keys(), path)
-    return homes
-
-
-def _shape(homes: Mapping[str, Path], name: str) -> tuple[int, ...]:
-    with safe_open(homes[name], "pt") as file:
-        return tuple(file.get_slice(name).get_shape())
-
-
-def _read(homes: Mapping[str, Path], name: str, dtype: str) -> Tensor:
-    with safe_open(homes[name], "pt") as file:  # opened anew each time, so that its pages are let go
-        return file.get_tensor(name).to(DTYPES[dtype], copy=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pepo_rl.config import Config
-from pepo_rl.model.architecture import head_size
+from pepo_rl.model.architecture import shape_of
 from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.model.head import BUDGET_BYTES
 from pepo_workers.hardware import GIB
@@ -63,18 +63,10 @@ class Disk:
 class Footprint:
     def __init__(self, config: Config, model: Any) -> None:
         """`config` has every `auto` decided, and `model` is a transformers config."""
-        self._config, self._model = config, model
+        self._config, self.shape = config, shape_of(model)
         self._width = DTYPES[config.model.dtype].itemsize
-        hidden, inner, layers = model.hidden_size, model.intermediate_size, model.num_hidden_layers
-        self._query, self._key = (
-            n * head_size(model) for n in (model.num_attention_heads, model.num_key_value_heads)
-        )
-        # One side of each of a layer's matrices. The other is `hidden`.
-        sides = 2 * [self._query] + 2 * [self._key] + 3 * [inner]
-        self._embedding = model.vocab_size * hidden
-        embeddings = self._embedding * (1 if model.tie_word_embeddings else 2)
-        self.parameters: int = embeddings + layers * hidden * (sum(sides) + 2) + hidden
-        self._adapters = layers * config.learner.lora_rank * (sum(sides) + len(sides) * hidden)
+        self.parameters = self.shape.parameters
+        self._adapters = config.learner.lora_rank * self.shape.adapter_sides
         self.trainable: int = self._adapters or self.parameters
         self.longest = config.data.max_prompt_tokens + config.rollout.max_new_tokens
 
@@ -88,10 +80,14 @@ class Footprint:
 
     @property
     def cache_per_token(self) -> int:
-        """On one of an engine's devices."""
-        rollout = self._config.rollout
+        """On one of an engine's devices: a longest sequence's bytes, over its tokens."""
+        rollout, shape = self._config.rollout, self.shape
         width = 1 if str(rollout.vllm_args.get("kv_cache_dtype")).startswith("fp8") else self._width
-        return width * 2 * self._model.num_hidden_layers * self._key // rollout.tensor_parallel
+        # Only vLLM lets go of what has left a window.
+        windows = shape.windows if rollout.engine == "vllm" else [None] * len(shape.windows)
+        held = sum(min(window or self.longest, self.longest) for window in windows)
+        sequence = width * shape.cached * held + 4 * shape.state
+        return max(1, sequence // self.longest // rollout.tensor_parallel)
 
     def on_gpus(self, gpu: int, shared: bool) -> tuple[int, int]:
         """The most that a GPU of this size holds while a learner works there, and while an engine does."""
@@ -102,7 +98,7 @@ class Footprint:
 
     def beside_engine(self) -> int:
         """What a shared GPU holds that is not the engine's: a sleeping learner, and the sync's buffer."""
-        buffer = max(BUCKET_BYTES, self._width * self._embedding) * (self._config.cluster.mode == "ray")
+        buffer = max(BUCKET_BYTES, self._width * self.shape.embedding) * (self._config.cluster.mode == "ray")
         return self.learner().asleep + buffer + 2 * PROCESS_OVERHEAD
 
     def parked(self) -> int:
@@ -132,35 +128,33 @@ class Footprint:
         )
         return LearnerMemory(weights, optimizer, gradients, self._activations(), update, offloaded, asleep)
 
+    @property
+    def layer_activations(self) -> int:
+        """What one layer keeps of the largest micro-batch, for the backward pass."""
+        shape = self.shape
+        heads = (2 + shape.normed_heads) * (shape.query_width + shape.key_width)
+        return self._width * self.row_tokens * (4 * shape.hidden + 4 * shape.inner + heads)
+
     def _activations(self) -> int:
-        model, settings, tokens, width = self._model, self._config.learner, self.row_tokens, self._width
-        normed_heads = self._query + self._key if model.model_type == "qwen3" else 0
-        layer = (
-            4 * model.hidden_size
-            + 4 * model.intermediate_size
-            + 2 * self._query
-            + 2 * self._key
-            + normed_heads
-        )
-        if settings.activation_checkpointing:
-            kept = model.num_hidden_layers * model.hidden_size + layer
-        else:
-            kept = model.num_hidden_layers * layer
-        logits = min(BUDGET_BYTES, 4 * tokens * model.vocab_size)
-        head_gradient = 0 if self._adapters else width * self._embedding
-        layer_gradient = width * tokens * 2 * model.intermediate_size
+        shape, tokens, width = self.shape, self.row_tokens, self._width
+        recomputed = self._config.learner.recomputed_layers(shape.layers)
+        whole = min(shape.layers - recomputed + 1, shape.layers)  # with the one that is being recomputed
+        kept = whole * self.layer_activations + width * tokens * recomputed * shape.hidden
+        logits = min(BUDGET_BYTES, 4 * tokens * shape.vocabulary)
+        head_gradient = 0 if self._adapters else width * self.shape.embedding
+        layer_gradient = width * tokens * 2 * shape.inner
         bucket = 4 * min(REDUCE_BUCKET, self.trainable)
-        return width * tokens * kept + max(logits + head_gradient, layer_gradient) + bucket
+        return kept + max(logits + head_gradient, layer_gradient) + bucket
 
     def engine(self, gpu: int | None) -> EngineMemory:
         """`gpu` is the device's whole memory, or None on a CPU."""
-        rollout, model, width = self._config.rollout, self._model, self._width
+        rollout, shape, width = self._config.rollout, self.shape, self._width
         weights = width * self.parameters // rollout.tensor_parallel
         sequence, read = self.cache_per_token * self.longest, self._config.data.max_prompt_tokens
         if gpu and rollout.engine == "vllm":  # the tokens of a pass, as it chooses them
             read = 16384 if gpu >= 70 * GIB else 8192
-        prompt = width * read * 4 * (model.hidden_size + model.intermediate_size)
-        per_row = 3 * 4 * model.vocab_size  # the logits, and the sampler's copies
+        prompt = width * read * 4 * (shape.hidden + shape.inner)
+        per_row = 3 * 4 * shape.vocabulary  # the logits, and the sampler's copies
         busiest = prompt + per_row * rollout.max_sequences
         if gpu is None:
             room = rollout.cpu_cache_gib * GIB

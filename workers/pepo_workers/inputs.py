@@ -4,11 +4,13 @@ import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pepo_rl.adapters import whole_model
 from pepo_rl.config import Config
 from pepo_rl.data.corpus import Corpus, load_corpus, load_evals
 from pepo_rl.data.prompts import PromptRenderer
 from pepo_rl.errors import UserError
-from pepo_rl.model.architecture import check_architecture
+from pepo_rl.model.architecture import context_length, shape_of
+from pepo_rl.model.probe import probe
 from pepo_rl.model_files import ModelFiles, locate_model
 from pepo_rl.rewards.pool import RewardPool
 from pepo_rl.runs.folder import RunFolder
@@ -49,6 +51,8 @@ class Inputs:
             deterministic=self.config.run.deterministic,
             draft_tokens=rollout.draft_tokens,
             vllm_args=rollout.vllm_args,
+            recurrent=shape_of(self.model.config).state > 0,
+            beside_learner=self.config.cluster.mode == "inline" and self.placement.learners > 0,
         )
 
 
@@ -86,8 +90,15 @@ def earlier_placement(folder: RunFolder, config: Config) -> Placement | None:
 def model_shape(path: str) -> Any:
     """The transformers config of a model that can be trained. It fetches no weights."""
     model = ModelFiles(locate_model(path, weights=False)).config
-    check_architecture(model)
+    probe(model)
     return model
+
+
+def for_tier(config: Config, model: Any) -> Config:
+    """A model that cannot be packed gets one response in each micro-batch, so ZeRO's ranks keep in step."""
+    if probe(model).shares_prompts:
+        return config
+    return replace(config, learner=replace(config.learner, max_tokens_per_micro_batch=1))
 
 
 def open_rewards(config: Config, *, trains: bool) -> RewardPool:
@@ -99,16 +110,16 @@ def open_rewards(config: Config, *, trains: bool) -> RewardPool:
 
 def load_inputs(config: Config, placement: Placement, model_folder: str | None = None) -> Inputs:
     """Takes what `settle` returned. `model_folder` is where model.path is known to lie."""
-    model = ModelFiles(locate_model(model_folder or config.model.path))
-    if placement.learners or config.rollout.engine == "transformers":
-        check_architecture(model.config)
+    model = whole_model(locate_model(model_folder or config.model.path), config.model.dtype)
+    support = probe(model.config) if placement.learners or config.rollout.engine == "transformers" else None
+    config = for_tier(config, model.config) if placement.learners else config
     model.check_weights()
     renderer = PromptRenderer(model.tokenizer, config.model.thinking)
     load = load_corpus if placement.learners else load_evals
     corpus = load(config.data, reward=config.reward.spec, renderer=renderer, seed=config.seed)
     inputs = Inputs(config, placement, model, corpus)
 
-    context = getattr(model.config, "max_position_embeddings", None)
+    context = context_length(model.config)
     if context and inputs.engine_spec.max_length >= context:
         raise UserError(
             f"the longest prompt ({corpus.longest_prompt} tokens) and rollout.max_new_tokens "
@@ -126,5 +137,7 @@ def load_inputs(config: Config, placement: Placement, model_folder: str | None =
         )
     for note in corpus.notes:
         log.info("%s", note)
+    if support:
+        log.info("Model: %s; %s", model.config.model_type, support.describe())
     log.info("Engine: %s in %s; %s", config.rollout.engine, config.model.dtype, placement.describe())
     return inputs

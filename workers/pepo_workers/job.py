@@ -17,6 +17,7 @@ from pepo_rl.config import Config
 from pepo_rl.errors import RunError
 from pepo_rl.evaluation.evaluator import Evaluator, protocol
 from pepo_rl.loop import train
+from pepo_rl.model.architecture import shape_of
 from pepo_rl.model.flops import training_flops
 from pepo_rl.protocols import Pools
 from pepo_rl.rewards.pool import RewardPool
@@ -38,7 +39,7 @@ from pepo_rl.step.sampler import Sampler
 from pepo_rl.step.single_stream import SingleStream
 from pepo_rl.user_code import source_digest
 from pepo_workers.cluster.pools import open_pools
-from pepo_workers.cluster.workers import LearnerLost
+from pepo_workers.cluster.workers import LearnerLost, results
 from pepo_workers.cost import CostModel, Workload
 from pepo_workers.hardware import Hardware
 from pepo_workers.inputs import Inputs, earlier_placement, find_hardware, load_inputs, open_rewards, settle
@@ -66,7 +67,9 @@ def run_job(config: Config) -> RunFolder:
             inputs = load_inputs(config, placement, revision)
             rewards.check(inputs.corpus.rewards)
             if not resume.is_finished(folder, config.run.steps):
-                check_memory(config, placement, hardware, inputs.model.config, inputs.corpus.longest_prompt)
+                check_memory(
+                    inputs.config, placement, hardware, inputs.model.config, inputs.corpus.longest_prompt
+                )
                 _warn_of_slow_evaluations(inputs, hardware)
             stack.enter_context(lifecycle.claimed(folder))
             facts = _facts(inputs)
@@ -176,10 +179,13 @@ def _train(
             recorder=recorder,
             checkpointer=Checkpointer(config, folder, pools, single_stream, writer),
             clock=clock,
-            flops=partial(training_flops, inputs.model.config, lora=config.learner.lora_rank > 0),
+            flops=partial(training_flops, shape_of(inputs.model.config), lora=config.learner.lora_rank > 0),
             stop=stop,
         )
         writer.flush()  # a learner that is lost with the last checkpoint then fails the export
+        if config.learner.lora_rank:
+            with replacing(folder.adapter) as draft:
+                results(pools.learners.call("export_adapter", draft.resolve()))
         with replacing(folder.model) as draft:
             draft.mkdir()
             pools.learners.export(draft)

@@ -13,6 +13,7 @@ from pepo_workers.hardware import Hardware
 from pepo_workers.placement import Placement
 
 _ENGINE_SHARE = 0.85  # of a GPU that it has to itself
+_SPARE_SHARE = 0.5  # of a learner's free memory, for layers that are not recomputed. The rest is a margin
 FULL = 0.9  # the share of a device above which an estimate may not fit
 
 
@@ -55,7 +56,26 @@ def place(
         return max(fullest, FULL), step.seconds
 
     best = min(options, key=merit)
-    return settled(best), best
+    return _with_fewest_checkpoints(settled(best), model, hardware.card.memory, best.shared), best
+
+
+def _with_fewest_checkpoints(config: Config, model: Any, memory: int, shared: bool) -> Config:
+    from pepo_rl.model.probe import probe
+    from pepo_workers.footprint import Footprint
+
+    learner, footprint = config.learner, Footprint(config, model)
+    # The estimate does not know the activations of layers that carry state.
+    if (
+        not learner.activation_checkpointing
+        or learner.checkpointed_layers is not None
+        or not probe(model).shares_prompts
+    ):
+        return config
+    spare = max(0.0, FULL * memory - footprint.on_gpus(memory, shared)[0])
+    kept = int(_SPARE_SHARE * spare // footprint.layer_activations)
+    return replace(
+        config, learner=replace(learner, checkpointed_layers=max(0, footprint.shape.layers - kept))
+    )
 
 
 def _allowed(config: Config, hardware: Hardware, earlier: Placement | None, trains: bool) -> list[Placement]:

@@ -29,6 +29,8 @@ class EngineSpec:
     deterministic: bool = False
     draft_tokens: int = 0
     vllm_args: Mapping[str, Any] = field(default_factory=dict)
+    recurrent: bool = False  # some of the model's layers carry state
+    beside_learner: bool = False  # in one process
 
 
 @dataclass(frozen=True)

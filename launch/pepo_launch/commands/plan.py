@@ -122,16 +122,20 @@ def _plan_run(config: Config, arguments: argparse.Namespace) -> _Plan:
 
     # These load torch, which a misspelt key should not wait for.
     from pepo_launch.plan_time import RunTime
+    from pepo_rl.model.architecture import context_length
+    from pepo_rl.model.probe import probe
     from pepo_workers.cost import CostModel, Workload
     from pepo_workers.footprint import Footprint
-    from pepo_workers.inputs import earlier_placement, model_shape
+    from pepo_workers.inputs import earlier_placement, for_tier, model_shape
 
     model = model_shape(config.model.path)
     config, placement = place(config, hardware, model, earlier_placement(RunFolder.of(config), config))
+    config = for_tier(config, model)
     footprint, gpu = Footprint(config, model), hardware.card.memory if hardware.gpus else None
     cost = CostModel(config, model, placement, hardware)
     time = RunTime.estimate(config, cost, Workload.expected(config, mean, share))
-    size = f"{footprint.parameters:,} parameters, {footprint.trainable:,} trained, in {config.model.dtype}"
+    active = f" ({footprint.shape.active:,} active)" * (footprint.shape.active < footprint.parameters)
+    size = f"{footprint.parameters:,} parameters{active}, {footprint.trainable:,} trained"
     devices = f"no GPU (plan for some with --gpu and --gpus), {hardware.cores} cores"
     speed = f"as measured here: {hardware.card.fp32_peak / 1e9:,.0f} GFLOP/s a core"
     if gpu:
@@ -140,7 +144,11 @@ def _plan_run(config: Config, arguments: argparse.Namespace) -> _Plan:
         )
         speed = f"at the speed of the {hardware.card.name} (--gpu); no GPU run has checked this estimate"
     sections = {
-        "Run": [f"{config.method} on {config.model.path}", size],
+        "Run": [
+            f"{config.method} on {config.model.path}",
+            f"{size}, in {config.model.dtype}",
+            probe(model).describe(),
+        ],
         "Batch": list(_batch(config, footprint)),
         "Placement": [devices, f"{config.rollout.engine}: {placement.describe()}"],
         "Time (estimated)": [speed, *time.lines()],
@@ -148,7 +156,7 @@ def _plan_run(config: Config, arguments: argparse.Namespace) -> _Plan:
     }
     if config.advantage.name == "tracker" and config.advantage.first_pass:
         sections["Time (estimated)"].append("the tracker's first pass comes on top")
-    if footprint.longest >= (context := getattr(model, "max_position_embeddings", None) or math.inf):
+    if footprint.longest >= (context := context_length(model) or math.inf):
         sections["Batch"].append(
             f"Warning: the model has {context:,} positions, so a prompt of more than "
             f"{max(0, context - config.rollout.max_new_tokens - 1):,} tokens will not fit; "

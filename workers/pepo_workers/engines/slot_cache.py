@@ -1,6 +1,8 @@
 """The transformers engine's KV cache: one preallocated slot per running response, written in place."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -8,24 +10,80 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-ATTENTION = "pepo_slots"
+from pepo_rl.model.loading import body_of
+
+_ATTENTION = "pepo_slots"
+
+# Keys and values for each call of attention in a pass, in order: [slots, kv heads, capacity, head size].
+Layers = Iterator[tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
 class Prefill:
-    """One sequence, whose keys and values go to each of these slots."""
+    """One sequence. `keep` is given each layer's keys and values."""
 
-    cache: Tensor | None  # [layers, 2, slots, kv heads, capacity, head size]
-    slots: slice
+    keep: Callable[[Tensor, Tensor], object]
 
 
 @dataclass(frozen=True)
 class Decode:
     """One token for each of the first len(positions) slots."""
 
-    cache: Tensor
+    layers: Layers
     positions: Tensor
     longest: int
+
+
+class SlotCache:
+    def __init__(self, model: Any, max_length: int) -> None:
+        model.set_attn_implementation(_ATTENTION)
+        self._body, self._max_length = body_of(model), max_length
+        self._samples: list[tuple[Tensor, Tensor]] = []  # of one token: layers may differ in their sizes
+        self._run(
+            torch.zeros(1, dtype=torch.long, device=model.device), lambda *pair: self._samples.append(pair)
+        )
+        self.slot_bytes = max_length * sum(sample.nbytes for pair in self._samples for sample in pair)
+        self._layers: list[tuple[Tensor, Tensor]] = []
+
+    def allocate(self, slots: int) -> None:
+        def room(sample: Tensor) -> Tensor:
+            return sample.new_zeros(slots, sample.shape[1], self._max_length, sample.shape[3])
+
+        self._layers = [(room(key), room(value)) for key, value in self._samples]
+
+    def read(self, ids: Tensor) -> Tensor:
+        """Every token's final hidden state. Nothing is kept."""
+        return self._run(ids, lambda *_: None)
+
+    def prefill(self, ids: Tensor, slots: slice) -> Tensor:
+        """The last token's hidden state. Each of these slots gets the sequence."""
+        layers = iter(self._layers)
+
+        def keep(key: Tensor, value: Tensor) -> None:
+            keys, values = next(layers)
+            keys[slots, :, : len(ids)], values[slots, :, : len(ids)] = key, value
+
+        return self._run(ids, keep)[-1]
+
+    def decode(self, ids: Tensor, places: list[int]) -> Tensor:
+        """Takes one more token for each of the first slots, and gives their hidden states."""
+        positions = torch.tensor(places, device=ids.device)
+        phase = Decode(iter(self._layers), positions, max(places) + 1)
+        output = self._body(
+            input_ids=ids[:, None], position_ids=positions[:, None], use_cache=False, phase=phase
+        )
+        return output.last_hidden_state[:, 0]
+
+    def move(self, source: int, target: int, length: int) -> None:
+        for cache in chain.from_iterable(self._layers):
+            cache[target, :, :length] = cache[source, :, :length]
+
+    def _run(self, ids: Tensor, keep: Callable[[Tensor, Tensor], object]) -> Tensor:
+        positions = torch.arange(len(ids), device=ids.device)
+        output = self._body(
+            input_ids=ids[None], position_ids=positions[None], use_cache=False, phase=Prefill(keep)
+        )
+        return output.last_hidden_state[0]
 
 
 def _attend(
@@ -35,16 +93,14 @@ def _attend(
     value: Tensor,
     attention_mask: None,
     *,
-    scaling: float,
     phase: Prefill | Decode,
+    scaling: float | None = None,
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     if isinstance(phase, Prefill):
         length = query.shape[2]
-        if phase.cache is not None:
-            keys, values = phase.cache[module.layer_idx, :, phase.slots, :, :length]
-            keys[:], values[:] = key, value
+        phase.keep(key, value)
         mask = None
         if sliding_window and length > sliding_window:
             mask = _visible(torch.arange(length, device=query.device), length, sliding_window)
@@ -54,14 +110,14 @@ def _attend(
         return output.transpose(1, 2), None
 
     batch, heads, _tokens, size = query.shape
-    keys, values = phase.cache[module.layer_idx, :, :batch, :, : phase.longest]
+    keys, values = (cache[:batch, :, : phase.longest] for cache in next(phase.layers))
     rows = torch.arange(batch, device=query.device)
     keys[rows, :, phase.positions], values[rows, :, phase.positions] = key[:, :, 0], value[:, :, 0]
     mask = _visible(phase.positions, phase.longest, sliding_window)[:, None, None]
     # Heads that share a key head pose as its queries, so the cache is read once and never repeated.
     grouped = query.reshape(batch, key.shape[1], -1, size)
     output = scaled_dot_product_attention(grouped, keys, values, mask, scale=scaling)
-    return output.reshape(batch, 1, heads, size), None
+    return output.reshape(batch, 1, heads, -1), None
 
 
 def _visible(positions: Tensor, length: int, window: int | None) -> Tensor:
@@ -69,4 +125,4 @@ def _visible(positions: Tensor, length: int, window: int | None) -> Tensor:
     return (distance >= 0) & (distance < (window or length))
 
 
-AttentionInterface.register(ATTENTION, _attend)
+AttentionInterface.register(_ATTENTION, _attend)

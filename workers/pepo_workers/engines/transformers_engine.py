@@ -7,18 +7,20 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 
 from pepo_rl.errors import RunError
-from pepo_rl.model.architecture import head_size
 from pepo_rl.model.dtypes import DTYPES
-from pepo_rl.model.head import fp32_logits
+from pepo_rl.model.head import Projection, fp32_logits
+from pepo_rl.model.loading import load_model
+from pepo_rl.model.probe import probe
 from pepo_rl.model.token_stats import warm_up
 from pepo_rl.records import Completion, FinishReason, Floats, Ids, Request
 from pepo_workers.determinism import avoid_unsuitable_kernels
 from pepo_workers.engines.protocol import Finished, Meter, check_fits
 from pepo_workers.engines.sampling import sample
-from pepo_workers.engines.slot_cache import ATTENTION, Decode, Prefill
+from pepo_workers.engines.sequence_caches import SequenceCaches
+from pepo_workers.engines.slot_cache import SlotCache
 from pepo_workers.specs import SLOT_CACHE_SHARE, EngineSpec, Link
 from pepo_workers.sync.buckets import Weight
 from pepo_workers.sync.channel import Channel
@@ -58,15 +60,20 @@ class TransformersEngine:
     def __init__(self, spec: EngineSpec) -> None:
         self._spec, self._device, self._version = spec, torch.device(spec.device), 0
         avoid_unsuitable_kernels()
-        self.model = AutoModelForCausalLM.from_pretrained(
-            spec.path, dtype=DTYPES[spec.dtype], attn_implementation=ATTENTION
-        )
+        support = probe(AutoConfig.from_pretrained(spec.path))
+        self.model = load_model(spec.path, DTYPES[spec.dtype], support.attention)
         self.model.to(self._device).eval().requires_grad_(False)
         for module in self.model.modules():
             if type(module) is torch.nn.Linear and spec.device == "cpu":
                 module.__class__ = _WeightFirstLinear
         warm_up(self._device)
-        self._cache = self._allocate()
+        self._projection = Projection.of(self.model.config)
+        self._cache = (
+            SlotCache(self.model, spec.max_length)
+            if support.shares_prompts
+            else SequenceCaches(self.model, spec.max_length, support.caches)
+        )
+        self._slots = self._allocate()
         self._open: dict[int, list[_Response]] = {}
         self._waiting: deque[_Response] = deque()
         self._running: list[_Response] = []  # by slot
@@ -83,7 +90,7 @@ class TransformersEngine:
 
     @property
     def has_room(self) -> bool:
-        return not self._open or (not self._waiting and len(self._running) < self._cache.shape[2])
+        return not self._open or (not self._waiting and len(self._running) < self._slots)
 
     def tokens_left(self) -> int:
         return sum(
@@ -101,7 +108,7 @@ class TransformersEngine:
 
     def step(self) -> list[Finished]:
         hidden = [self._decode()] if self._running else []
-        while self._waiting and len(self._running) < self._cache.shape[2]:
+        while self._waiting and len(self._running) < self._slots:
             hidden.append(self._prefill())
         self._extend(self._logits(torch.cat(hidden)))
         ended = [response for response in self._running if response.finish_reason]
@@ -117,7 +124,7 @@ class TransformersEngine:
         self._release([response for response in self._running if response in dropped])
 
     def score(self, prompt_ids: Ids, response_ids: Ids) -> Floats:
-        hidden = self._read([*prompt_ids.tolist(), *response_ids[:-1].tolist()], Prefill(None, slice(0)))
+        hidden = self._cache.read(self._tensor([*prompt_ids.tolist(), *response_ids[:-1].tolist()]))
         logprobs = self._logits(hidden[len(prompt_ids) - 1 :]).log_softmax(1)
         return logprobs.gather(1, self._tensor(response_ids.tolist())[:, None])[:, 0].cpu().numpy()
 
@@ -144,57 +151,53 @@ class TransformersEngine:
 
     def sleep(self) -> None:
         if self._device.type == "cuda":
-            self._cache = torch.empty(0)
+            self.close()
             self.model.cpu()
             torch.cuda.empty_cache()
 
     def wake(self) -> None:
-        if not self._cache.numel():
+        if not self._slots:
             self.model.to(self._device)
-            self._cache = self._allocate()
+            self._slots = self._allocate()
 
     def close(self) -> None:
-        self._cache = torch.empty(0)
+        self._slots = 0
+        self._cache.allocate(0)
 
-    def _allocate(self) -> Tensor:
-        config, spec = self.model.config, self._spec
-        layers = config.num_hidden_layers
-        slot = (config.num_key_value_heads, spec.max_length, head_size(config))
+    def _allocate(self) -> int:
+        spec = self._spec
         budget = spec.cpu_cache_gib * 2**30
         if self._device.type == "cuda":
             share = spec.gpu_memory * torch.cuda.mem_get_info()[1]
             budget = SLOT_CACHE_SHARE * (share - self.model.get_memory_footprint())
-        fitting = int(budget // (2 * layers * np.prod(slot) * self.model.dtype.itemsize))
-        slots = max(1, min(spec.max_sequences, fitting))
-        return torch.zeros(layers, 2, slots, *slot, dtype=self.model.dtype, device=self._device)
+        slots = max(1, min(spec.max_sequences, int(budget // max(self._cache.slot_bytes, 1))))
+        self._cache.allocate(slots)
+        return slots
 
     def _prefill(self) -> Tensor:
         """Starts the next response, and the siblings that wait behind it, on one pass over the prompt."""
         first, start = self._waiting[0], len(self._running)
         self._unbegun.pop(first.request.key, None)
         self._running.append(self._waiting.popleft())
-        while self._waiting and len(self._running) < self._cache.shape[2]:
+        while self._waiting and len(self._running) < self._slots:
             if (self._waiting[0].request, self._waiting[0].tokens) != (first.request, first.tokens):
                 break
             self._running.append(self._waiting.popleft())
-        phase = Prefill(self._cache, slice(start, len(self._running)))
-        hidden = self._read(first.request.prompt_ids.tolist() + first.tokens, phase)
-        return hidden[-1:].expand(len(self._running) - start, -1)
+        ids = self._tensor(first.request.prompt_ids.tolist() + first.tokens)
+        return self._cache.prefill(ids, slice(start, len(self._running))).expand(
+            len(self._running) - start, -1
+        )
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        head = self.model.lm_head
-        return head(hidden) if hidden.dtype == torch.float32 else fp32_logits(hidden, head.weight)
-
-    def _read(self, ids: list[int], phase: Prefill) -> Tensor:
-        return self.model.model(self._tensor(ids)[None], use_cache=False, phase=phase).last_hidden_state[0]
+        head = self.model.get_output_embeddings()
+        if hidden.dtype == torch.float32:
+            return self._projection(head(hidden))
+        output = fp32_logits(hidden, head.weight)
+        return self._projection(output if head.bias is None else output + head.bias)
 
     def _decode(self) -> Tensor:
-        places = [response.length - 1 for response in self._running]
-        positions = self._tensor(places)
         ids = self._tensor([response.tokens[-1] for response in self._running])
-        phase = Decode(self._cache, positions, max(places) + 1)
-        output = self.model.model(ids[:, None], position_ids=positions[:, None], use_cache=False, phase=phase)
-        return output.last_hidden_state[:, 0]
+        return self._cache.decode(ids, [response.length - 1 for response in self._running])
 
     def _extend(self, logits: Tensor) -> None:
         """Gives every running response one more token."""
@@ -206,7 +209,7 @@ class TransformersEngine:
             self._append(response, *values)
         meter.tokens += len(responses)
         meter.response_passes += len(responses)
-        meter.kv_peak = max(meter.kv_peak, len(responses) / self._cache.shape[2])
+        meter.kv_peak = max(meter.kv_peak, len(responses) / self._slots)
 
     def _append(self, response: _Response, token: int, logprob: float, entropy: float) -> None:
         if not response.tokens:
@@ -225,8 +228,7 @@ class TransformersEngine:
             slot, last = self._running.index(response), self._running.pop()
             if last is not response:
                 self._running[slot] = last
-                filled = slice(last.length)
-                self._cache[:, :, slot, :, filled] = self._cache[:, :, len(self._running), :, filled]
+                self._cache.move(len(self._running), slot, last.length)
 
     def _tensor(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self._device)

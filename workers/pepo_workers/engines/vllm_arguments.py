@@ -29,7 +29,7 @@ _BREAKS = {
     "the weight sync, which needs the learners' model in the engine's own memory": """quantization*
         load_format hf_overrides model_class_overrides disable_sliding_window *offload_* kv_offloading_*
         kv_transfer_config weight_transfer_config enable_sleep_mode *_context_parallel_size
-        distributed_executor_backend device_ids nnodes""",
+        distributed_executor_backend device_ids nnodes language_model_only""",
     "the order in which responses start": "scheduling_policy scheduler_cls max_num_queued_*",
 }
 
@@ -51,6 +51,7 @@ def engine_arguments(spec: EngineSpec, second_runner: bool) -> dict[str, Any]:
         "model": spec.path,
         "dtype": {"bf16": "bfloat16", "fp32": "float32"}[spec.dtype],
         "skip_tokenizer_init": True,
+        "language_model_only": True,  # a vision tower is not loaded
         "generation_config": "vllm",  # none of the model's sampling defaults
         "max_model_len": spec.max_length + 1,  # `score` makes it sample one token more
         "max_num_seqs": spec.max_sequences,
@@ -75,6 +76,7 @@ def engine_arguments(spec: EngineSpec, second_runner: bool) -> dict[str, Any]:
             "max_num_batched_tokens": max(spec.max_length + 1, spec.max_sequences, 2048),
             "kv_cache_memory_bytes": int(spec.cpu_cache_gib * 2**30),
             "block_size": CPU_BLOCK,
+            "enable_prefix_caching": not spec.recurrent,  # for those it needs chunked prefill
         }
     if spec.draft_tokens:  # the method sets up the bookkeeping, and our drafter then takes its place
         arguments["speculative_config"] = {

@@ -3,12 +3,15 @@
 import difflib
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pepo_rl.errors import RunError, UserError
+from pepo_rl.model_files import ModelFiles
 from pepo_rl.records import Completion, Floats, Ids, Request
 from pepo_workers.engines.admission import Admission, Progress
 from pepo_workers.engines.protocol import Finished, Meter, check_fits
@@ -40,8 +43,17 @@ _PROBE = "probe"
 class VllmEngine:
     def __init__(self, spec: EngineSpec) -> None:
         self._spec, self.meter = spec, Meter()
+        self._files = ModelFiles(Path(spec.path))
+        # Now, as vLLM alters the classes of families that it runs on transformers. Only a sync needs it.
+        with suppress(UserError):
+            _ = self._files.saved
         if spec.vllm_args:
             _check_values(spec)
+        if spec.beside_learner and engine_args(spec).create_model_config().using_transformers_backend():
+            raise UserError(
+                "vLLM runs this model by altering transformers' classes, which breaks a learner in the same "
+                "process; set cluster.mode=ray or rollout.engine=transformers"
+            )
         # Only with a usage context does it choose the tokens of a pass by the card. Nothing is reported.
         self.llm = LLMEngine.from_engine_args(engine_args(spec), UsageContext.LLM_CLASS)
         [self.model_runner, *_] = self.llm.collective_rpc("pepo_install", args=(spec.entropy_temperature,))
@@ -109,13 +121,14 @@ class VllmEngine:
                 return np.array(probe.prompt_logprobs.logprobs[-len(response_ids) :], dtype=np.float32)
 
     def connect(self, link: Link, first_rank: int) -> str | None:
-        return next(filter(None, self.llm.collective_rpc("pepo_connect", args=(link, first_rank))), None)
+        faults = self.llm.collective_rpc("pepo_connect", args=(link, first_rank, self._files.saved))
+        return next(filter(None, faults), None)
 
     def receive(self, version: int) -> list[list[int]]:
         return self._reload("pepo_receive", version)
 
     def load(self, weights: Iterable[Weight], version: int) -> None:
-        self._reload("pepo_load", weights, version)
+        self._reload("pepo_load", weights, version, self._files.saved)
 
     def sleep(self) -> None:
         self.llm.sleep(level=1)

@@ -3,13 +3,14 @@
 This module and `vllm_sampler` are the only ones that touch vLLM's private names.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from vllm.utils.nccl import unpinned_nccl_env
 
 from pepo_rl.errors import RunError
+from pepo_rl.model.saved_weights import SavedWeights
 from pepo_rl.model.token_stats import warm_up
 from pepo_workers.engines.drafts import Drafter
 from pepo_workers.engines.protocol import Meter
@@ -67,18 +68,23 @@ class WorkerExtension:
             sampler.use_drafts(Drafter(*sizes, drafts, self.device))
         return "V2" if second else "V1"
 
-    def pepo_connect(self, link: Link, first_rank: int) -> str | None:
+    def pepo_connect(self, link: Link, first_rank: int, saved: SavedWeights) -> str | None:
+        self._pepo_saved = saved
         # Batch invariance pins NCCL's channels and protocol here but not in the learner, and NCCL would hang.
         with unpinned_nccl_env():
             self._pepo_channel = Channel(link, first_rank + self.rank, self.device)
         return self._pepo_channel.fault
 
     def pepo_receive(self, version: int) -> list[int]:
-        self.pepo_load(self._pepo_channel.receive(), version)
+        self.pepo_load(self._pepo_channel.receive(), version, self._pepo_saved)
         return self._pepo_channel.checksums()
 
-    def pepo_load(self, weights: Iterable[Weight], version: int) -> None:
+    def pepo_load(self, weights: Iterable[Weight], version: int, saved: SavedWeights) -> None:
         model = self.model_runner.get_model()
+        for layer in model.modules() if self.device.type == "cpu" else ():
+            # Experts are prepacked only when their kernel is first made, but it reads them as prepacked.
+            if getattr(getattr(layer, "quant_method", None), "moe_kernel", None):
+                layer.quant_method.moe_kernel = None
         load_weights, loaded = model.load_weights, set()
 
         def recording(given: Iterable[Weight]) -> set[str]:
@@ -88,18 +94,9 @@ class WorkerExtension:
         # A bare load_weights fails on a CPU's prepacked layers, and reload_weights only warns of gaps.
         model.load_weights = recording
         try:
-            tied = self.vllm_config.model_config.hf_config.tie_word_embeddings
-            self.reload_weights(weights_iterator=_with_head(weights) if tied else weights)  # type: ignore[attr-defined]
+            self.reload_weights(weights_iterator=saved.for_engine(weights))  # type: ignore[attr-defined]
         finally:
             del model.load_weights
         if stale := sorted({name for name, _ in model.named_parameters()} - loaded):
             raise RunError(f"the sync left {len(stale)} of vLLM's weights as they were, such as {stale[0]}")
         self.model_runner.sampler.version = version
-
-
-def _with_head(weights: Iterable[Weight]) -> Iterator[Weight]:
-    """vLLM can hold a tied head as a separate copy, which goes stale unless it is loaded by name."""
-    for name, tensor in weights:
-        yield name, tensor
-        if name.endswith("embed_tokens.weight"):
-            yield "lm_head.weight", tensor

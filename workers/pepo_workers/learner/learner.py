@@ -5,20 +5,25 @@ All ranks run each method together, but for `layout`, `connect`, `resend` and `s
 
 import os
 import resource
+import sys
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import torch
-from huggingface_hub import save_torch_state_dict
 from torch import Tensor
 
+from pepo_rl.adapters import trained_updates, write_adapter
 from pepo_rl.algorithm.loss import importance_weights, k3, policy_loss
 from pepo_rl.errors import RunError
 from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.model.packing import filler_row
 from pepo_rl.model.policy import load_policy
+from pepo_rl.model.saved_weights import is_saved_as_trained
+from pepo_rl.model.write_weights import write_weights
+from pepo_rl.model_files import ModelFiles
 from pepo_rl.records import Floats, MicroBatch, PackedRow, Sums
 from pepo_workers.determinism import avoid_unsuitable_kernels, set_deterministic
 from pepo_workers.learner.peak import matrix_peak
@@ -44,7 +49,7 @@ class Learner:
         self.policy = load_policy(
             spec.path,
             dtype=DTYPES[dtype],
-            activation_checkpointing=settings.activation_checkpointing,
+            checkpointed_layers=settings.recomputed_layers(sys.maxsize),
             lora_rank=settings.lora_rank,
             lora_alpha=settings.lora_alpha,
             seed=spec.config.seed,
@@ -53,6 +58,9 @@ class Learner:
         reference = load_policy(spec.path, dtype=DTYPES[dtype]) if copied else None
         self._weights = Weights(self.policy.model, dtype, settings.lora_alpha)
         self.trainable = {name: p for name, p in self.policy.model.named_parameters() if p.requires_grad}
+        self._model = ModelFiles(Path(spec.path))
+        # Now, as an engine in this process may later change transformers' classes.
+        self._saved = None if is_saved_as_trained(self._model.config) else self._model.saved
         self._shards = plan_buckets(
             ((n, tuple(p.shape)) for n, p in self.trainable.items()), "fp32", SHARD_BYTES
         )
@@ -190,10 +198,19 @@ class Learner:
         self._updates = load_state(folder, self.zero, self.trainable, empty_update)
 
     def export(self, folder: Path) -> None:
-        first = self._spec.rank == 0
-        weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.weights() if first}
-        if first:
-            save_torch_state_dict(weights, folder)
+        weights = self.weights()
+        try:
+            if self._spec.rank == 0:
+                write_weights(self._saved.whole(weights) if self._saved else weights, folder)
+        finally:
+            deque(weights, maxlen=0)  # every rank helps to gather them
+
+    def export_adapter(self, folder: Path) -> None:
+        with self.zero.gathered(list(self.trainable.values())):
+            if self._spec.rank == 0:
+                tensors = {name: parameter.detach().cpu() for name, parameter in self.trainable.items()}
+                updates = trained_updates(tensors, self._config.learner.lora_alpha)
+                write_adapter(folder, updates, self._model, self._config.model.path)
 
     def close(self) -> None:
         self.zero.close()

@@ -1,6 +1,6 @@
 """The policy's weights as others need them: whole, under transformers' names, with LoRA merged."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from torch import Tensor, nn
 
@@ -18,20 +18,27 @@ class Weights:
         }
         self._parts = {name: (weight, *adapters.get(name, ())) for name, weight in parameters.items()}
         self._lora_alpha = lora_alpha
+        self._transposed = {
+            f"{n}.weight" for n, m in model.named_modules() if getattr(m, "fan_in_fan_out", False)
+        }
         self.buckets = plan_buckets(((n, tuple(p.shape)) for n, p in parameters.items()), dtype, BUCKET_BYTES)
 
     def by_bucket(self, zero: Zero) -> Iterator[list[Tensor]]:
         """One at a time, so that ZeRO 3 never holds the whole model. Every rank must exhaust it."""
         for bucket in self.buckets:
-            chosen = [self._parts[name] for name, _ in bucket]
-            with zero.gathered([parameter for parts in chosen for parameter in parts]) as temporary:
-                tensors = [tensor.clone() if temporary else tensor for tensor in map(self._whole, chosen)]
+            names = [name for name, _ in bucket]
+            with zero.gathered([parameter for name in names for parameter in self._parts[name]]) as temporary:
+                tensors = [tensor.clone() if temporary else tensor for tensor in map(self._whole, names)]
             yield tensors
 
     def by_name(self, zero: Zero) -> Iterator[Weight]:
         for bucket, tensors in zip(self.buckets, self.by_bucket(zero), strict=True):
             yield from zip((name for name, _ in bucket), tensors, strict=True)
 
-    def _whole(self, parts: Sequence[nn.Parameter]) -> Tensor:
-        weight, *adapter = (parameter.detach() for parameter in parts)
-        return lora.merged(weight, adapter[0], adapter[1], self._lora_alpha) if adapter else weight
+    def _whole(self, name: str) -> Tensor:
+        weight, *adapter = (parameter.detach() for parameter in self._parts[name])
+        if not adapter:
+            return weight
+        b, a = adapter
+        factors = (a.T, b.T) if name in self._transposed else (b, a)
+        return lora.merged(weight, *factors, lora.scale(self._lora_alpha, len(a)))

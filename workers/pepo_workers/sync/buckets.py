@@ -9,7 +9,7 @@ from pepo_rl.model.dtypes import DTYPES
 from pepo_workers.specs import Bucket
 
 BUCKET_BYTES = 64 << 20  # of a sync
-SHARD_BYTES = 1 << 30  # of a file
+SHARD_BYTES = 1 << 30  # of a checkpoint's file
 
 Weight = tuple[str, Tensor]
 
