@@ -6,13 +6,13 @@ GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m1 ^GPU)
 
 JOBS ?= $(if $(GPU),0,2)
 
-.PHONY: quickstart test test-quick test-gpu test-families test-cluster test-install lint install vllm benchmark benchmark-gpu simulate campaign study
+.PHONY: quickstart test test-quick test-gpu test-families test-long test-cluster test-install lint install vllm benchmark benchmark-gpu simulate campaign study
 
 quickstart: install
 	$(BIN)/pepo train $(ARGS)
 
 test: $(VENV)/.dev vllm
-	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 QUICK := tests/algorithm tests/docs/test_pages.py tests/test_promises.py
 
@@ -24,6 +24,9 @@ test-gpu: $(VENV)/.dev vllm
 
 test-families: $(VENV)/.dev vllm
 	$(BIN)/pytest --numprocesses $(JOBS) -m families $(ARGS)
+
+test-long: $(VENV)/.dev vllm
+	$(BIN)/pytest --numprocesses $(JOBS) -m long $(ARGS)
 
 # Slurm, several hosts and other long checks. It needs root, and Debian's packages that docs/clusters.md lists.
 test-cluster: $(VENV)/.dev vllm

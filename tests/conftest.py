@@ -1,4 +1,5 @@
 import atexit
+import gc
 import importlib.util
 import os
 import shutil
@@ -12,8 +13,12 @@ from tests.workshop import build_workshop, tiny_words
 
 # Tiny models gain nothing from threads, and a busy machine makes them wait for each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+gc.set_threshold(50_000)  # each full collection walks all of torch and transformers
 os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="pepo-tests-")
 atexit.register(shutil.rmtree, os.environ["HF_DATASETS_CACHE"], ignore_errors=True)
+LONGEST_FILES = {
+    f"test_{name}.py" for name in ("ray", "faults", "engines", "signals", "learner", "benchmarks")
+}
 
 
 @pytest.hookimpl(wrapper=True)
@@ -21,6 +26,11 @@ def pytest_runtest_protocol():
     """A command has a process to itself, but tests share one. This spans their wider fixtures too."""
     with forgetting():
         return (yield)
+
+
+def pytest_collection_modifyitems(items):
+    """Files of whole runs go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
 
 
 def pytest_runtest_setup(item):

@@ -20,6 +20,7 @@ def final_weights(folder):
     return saved_tensors(max(folder.checkpoints.glob("step-*")), "weights")
 
 
+@pytest.mark.long
 def test_a_deterministic_run_ends_with_the_same_weights_whatever_befalls_it(tiny_run, tmp_path):
     on_cpus_or(2)
     settings = [
@@ -82,6 +83,7 @@ def test_a_replaced_engine_samples_from_the_last_sync_though_the_learner_has_mov
 
 @pytest.mark.cluster
 @pytest.mark.parametrize("victim", ["engine", "learner"])
+@pytest.mark.long
 def test_a_frozen_worker_is_given_up_on(tiny_run, tmp_path, victim):
     """Within the minute after which Ray itself would notice, as it would not if only a thread were stuck."""
     faults = [Fault(victim, "generation", 2, signal="SIGSTOP")]
@@ -93,6 +95,7 @@ def test_a_frozen_worker_is_given_up_on(tiny_run, tmp_path, victim):
 
 
 @pytest.mark.cluster
+@pytest.mark.long
 def test_killing_one_job_leaves_its_neighbour(tiny_run, tmp_path):
     with (
         started(tiny_run, tmp_path / "a", "run.steps=10000") as first,
@@ -108,6 +111,7 @@ def test_killing_one_job_leaves_its_neighbour(tiny_run, tmp_path):
 
 @pytest.mark.vllm
 @pytest.mark.cluster
+@pytest.mark.long
 def test_a_vllm_run_starts_with_no_network_a_read_only_home_and_one_core(tiny_run, tmp_path):
     if not shutil.which("bwrap") or subprocess.run(["bwrap", "--dev-bind", "/", "/", "true"]).returncode:
         pytest.skip("needs bubblewrap")
@@ -134,6 +138,7 @@ def test_a_vllm_run_starts_with_no_network_a_read_only_home_and_one_core(tiny_ru
 
 @pytest.mark.vllm
 @pytest.mark.cluster
+@pytest.mark.long
 def test_a_deterministic_vllm_run_repeats_across_a_kill(tiny_run, tmp_path):
     settings = [
         "rollout.engine=vllm",

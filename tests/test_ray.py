@@ -89,6 +89,7 @@ def test_two_engines_with_drafts_and_two_learners_take_turns_exactly(tiny_run, t
 
 
 @pytest.mark.vllm
+@pytest.mark.long
 def test_a_tensor_parallel_engine_running_ahead_and_then_ctrl_c(tiny_run, tmp_path):
     on_cpus_or(3)
     settings = ["rollout.engine=vllm", "rollout.tensor_parallel=2", "run.max_staleness=1", "run.steps=1000"]

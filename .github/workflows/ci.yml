@@ -22,6 +22,7 @@ jobs:
       matrix:
         include:
           - {python: "3.11", targets: vllm lint test}
+          - {python: "3.11", targets: test-long test-families}
           - {python: "3.11", targets: test-install}
           - {python: "3.13", targets: test-quick}
     steps:

@@ -107,7 +107,7 @@ class TestTime:
             "--mean-tokens 4000",
             "--trained-share 1",
             "cluster.share_devices=false",
-            "learner.activation_checkpointing=true",
+            "learner.activation_checkpointing=true learner.checkpointed_layers=28",
             "rollout.gpu_memory=0.2",
             "rollout.max_sequences=32",
             "rollout.vllm_args.kv_cache_dtype=auto",

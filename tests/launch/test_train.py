@@ -48,7 +48,7 @@ def test_a_mistake_is_one_message_before_anything_starts(tiny_run, tmp_path, cap
 def test_a_model_that_cannot_be_trained_exactly_is_refused(train, tmp_path, capsys):
     path = save_tiny(tmp_path / "model", "bert")
     train(f"model.path={path}", status=2)
-    assert "'gemma2'" in capsys.readouterr().err
+    assert "'bert' model that cannot be trained: its" in capsys.readouterr().err
 
 
 def test_prompts_that_are_too_long_are_counted_and_left_out(train, capsys):

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pepo_rl.errors import UserError
+from pepo_rl.imports import quick_imports
 from pepo_rl.terminal import even_if_unheard, printable
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def _train(argv: list[str]) -> int:
     config = load_config(argv)
     check_sources(config.data)
 
-    with Stop() as stop, stop.at_once():
+    with Stop() as stop, stop.at_once(), quick_imports():
         from pepo_workers.job import run_job  # loads torch, which a misspelt key should not wait for
 
     folder = run_job(config)

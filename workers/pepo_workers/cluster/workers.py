@@ -10,6 +10,7 @@ from pkgutil import resolve_name
 from typing import Any, Protocol
 
 from pepo_rl.errors import RunError, UserError
+from pepo_rl.imports import quick_imports
 
 _CLASSES = {
     "engine": "pepo_workers.engines.runner:EngineRunner",
@@ -102,7 +103,9 @@ class Shell:
     def run(self, method: str, *args: Any) -> Any:
         try:
             if method == "start":
-                self.target = resolve_name(_CLASSES[self._role.kind])(*args)
+                with quick_imports():
+                    make = resolve_name(_CLASSES[self._role.kind])
+                self.target = make(*args)
                 return None
             if method == "node":
                 return self.node

@@ -5,13 +5,19 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pkgutil import resolve_name
 from typing import Any
 
+from pepo_rl.imports import quick_imports
 from pepo_workers.determinism import set_deterministic
 from pepo_workers.engines.protocol import Engine, Finished, Meter, Report
 from pepo_workers.specs import EngineSpec
 
 _POLL_SECONDS = 2
+_ENGINES = {
+    "vllm": "pepo_workers.engines.vllm_engine:VllmEngine",
+    "transformers": "pepo_workers.engines.transformers_engine:TransformersEngine",
+}
 
 
 class EngineRunner:
@@ -104,10 +110,6 @@ class EngineRunner:
 
 def start_engine(spec: EngineSpec) -> Engine:
     set_deterministic(spec.deterministic, spec.device)
-    if spec.kind == "vllm":
-        from pepo_workers.engines.vllm_engine import VllmEngine
-
-        return VllmEngine(spec)
-    from pepo_workers.engines.transformers_engine import TransformersEngine
-
-    return TransformersEngine(spec)
+    with quick_imports():
+        engine = resolve_name(_ENGINES[spec.kind])
+    return engine(spec)
