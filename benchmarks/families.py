@@ -8,6 +8,7 @@ Each is refused, or saved and then compared with plain transformers in the learn
 import sys
 import tempfile
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -56,7 +57,8 @@ def examine(name: str, folder: str) -> str:
         pass
     completions = finished[0][1]
     [[row]] = pack([Family(PROMPT, tuple(each.response_ids for each in completions))], 100, 1)
-    expected = torch.cat([plain_scores(plain, PROMPT, each.response_ids)[0] for each in completions])
+    uncached = partial(plain, use_cache=False)
+    expected = torch.cat([plain_scores(uncached, PROMPT, each.response_ids)[0] for each in completions])
     sampled = torch.tensor(np.concatenate([each.logprobs for each in completions]))
     with torch.enable_grad():
         learned = load_policy(folder, dtype=torch.float32, checkpointed_layers=1)(row, 1.0)[0]

@@ -177,11 +177,11 @@ class SimulatedLearner:
             compared_tokens=sum(int(batch.comparable.sum()) for batch in batches),
         )
 
-    def score(self, rows: Sequence[PackedRow], temperature: float) -> list[Floats]:
+    def score(self, rows: Sequence[PackedRow], temperature: float, reference: bool) -> list[Floats]:
         time.sleep(sum(self._cost.scoring_seconds(*_size(row)) for row in rows))
         return [np.zeros(len(row.targets), np.float32) for row in rows]
 
-    def apply(self, denominator: int) -> tuple[float, float]:
+    def apply(self, denominator: int, decay: float) -> tuple[float, float]:
         self._round(self._cost.update_seconds())
         return 1.0, 0.0
 

@@ -51,14 +51,17 @@ def streaming_gain(scratch: Path) -> dict[str, Any]:
         RewardPool(inputs.config.reward) as rewards,
         open_pools(inputs.config, inputs.placement, inputs.engine_spec, scratch / "logs") as pools,
     ):
-        generator = Generator(pools.engines, rewards, inputs.model.decode)
+        generator = Generator(pools.engines, rewards, inputs.model.decode, inputs.config)
         # Each step is repeated under every setting, on the same rollouts. The very first warms up.
         cases = [(s, u, stream) for s in range(1, STEPS + 1) for u in (1, 8) for stream in (False, True)]
         for step, updates_per_step, stream in [cases[1], *cases]:
             config = replace(
                 inputs.config, learner=replace(inputs.config.learner, updates_per_step=updates_per_step)
             )
-            credit, began = Creditor(config, CreditRule(config.credit), None), time.perf_counter()
+            credit, began = (
+                Creditor(config, CreditRule(config.credit), pools.learners, None),
+                time.perf_counter(),
+            )
             updates = Updates(config, pools.learners, Clock(), lambda row, tokens: 0.0, step)
             for groups in Sampler(config, inputs.corpus.draw, generator, Clock(), stream=stream).groups(step):
                 updates.feed(credit(groups))

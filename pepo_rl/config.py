@@ -32,7 +32,7 @@ class AdvantageConfig:
 @dataclass
 class CreditConfig:
     name: str = "proximal"
-    """uniform, proximal, entropy_bonus, top_fraction or custom. Choose it with `credit=`."""
+    """uniform, proximal, entropy_bonus, top_fraction, clip_cov or custom. Choose it with `credit=`."""
     window: int = 101
     """W, the odd number of tokens that a token's entropy is compared with."""
     tau: float = 1.0
@@ -58,7 +58,11 @@ class CreditConfig:
 @dataclass
 class LossConfig:
     objective: str = "ppo"
-    """ppo, gspo or cispo."""
+    """ppo, gspo, cispo, sapo, dppo, archer or custom."""
+    function: str | None = None
+    """Custom: file.py:name or module:name of a function that returns the loss of each token."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """Custom: keyword arguments for the function."""
     clip_low: float | None = None
     """The ratio's lower bound is 1 minus this; null is 0.2, or 3e-4 for gspo."""
     clip_high: float | None = None
@@ -66,7 +70,7 @@ class LossConfig:
     dual_clip: float | None = None
     """A cap on the ratio of tokens with a negative advantage."""
     denominator: str = "tokens"
-    """tokens, responses (the mean of each response's mean) or max_length (responses × max_new_tokens)."""
+    """tokens, responses (a mean of means; sapo's default) or max_length (responses × max_new_tokens)."""
     anchor: str = "engine"
     """Whose logprobs the ratio starts from: engine or learner."""
     importance_cap: float | None = None
@@ -79,6 +83,11 @@ class LossConfig:
     """Leave truncated responses out of the loss and its denominator."""
     length_buffer: int = 0
     """DAPO's penalty, which falls from 0 to −1 over this many last tokens; 0 is off."""
+
+    @property
+    def reaches_every_token(self) -> bool:
+        """Whether a token may have a gradient where Â = 0."""
+        return bool(self.kl or self.entropy_bonus) or self.objective in ("archer", "custom")
 
 
 @dataclass
@@ -95,6 +104,8 @@ class RolloutConfig:
     """Responses per prompt."""
     max_new_tokens: int = 4096
     """The longest response."""
+    stop: list[str] = field(default_factory=list)
+    """A response ends with the token that completes one of these, keeps it, and counts as finished."""
     temperature: float = 0.6
     """The sampling temperature."""
     top_p: float = 0.6
@@ -127,6 +138,8 @@ class LearnerConfig:
     """AdamW's rate after warm-up."""
     warmup_updates: int = 20
     """Applied updates over which the rate rises linearly."""
+    schedule: str = "constant"
+    """constant, linear or cosine: after warm-up the rate stays, or falls towards 0 at run.steps."""
     updates_per_step: int = 8
     """Optimizer updates that share a step's groups."""
     betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
@@ -171,6 +184,8 @@ class EvalConfig:
 class RunConfig:
     dir: str | None = None
     """The run folder; null names one under runs/ after the settings."""
+    name: str | None = None
+    """A label for tables, figures and W&B."""
     steps: int = 500
     """Steps to train for."""
     stream: bool = True
@@ -199,6 +214,8 @@ class CheckpointConfig:
     """Minutes between checkpoints; 0 goes by steps alone."""
     keep: int = 2
     """How many of the newest to keep."""
+    best: bool = False
+    """Also keep the one with the best evaluation."""
     final: bool = True
     """Save one after the last step, so that the run can be given more steps."""
     drop_optimizer: bool = False

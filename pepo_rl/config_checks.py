@@ -1,6 +1,7 @@
 """Refuses settings that cannot work, once, at launch, naming the key."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
@@ -9,13 +10,15 @@ from pepo_rl.config import Config
 from pepo_rl.errors import UserError
 
 _MOST = 1 << 20
+_STOP_STRING = re.compile(r"[^\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]{1,256}")
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "model.dtype": ("auto", "bf16", "fp32"),
     "advantage.name": ("group", "dr_grpo", "rloo", "tracker"),
-    "credit.name": ("uniform", "proximal", "entropy_bonus", "top_fraction", "custom"),
+    "credit.name": ("uniform", "proximal", "entropy_bonus", "top_fraction", "clip_cov", "custom"),
     "credit.score": ("entropy", "proximal"),
-    "loss.objective": ("ppo", "gspo", "cispo"),
+    "loss.objective": ("ppo", "gspo", "cispo", "sapo", "dppo", "archer", "custom"),
+    "learner.schedule": ("constant", "linear", "cosine"),
     "loss.denominator": ("tokens", "responses", "max_length"),
     "loss.anchor": ("engine", "learner"),
     "rollout.engine": ("auto", "vllm", "transformers"),
@@ -115,6 +118,19 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield "credit=custom needs credit.function=file.py:name"
     if credit.name != "custom" and (credit.function or credit.args):
         yield "credit.function and credit.args are used only with credit=custom"
+    if loss.objective == "custom" and not loss.function:
+        yield "loss.objective=custom needs loss.function=file.py:name"
+    if loss.objective != "custom" and (loss.function or loss.args):
+        yield "loss.function and loss.args are used only with loss.objective=custom"
+    for key in ("clip_low", "clip_high", "dual_clip"):
+        if getattr(loss, key) is not None and loss.objective not in ("ppo", "gspo", "cispo"):
+            yield f"loss.{key} would do nothing, as loss.objective={loss.objective} has its own bounds"
+    if loss.objective == "dppo" and loss.anchor != "engine":
+        yield "loss.objective=dppo takes its ratio to the engine's logprobs, so it needs loss.anchor=engine"
+    if len(rollout.stop) > 64 or not all(map(_STOP_STRING.fullmatch, map(str, rollout.stop))):
+        yield "rollout.stop takes at most 64 strings, each of 1 to 256 printable characters or line ends"
+    if config.checkpoint.best and config.data.eval is None:
+        yield "checkpoint.best goes by the evaluations, so it needs data.eval"
     if loss.importance_cap is not None and loss.anchor != "learner":
         yield "loss.importance_cap corrects the learner's anchor, so it needs loss.anchor=learner"
     if loss.objective == "cispo" and loss.clip_low is not None:

@@ -36,6 +36,8 @@ def train(
                 evaluations = evaluator.if_due(done)
                 pools.usage()  # what came before the step is not counted in it
             recorder.scores(done, evaluations)
+            if evaluations:
+                checkpointer.if_best(done)
             if done == config.run.steps:
                 return
             step = done + 1

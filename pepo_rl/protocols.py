@@ -23,14 +23,16 @@ class Learners(Protocol):
     ranks: int
     peak_flops: float  # measured, over all ranks
 
-    def score(self, rounds: Sequence[Sequence[PackedRow]], temperature: float) -> list[list[Floats]]:
+    def score(
+        self, rounds: Sequence[Sequence[PackedRow]], temperature: float, reference: bool = False
+    ) -> list[list[Floats]]:
         """The logprobs of each row's response tokens. A round holds one row per rank."""
 
     def accumulate(self, rounds: Sequence[Sequence[MicroBatch]]) -> Sums:
         """Adds the gradient of the summed loss."""
 
-    def apply(self, denominator: int) -> tuple[float, float]:
-        """Updates with the accumulated gradient / N. Returns its norm before clipping, and the rate."""
+    def apply(self, denominator: int, decay: float = 1.0) -> tuple[float, float]:
+        """Updates with gradient / N, at the rate × decay. Returns the unclipped norm, and the rate."""
 
     def save(self, folder: Path) -> None:
         """Copies master weights and optimizer state, and begins to write them."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -14,7 +15,8 @@ Ids: TypeAlias = "NDArray[np.int32]"
 Floats: TypeAlias = "NDArray[np.floating[Any]]"
 Member: TypeAlias = tuple[int, int]  # (family index, response index)
 FinishReason: TypeAlias = Literal["stop", "length"]
-Status: TypeAlias = Literal["ok", "no_answer", "truncated", "timeout", "error"]
+Status: TypeAlias = Literal["ok", "no_answer", "truncated", "timeout", "error", "unscored"]
+Logged: TypeAlias = tuple[tuple[str, float], ...]  # numbers that a user's function returned, with their names
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,24 @@ class Prompt:
 
 
 @dataclass(frozen=True)
+class Response:
+    """What a reward is given of one completion."""
+
+    text: str
+    truncated: bool = False
+    ids: list[int] | None = None
+    policy_version: int = 0
+
+
+@dataclass(frozen=True)
 class Verdict:
     """A verifier's word on one response. `timeout` and `error` are its own failures, not wrong answers."""
 
     score: float
     status: Status
     detail: str = ""
+    parts: Mapping[str, float] = field(default_factory=dict)  # as in Rollout
+    success_part: str | None = None
 
 
 @dataclass(frozen=True)
@@ -111,6 +125,15 @@ class Rollout(Completion):
     score: float  # the verifier's
     reward: float  # after any penalty
     detail: str = ""  # the verifier's reason, where it gave one
+    parts: Mapping[str, float] = field(
+        default_factory=dict
+    )  # the reward's, unweighted, and their other numbers
+    success_part: str | None = None  # of several parts, the one that tells a success
+
+    def succeeded(self, threshold: float | None = None) -> bool:
+        """Whether its score, or that of the reward's deciding part, is above the threshold; None is 0."""
+        score = self.parts.get(self.success_part, -math.inf) if self.success_part else self.score
+        return self.status not in ("timeout", "error", "unscored") and score > (threshold or 0.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +150,7 @@ class Group:
 class CreditedGroup(Group):
     advantages: Floats  # A, one per rollout
     token_advantages: tuple[Floats, ...]  # Â, one [T] per rollout
+    logged: Logged = ()  # by the credit rule
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,6 +185,7 @@ class MicroBatch:
     engine_logprobs: Floats
     anchor_logprobs: Floats | None  # None: the learner's own, as no update has moved it yet
     comparable: NDArray[np.bool_]  # sampled by the very weights that the learner now holds
+    entropies: Floats | None = None  # the engine's
 
 
 @dataclass(frozen=True)
@@ -172,6 +197,7 @@ class Sums:
     clipped_tokens: int = 0
     mismatch: float = 0.0  # of |engine − learner| logprobs
     compared_tokens: int = 0
+    logged: Logged = ()  # by the loss
 
     def __add__(self, other: Sums) -> Sums:
         return Sums(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))

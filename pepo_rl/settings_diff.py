@@ -14,7 +14,7 @@ _NEUTRAL_KEYS = frozenset(
     rollout.engine rollout.workers rollout.tensor_parallel rollout.max_sequences rollout.gpu_memory
     rollout.cpu_cache_gib rollout.draft_tokens learner.workers learner.zero_stage
     learner.max_tokens_per_micro_batch learner.activation_checkpointing learner.offload_optimizer
-    learner.checkpointed_layers
+    learner.checkpointed_layers reward.concurrency run.name
     run.dir run.steps run.stream run.deterministic run.allow_changes run.max_logprob_mismatch
     run.save_rollouts_every run.trace run.check_memory""".split()  # noqa: SIM905
 )
@@ -28,10 +28,8 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 DEFAULTS = flatten(asdict(Config()))
-OPEN_KEYS = (
-    "credit.args",
-    "rollout.vllm_args",
-)  # under which the user names keys that the schema cannot list
+# Under these the user names keys that the schema cannot list.
+OPEN_KEYS = ("reward.args", "credit.args", "loss.args", "rollout.vllm_args")
 
 
 def open_key(key: str) -> str | None:
@@ -40,11 +38,13 @@ def open_key(key: str) -> str | None:
 
 
 def decisive(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """By dotted key. `run.steps` is not among them: more steps change none of the earlier ones."""
+    """By dotted key. `run.steps` is among them only where the rate's schedule depends on it."""
+    flat = flatten(settings)
+    neutral = _NEUTRAL_KEYS - (set() if flat.get("learner.schedule") in (None, "constant") else {"run.steps"})
     return {
         key: value
-        for key, value in flatten(settings).items()
-        if key not in _NEUTRAL_KEYS and key.partition(".")[0] not in _NEUTRAL_GROUPS
+        for key, value in flat.items()
+        if key not in neutral and key.partition(".")[0] not in _NEUTRAL_GROUPS
     }
 
 

@@ -27,7 +27,7 @@ def token_texts(tokenizer: Any, ids: Iterable[SupportsInt]) -> list[str]:
     A character split over several tokens belongs to the last of them, so the others may be empty. Bytes that
     form no character read as U+FFFD, and an id that the tokenizer lacks (heads are padded) as `<id 50000>`.
     """
-    spell = _speller(getattr(tokenizer, "backend_tokenizer", tokenizer))
+    spell = speller(tokenizer)
     pieces = [spell(int(token)) for token in ids]
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     return [
@@ -61,7 +61,9 @@ def _tokenizer_files(folder: RunFolder) -> Iterator[Path]:
             yield Path(cached)
 
 
-def _speller(tokenizer: Tokenizer) -> Callable[[int], bytes]:
+def speller(tokenizer: Any) -> Callable[[int], bytes]:
+    """Gives a token's bytes."""
+    tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)
     decode = tokenizer.decoder.decode if tokenizer.decoder else " ".join
     byte_level, byte_fallback = decode(["a", "Ġ", "a"]) == "a a", decode(["<0x41>"]) == "A"
     added = tokenizer.get_added_tokens_decoder()

@@ -3,9 +3,12 @@
 import hashlib
 import importlib
 import importlib.util
+import math
 import os
+import pickle
+import reprlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +16,9 @@ from typing import Any
 
 from pepo_rl.errors import UserError
 from pepo_rl.own_imports import NOT_THE_USERS, find_modules, is_imported_as, is_installed, own_imports
+from pepo_rl.records import Logged
+
+PICKLED = ".pickle"  # a function that was given as a value: the user's modules that it needs, then itself
 
 
 def load_function(spec: str, key: str) -> Callable[..., Any]:
@@ -20,7 +26,7 @@ def load_function(spec: str, key: str) -> Callable[..., Any]:
     place, _, name = spec.rpartition(":")
     if not place or not name:
         raise UserError(f"{key} must be file.py:name or module:name, not {spec!r}")
-    if place.endswith(".py") and not Path(place).expanduser().is_file():
+    if place.endswith((".py", PICKLED)) and not Path(place).expanduser().is_file():
         raise UserError(f"{key}: there is no file {place}")
     try:
         module = _import(place)
@@ -37,6 +43,8 @@ def load_function(spec: str, key: str) -> Callable[..., Any]:
 def _import(place: str) -> ModuleType:
     if place.endswith(".py"):
         return _import_file(place)
+    if place.endswith(PICKLED):
+        return _unpickle(Path(place).expanduser())
     _search_last(Path.cwd())
     for module, file in find_modules(place, [Path.cwd()]):
         if is_imported_as(module, file):
@@ -62,6 +70,15 @@ def _import_file(place: str) -> ModuleType:
     return sys.modules[name]
 
 
+def _unpickle(path: Path) -> ModuleType:
+    module = ModuleType(path.stem)
+    with path.open("rb") as file:
+        for home in pickle.load(file).values():
+            _search_last(Path(home))
+        vars(module).update(pickle.load(file))
+    return module
+
+
 def _search_last(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
@@ -72,17 +89,47 @@ def source_digest(spec: str) -> str:
     if ":" not in spec:
         return spec
     place, _, name = spec.rpartition(":")
-    files = _files_of(_import(place))
+    files = _files_of(module := _import(place))
     source = b"\0".join(file.read_bytes() for file in files) if files else place.encode()
+    if place.endswith(PICKLED):  # its name holds a digest of the function, which its bytes would not repeat
+        with Path(place).expanduser().open("rb") as file:
+            files = [file for needed in pickle.load(file) for file in _files_of(_import(needed))]
+        source = b"\0".join([module.__name__.encode(), *(file.read_bytes() for file in files)])
     return f"{name}:{hashlib.sha256(source).hexdigest()[:16]}"
 
 
 def _files_of(module: ModuleType) -> list[Path]:
-    if not module.__file__:
+    if not getattr(module, "__file__", None):
         return []
-    file = Path(module.__file__)
+    file = Path(str(module.__file__))
     home = file.parents[module.__name__.count(".") + hasattr(module, "__path__")]
     return [file, *own_imports(file, home)]
+
+
+def finite_number(value: Any) -> float | None:
+    """NumPy's and torch's scalars count. A string does not, though float() would read it."""
+    try:
+        return float(value) if not isinstance(value, str | bytes) and math.isfinite(value) else None
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return None
+
+
+def split_logged(result: Any) -> tuple[Any, Mapping[str, Any]]:
+    """A loss or a credit rule may return its values together with numbers to log."""
+    paired = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
+    return result if paired else (result, {})
+
+
+def logged_numbers(numbers: Iterable[tuple[str, Any]], owner: str) -> Logged:
+    """An array counts as its mean. One that is not finite, such as the mean of nothing, is left out."""
+    logged = []
+    for name, value in numbers:
+        value = value.detach().double() if hasattr(value, "detach") else value
+        value = value.mean() if hasattr(value, "mean") else value
+        if isinstance(value, str | bytes) or not hasattr(value, "__float__"):
+            raise UserError(f"{owner} returned {reprlib.repr(value)} to log as {name!r}, which is no number")
+        logged.append((str(name), float(value)))
+    return tuple((name, value) for name, value in logged if math.isfinite(value))
 
 
 @contextmanager

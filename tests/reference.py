@@ -69,6 +69,7 @@ def relative_error(ours, reference):
 
 def plain_loss(model, rows, loss, temperature, max_length, start=None, initial=None):
     """One update's loss, a response at a time. `loss` is the run's `loss` settings as a dict."""
+    rows = [row for row in rows if row.get("status") != "unscored"]
     rows = [row for row in rows if not (loss["drop_truncated"] and row["finish_reason"] == "length")]
     low, high = (3e-4, 4e-4) if loss["objective"] == "gspo" else (0.2, 0.28)
     low, high = loss["clip_low"] or low, loss["clip_high"] or high
@@ -88,6 +89,23 @@ def plain_loss(model, rows, loss, temperature, max_length, start=None, initial=N
             gain = torch.where(advantages < 0, torch.maximum(gain, loss["dual_clip"] * advantages), gain)
         if loss["objective"] == "cispo":
             gain = ratio.detach().clamp(max=1 + high) * advantages * logprobs
+        if loss["objective"] == "sapo":
+            tau = torch.tensor([1.0 if a > 0 else 1.05 for a in advantages])
+            gain = 4 / tau / (1 + (tau * (1 - ratio)).exp()) * advantages
+        if loss["objective"] == "dppo":
+            p, q = logprobs.detach().exp(), engine.exp()
+            gain = p / q * advantages * logprobs * torch.where(advantages > 0, p - q <= 0.2, q - p <= 0.2)
+        if loss["objective"] == "archer":
+            top = torch.tensor(np.array(row["entropies"]) > np.percentile(np.float64(row["entropies"]), 80))
+            wide, narrow = (ratio.clamp(1 - e, 1 + e) * advantages for e in (0.5, 0.2))
+            gain = torch.minimum(ratio * advantages, torch.where(top, wide, narrow))
+            gain = torch.where(advantages < 0, torch.maximum(gain, 10 * advantages), gain)
+            difference = plain_scores(initial, *ids, temperature)[0].detach() - logprobs
+            gain = gain - torch.where(top, 0, 0.001 * (difference.exp() - difference - 1))
+        if loss["objective"] == "custom":  # tests/workshop.py's `everything`
+            reference = plain_scores(initial, *ids, temperature)[0].detach()
+            gain = advantages * ratio + loss["args"]["scale"] * entropies * entropies.mean()
+            gain = gain - 0.1 * torch.tensor(row["entropies"]) * (logprobs - reference + engine).square()
         if loss["importance_cap"]:
             gain = gain * (old - engine).exp().clamp(max=loss["importance_cap"])
         if loss["kl"]:
@@ -126,7 +144,11 @@ class Replay:
                     r for r in members if not (loss["drop_truncated"] and r["finish_reason"] == "length")
                 ]
                 if not any(
-                    loss["kl"] or loss["entropy_bonus"] or any(r["token_advantages"]) for r in counted
+                    loss["kl"]
+                    or loss["entropy_bonus"]
+                    or loss["objective"] in ("archer", "custom")
+                    or any(r["token_advantages"])
+                    for r in counted
                 ):
                     losses.append(0.0)
                     continue

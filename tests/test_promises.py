@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
+import pepo_launch
 import pepo_rl
+from pepo_launch.api import Run
 from pepo_launch.cli import COMMANDS, main
 from pepo_launch.compose import load_config
 from pepo_launch.config_files import GROUPS, options
@@ -31,6 +33,10 @@ PROMISED = json.loads((HERE / "names.json").read_text())
 
 
 def test_the_python_interface():
+    assert pepo_launch.__all__ == ["train"] and list(inspect.signature(pepo_launch.train).parameters) == [
+        "settings"
+    ]
+    assert [field.name for field in fields(Run)] == ["dir", "model", "metrics"]
     assert sorted(pepo_rl.__all__) == sorted(PROMISED["functions"] | PROMISED["records"])
     for name, promised in PROMISED["functions"].items():
         signature = inspect.signature(getattr(pepo_rl, name))

@@ -101,6 +101,8 @@ def problem_ids(workshop):
         "loss.denominator=max_length advantage=dr_grpo",
         "loss.objective=gspo method=top_entropy",
         "loss.objective=cispo advantage=rloo",
+        "loss.objective=archer method=top_entropy",
+        "loss.objective=dppo learner.lr=0.03",
         "loss.anchor=learner",
         "loss.anchor=learner loss.importance_cap=1.2 run.max_staleness=1 run.steps=2",
         "loss.kl=0.5 method=top_entropy",
@@ -116,7 +118,13 @@ def test_loss_settings(train, settings):
     assert run.metrics()[0]["updates"] == 2 and run.metrics()[0]["clipped"] > 0
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen2"])
+def test_sapo_takes_the_mean_of_each_response(train):
+    run = train("rollout.group_size=4", *TWO_UPDATES, "loss.objective=sapo", "credit=clip_cov")
+    assert run.settings()["loss"]["denominator"] == "responses"
+    assert_matches_plain_torch(run)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "mistral"])
 def test_other_architectures(train, tmp_path, architecture):
     run = train(f"model.path={save_tiny(tmp_path / 'model', architecture, tied=False)}", "run.steps=2")
     replay = assert_matches_plain_torch(run)

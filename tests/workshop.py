@@ -18,16 +18,26 @@ def too_large(response, problem):
 def broken(response, problem):
     raise KeyError("no such column")
 """
+LOSSES = """
+def everything(
+    logprobs, old_logprobs, engine_logprobs, reference_logprobs, advantages, entropies, current_entropies,
+    scale,
+):
+    bonus = scale * current_entropies * current_entropies.mean()
+    pull = 0.1 * entropies * (logprobs - reference_logprobs + engine_logprobs) ** 2
+    return pull - bonus - advantages * (logprobs - old_logprobs).exp()
+"""
 
 
 def build_workshop(folder):
-    """Fills the folder with a tiny Qwen3 in model/, 40 problems in sums.jsonl, and rewards.py."""
+    """Fills the folder with a tiny Qwen3 in model/, 40 problems in sums.jsonl, rewards.py and losses.py."""
     from tests.tiny import save_tiny
 
     save_tiny(folder / "model")
     rows = [{"question": f"What is {i} + {7 * i}?" + " Go." * (i % 5), "answer": 8 * i} for i in range(40)]
     (folder / "sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (folder / "rewards.py").write_text(REWARDS)
+    (folder / "losses.py").write_text(LOSSES)
     return folder
 
 

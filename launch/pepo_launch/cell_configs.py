@@ -8,8 +8,8 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from pepo_launch.compose import composed, load_config
-from pepo_launch.words import given, normalise
+from pepo_launch.compose import composed, hydra_overrides, load_config
+from pepo_launch.words import given
 from pepo_rl.config import Config
 from pepo_rl.config_checks import check_config
 from pepo_rl.settings_diff import DEFAULTS
@@ -32,7 +32,7 @@ class CellConfigs:
         shape = tuple((key, None if key in plain else text) for key, text in values.items())
         if shape not in self._first:
             config = load_config(words)
-            settings = OmegaConf.to_yaml(composed(list(map(normalise, words))))
+            settings = OmegaConf.to_yaml(composed(hydra_overrides(words)))
             self._first[shape] = config, " ".join(re.findall(r"\$\{.*", settings))
             return config
         first, references = self._first[shape]

@@ -7,16 +7,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override, RangeSweep
 
-from pepo_launch.config_files import GROUPS, option_text, options
-from pepo_launch.words import given, is_hydras, normalise
+from pepo_launch.command_line import CommandLine
+from pepo_launch.config_files import GROUPS
+from pepo_launch.words import given, is_hydras, normalise, unused_functions
 from pepo_rl.errors import UserError
 from pepo_rl.settings_diff import decisive, digest
 
-MULTIRUN = frozenset({"-m", "--multirun"})
 _MOST_CELLS = 10_000
 _LONGEST_VALUE = 40
 _LONGEST_NAME = 200  # file systems allow 255 bytes
@@ -35,33 +34,42 @@ class Sweep:
     launcher: list[str]  # Hydra's own words, which say where the cells run
 
 
-def expand(words: Sequence[str]) -> Sweep:
-    launcher = [word for word in words if is_hydras(word)]
-    words = [word for word in words if word not in launcher and word not in MULTIRUN]
-    name = given(words).get("sweep")
-    shipped = _overrides(_shipped(name) if name is not None else [])
-    typed = _overrides([word for word in words if "sweep" not in given([word])])
-    place = typed.pop("run.dir", None)
+def expand(argv: Sequence[str]) -> Sweep:
+    line = CommandLine(["-m", *argv])
+    name, listed = given(line.typed).get("sweep"), line.sweep_words()
+    launcher = [word for word in [*listed, *line.typed] if is_hydras(word)]
+    shipped = _overrides([word for word in listed if word not in launcher], line)
+    typed = _overrides([w for w in line.typed if w not in launcher and "sweep" not in given([w])], line)
+    place = typed.pop("run.dir", shipped.pop("run.dir", None))
     if place and place.is_sweep_override():
         raise UserError("run.dir cannot be swept: it is the folder that holds every cell's own")
     overrides = shipped | typed
     # A shipped sweep that is narrowed, as with seed=0, keeps its folders' names.
     swept = {key for key, override in [*shipped.items(), *typed.items()] if override.is_sweep_override()}
-    values = {key: _values(key, override) for key, override in overrides.items()}
+    values = {key: _values(key, override, line) for key, override in overrides.items()}
     if math.prod(map(len, values.values())) > _MOST_CELLS:
         raise UserError(f"the sweep has more than {_MOST_CELLS:,} cells, which is the limit")
     if place and place.value() not in (None, ""):
         folder = Path(str(place.value()).replace("\\${", "${"))
     else:
-        folder = _default_folder(name, {key: values[key][0] for key in typed if key not in swept}, swept)
+        fixed = {key: own[0] for key, own in values.items() if key in typed and key not in swept}
+        fixed = given(line.words([f"{key}={value}" for key, value in fixed.items()]))
+        folder = _default_folder(
+            name, {key: value for key, value in fixed.items() if key not in swept}, swept
+        )
 
-    cells = []
+    cells: dict[str, Cell] = {}
     for combination in itertools.product(*values.values()):
         settings = dict(zip(values, combination, strict=True))
-        cell = cell_name({key: settings[key] for key in swept})
-        cell_words = [f"{key}={value}" for key, value in settings.items()]
-        cells.append(Cell(cell, [*cell_words, f"run.dir={folder / cell}"]))
-    return Sweep(folder, cells, launcher)
+        words = line.words([f"{key}={value}" for key, value in settings.items()])
+        # So that one sweep can hold a built-in method beside a custom one.
+        unused = unused_functions(
+            given(words), [key for key in swept if "custom" in map(_label, values[key])]
+        )
+        cell = cell_name({key: settings[key] for key in swept if key not in unused})
+        kept = [word for word in words if given([word]).keys().isdisjoint([*unused, "run.dir"])]
+        cells[cell] = Cell(cell, [*kept, f"run.dir={folder / cell}"])
+    return Sweep(folder, list(cells.values()), launcher)
 
 
 def cell_name(values: Mapping[str, str]) -> str:
@@ -86,15 +94,11 @@ def _label(text: str) -> str:
     return f"{readable}+{digest(text)}"
 
 
-def _shipped(name: str) -> list[str]:
-    if name not in options("sweep"):
-        raise UserError(f"there is no sweep {name!r}; choose from {', '.join(options('sweep'))}")
-    text = option_text("sweep", name)
-    return [f"{key}={value}" for key, value in yaml.load(text, yaml.BaseLoader).items()]
-
-
-def _overrides(words: Sequence[str]) -> dict[str, Override]:
-    overrides = OverridesParser.create().parse_overrides([normalise(word, sweep=True) for word in words])
+def _overrides(words: Sequence[str], line: CommandLine) -> dict[str, Override]:
+    own_groups = [word for word in words if "=" in word and line.is_group(*given([word]))]
+    own_groups = [word for word in own_groups if given([word]).keys().isdisjoint(GROUPS)]
+    words = [word if word in own_groups else normalise(word, sweep=True) for word in words]
+    overrides = OverridesParser.create().parse_overrides(words)
     return {override.key_or_group: override for override in overrides}
 
 
@@ -102,21 +106,23 @@ def _parse(word: str) -> Override:
     return OverridesParser.create().parse_override(word)
 
 
-def _values(key: str, override: Override) -> list[str]:
+def _values(key: str, override: Override, line: CommandLine) -> list[str]:
     """In Hydra's syntax, each once."""
     value = override.value()
     if not override.is_sweep_override():
         return [override.get_value_string()]
     if not override.is_discrete_sweep():
         raise UserError(f"{override.input_line} is not a list of values; use a,b,c or range(start,stop,step)")
-    if isinstance(value, Glob) and key not in GROUPS:
+    if isinstance(value, Glob) and not line.is_group(key):
         raise UserError(f"{override.input_line}: glob() chooses among the options of {', '.join(GROUPS)}")
     if (
         isinstance(value, RangeSweep)
         and len(list(itertools.islice(value.range(), _MOST_CELLS + 1))) > _MOST_CELLS
     ):
         raise UserError(f"{override.input_line} gives more than {_MOST_CELLS:,} cells, which is the limit")
-    values = value.filter(options(key)) if isinstance(value, Glob) else list(override.sweep_string_iterator())
+    values = (
+        value.filter(line.options(key)) if isinstance(value, Glob) else list(override.sweep_string_iterator())
+    )
     if not values:
         raise UserError(f"{override.input_line} gives no values")
     return list({_label(text): text for text in values}.values())

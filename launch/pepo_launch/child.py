@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from typing import Any
 
 # Without -P, a user's random.py in the working folder would shadow the standard library's.
 _TRAIN = (sys.executable, "-P", "-m", "pepo_launch", "train")
@@ -14,17 +15,19 @@ _PR_SET_PDEATHSIG = 1
 
 
 @contextmanager
-def training(words: Sequence[str]) -> Iterator[subprocess.Popen[bytes]]:
+def training(words: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
     # In a session of its own the child gets each Ctrl-C once, from here; twice would break off its saving.
     end_with_parent = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGTERM))
-    process = subprocess.Popen([*_TRAIN, *words], start_new_session=True, preexec_fn=end_with_parent)
+    process = subprocess.Popen(
+        [*_TRAIN, *words], start_new_session=True, preexec_fn=end_with_parent, **options
+    )
     try:
         yield process
     except KeyboardInterrupt:
         while process.poll() is None:
             with suppress(KeyboardInterrupt):
                 process.send_signal(signal.SIGINT)
-                process.wait()
+                process.communicate()
         raise
 
 

@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pepo_launch.config_files import CONFIGS, GROUPS, options
-from pepo_launch.words import escaped, given, normalise
+from pepo_launch.words import CUSTOM, LABELS, escaped, given, normalise
 from pepo_rl.config import Config
 from pepo_rl.config_checks import check_config
 from pepo_rl.errors import UserError
@@ -41,17 +41,18 @@ def set_by(method: str) -> dict[str, Any]:
 
 def overridden(base: Config, words: Sequence[str]) -> Config:
     """`base`, such as a run's own settings, with only what the words set changed."""
-    keys = set(given(words))
+    keys = set(given(words)) - set(LABELS)
     assert "recipe" not in keys, "a recipe is a base of its own"
     keys |= set(METHOD_KEYS) if "method" in keys else set()
+    keys |= {"reward"} if given(words).get("reward.function", "").startswith("[") else set()
     keys = {f"{key}.name" if key in GROUPS and key != "method" else key for key in keys}
     old, new = asdict(base), asdict(_settings(words))
     # A function belongs to the custom option, and arguments to their function.
     for group in ("credit", "reward"):
         if f"{group}.name" in keys and new[group]["name"] != "custom":
             keys.add(f"{group}.function")
-    if "credit.function" in keys and new["credit"]["function"] != old["credit"]["function"]:
-        keys.add("credit.args")
+        if f"{group}.function" in keys and new[group]["function"] != old[group]["function"]:
+            keys.update(CUSTOM[group])
     for key in keys:
         *groups, last = key.split(".")
         source, target = new, old
@@ -64,7 +65,7 @@ def overridden(base: Config, words: Sequence[str]) -> Config:
 
 
 def _settings(words: Sequence[str]) -> Config:
-    overrides = [normalise(word) for word in words]
+    overrides, keys = hydra_overrides(words), given(words)
     for override in overrides:
         key, _, value = override.partition("=")
         if key in GROUPS and (name := value.strip("'\"")) not in options(key):
@@ -75,7 +76,19 @@ def _settings(words: Sequence[str]) -> Config:
     with hydras_errors():
         config = OmegaConf.to_object(composed(overrides))
     assert isinstance(config, Config)
+    config.recipe, config.method = (
+        keys.get("recipe.label", config.recipe),
+        keys.get("method.label", config.method),
+    )
+    if isinstance(config.reward.function, list) and "reward" not in keys:
+        config.reward.name = "custom"
+    if config.loss.objective == "sapo" and "loss.denominator" not in keys:
+        config.loss.denominator = "responses"
     return config
+
+
+def hydra_overrides(words: Sequence[str]) -> list[str]:
+    return [normalise(word) for word in words if word.partition("=")[0] not in LABELS]
 
 
 def saved_config(settings: Mapping[str, Any]) -> Config:
@@ -86,9 +99,11 @@ def saved_config(settings: Mapping[str, Any]) -> Config:
     return config
 
 
-def composed(overrides: list[str], *, return_hydra_config: bool = False) -> DictConfig:
+def composed(
+    overrides: list[str], *, primary: str = "config", return_hydra_config: bool = False
+) -> DictConfig:
     with initialize_config_module(CONFIGS, version_base=None):
-        return compose("config", overrides, return_hydra_config=return_hydra_config)
+        return compose(primary, overrides, return_hydra_config=return_hydra_config)
 
 
 @contextmanager

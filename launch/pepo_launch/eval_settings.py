@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pepo_launch.command_line import CommandLine
 from pepo_launch.compose import load_config, overridden, saved_config
-from pepo_launch.words import given
+from pepo_launch.words import given, quoted
 from pepo_rl.config import Config
 from pepo_rl.data.settings import DataConfig
 from pepo_rl.errors import UserError
@@ -24,6 +25,27 @@ _ONLY_IN_TRAINING = (
     *("learner.", "loss.", "run.steps", "run.max_staleness"),
     *("rollout.prompts_per_step", "rollout.group_size", "rollout.refill_rounds"),
 )
+
+
+def evaluation_words(line: CommandLine) -> list[str]:
+    """A file may be that of a training run, so what it says of training is left out."""
+    if line.multirun:
+        raise UserError("pepo eval scores one model, so it takes no -m")
+    if not line.file:
+        return line.words()
+    if line.names_folder:
+        return [f"model.path={quoted(str(line.file.path.parent))}", *line.typed]
+    words, typed = line.words(), given(line.typed)
+    config = load_config(
+        [f"{key}={value}" for key, value in given(words).items() if key in ("model.path", "run.dir")]
+    )
+    model, folder = Path(config.model.path).expanduser().resolve(), RunFolder.of(config)
+    trained = any(RunFolder(path).run_file.is_file() for path in (model, *model.parents[:2]))
+    idle: tuple[str, ...] = ("recipe", "method", "advantage", "credit", *_ONLY_IN_TRAINING) if trained else ()
+    if line.file.saved or (folder.run_file.exists() and "evaluation_of" not in folder.facts()):
+        idle += ("run.dir",)
+    kept = {*typed, "credit.success_threshold"}
+    return _without([key for key in given(words) if key.startswith(idle) and key not in kept], words)
 
 
 def for_evaluation(words: Sequence[str]) -> tuple[Config, Subject]:

@@ -3,21 +3,56 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from hydra import initialize_config_module
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 
+from pepo_launch.cells import Cell
+from pepo_launch.child import pass_on, training
 from pepo_launch.compose import composed, hydras_errors
+from pepo_launch.config_files import CONFIGS
 from pepo_launch.words import given, parses, quoted
 from pepo_rl.errors import UserError
+from pepo_rl.runs.stop import stop_requests
 
 
 def launcher_settings(words: Sequence[str], folder: Path) -> DictConfig | None:
-    """Hydra's own settings for a sweep on Slurm, or None for one that runs here."""
+    """Hydra's own settings, or None for a sweep whose cells run here and in turn."""
+    if not (overrides := _overrides(words, folder)):
+        return None
+    with hydras_errors():
+        try:
+            settings = composed(overrides, return_hydra_config=True)
+        except MissingConfigException as error:
+            known = ", ".join(error.options or ())
+            raise UserError(
+                f"{overrides[0]} is not installed; install its plugin, or choose from {known}"
+            ) from None
+        OmegaConf.resolve(settings.hydra.launcher)
+    return settings
+
+
+def run_launcher(cells: Sequence[Cell], words: Sequence[str], folder: Path) -> None:
+    """Through any launcher of Hydra's. Each of its jobs runs `pepo train` for one cell."""
+
+    def train(job: DictConfig) -> int:
+        with stop_requests() as requests, training(cells[job.cell].words) as process:
+            pass_on(requests, process)
+            return process.wait()
+
+    ConfigStore.instance().store("cell", {"cell": 0})
+    overrides = [*_overrides(words, folder / ".hydra"), f"cell=range({len(cells)})"]
+    with hydras_errors(), initialize_config_module(CONFIGS, version_base=None):
+        hydra = GlobalHydra.instance().hydra
+        assert hydra
+        hydra.multirun("cell", train, overrides, with_log_configuration=False)
+
+
+def _overrides(words: Sequence[str], folder: Path) -> list[str]:
     typed = given(words)
     launcher = typed.pop("hydra/launcher", "basic")
-    if launcher not in ("basic", "submitit_slurm"):
-        raise UserError(
-            f"hydra/launcher={launcher} is not supported; choose submitit_slurm, or leave it out to run here"
-        )
     overrides = [f"hydra/launcher={launcher}", "hydra.job.name=pepo"]
     overrides.append(f"hydra.sweep.dir={quoted(str(folder.expanduser().absolute()))}")
     for key, value in typed.items():
@@ -29,9 +64,6 @@ def launcher_settings(words: Sequence[str], folder: Path) -> DictConfig | None:
             raise UserError(f"{key} needs hydra/launcher=submitit_slurm")
         key = f"++{key}" if key.startswith("hydra.launcher.additional_parameters") else key  # any of sbatch's
         overrides.append(f"{key}={value if parses(key, value, sweep=False) else quoted(value)}")
-    if launcher == "basic":
-        return None
-    with hydras_errors():
-        settings = composed(overrides, return_hydra_config=True)
-        OmegaConf.resolve(settings.hydra.launcher)
-    return settings
+    if launcher == "submitit_local" and "hydra.launcher.timeout_min" not in typed:
+        overrides.append("hydra.launcher.timeout_min=525600")  # or it would end each cell after an hour
+    return [] if launcher == "basic" else overrides

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from pepo_launch.cells import MULTIRUN, expand
+from pepo_launch.cells import expand
 from pepo_launch.child import ends_within, pass_on, training
 from pepo_launch.cli import UNFINISHED, exit_status
+from pepo_launch.command_line import CommandLine
 from pepo_launch.compose import load_config
 from pepo_launch.ray_nodes import ray_head
 from pepo_rl.config import Config
@@ -56,8 +57,8 @@ def run_job(words: Sequence[str], nodes: int) -> int:
 
 
 def _configs(words: Sequence[str]) -> list[Config]:
-    if not MULTIRUN & set(words):
-        return [load_config(words)]
+    if not (line := CommandLine(words)).multirun:
+        return [load_config(line.words())]
     sweep = expand(words)
     if sweep.launcher:
         raise UserError(

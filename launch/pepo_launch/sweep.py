@@ -1,4 +1,4 @@
-"""Runs a sweep's cells: here and in turn, each in a process of its own, or as a Slurm array."""
+"""Runs a sweep's cells, each in a process of its own: here and in turn, on Slurm, or by a launcher."""
 
 import logging
 import shlex
@@ -11,7 +11,8 @@ from pepo_launch.cell_configs import CellConfigs
 from pepo_launch.cells import Cell, expand
 from pepo_launch.child import pass_on, training
 from pepo_launch.cli import INTERRUPTED, UNFINISHED
-from pepo_launch.launcher import launcher_settings
+from pepo_launch.launcher import launcher_settings, run_launcher
+from pepo_launch.words import given
 from pepo_rl.config import Config
 from pepo_rl.data.sources import check_sources
 from pepo_rl.errors import RunError, Stopped, UserError
@@ -21,7 +22,7 @@ from pepo_rl.runs.resume import check_resumable, is_finished
 from pepo_rl.runs.stop import Stop, stop_requests
 from pepo_rl.settings_diff import digest
 from pepo_rl.terminal import printable
-from pepo_rl.user_code import forgetting, source_digest
+from pepo_rl.user_code import forgetting
 from pepo_workers.hardware import Hardware, local_hardware
 from pepo_workers.planner import place
 
@@ -30,14 +31,14 @@ log = logging.getLogger(__name__)
 
 def run_sweep(words: Sequence[str]) -> int:
     sweep = expand(words)
-    slurm = launcher_settings(sweep.launcher, sweep.folder)
+    launcher = launcher_settings(sweep.launcher, sweep.folder)
     with Stop() as stop, stop.at_once():
         loader, configs, finished = CellConfigs(), {}, []
         for cell in sweep.cells:
             with _blaming(cell):
                 configs[cell.name] = loader.load(cell.words)
         # This loads torch, which a misspelt key should not wait for.
-        hardware = local_hardware() if slurm is None else None
+        hardware = local_hardware() if launcher is None else None
         for cell in sweep.cells:
             with _blaming(cell):
                 finished.append(_check(configs[cell.name], hardware))
@@ -45,12 +46,15 @@ def run_sweep(words: Sequence[str]) -> int:
     cells = [cell for cell, skip in zip(sweep.cells, finished, strict=True) if not skip]
     if any(finished):
         log.info("%d of %d cells are finished already", sum(finished), len(finished))
-    if slurm is None or not cells:
+    if launcher is None or not cells:
         failed = _run_in_turn(cells)
+    elif given(sweep.launcher)["hydra/launcher"] != "submitit_slurm":
+        run_launcher(cells, sweep.launcher, sweep.folder)
+        failed = [cell.name for cell in cells if not _is_finished(configs[cell.name])]
     else:
         from pepo_launch.slurm_array import run_array
 
-        jobs = run_array(cells, slurm)
+        jobs = run_array(cells, launcher)
         failed = [
             f"{cell.name} (job {jobs[cell.name]})" for cell in cells if not _is_finished(configs[cell.name])
         ]
@@ -73,7 +77,8 @@ def _blaming(cell: Cell) -> Iterator[None]:
 
 def _check(config: Config, hardware: Hardware | None) -> bool:
     """Refuses a cell that could not start. Returns whether it is known to be finished."""
-    from pepo_rl.algorithm.rules import CreditRule  # loads torch
+    from pepo_rl.algorithm.objective import function_digests  # these load torch
+    from pepo_rl.algorithm.rules import CreditRule
 
     check_sources(config.data)
     check_loggers(config)
@@ -84,8 +89,8 @@ def _check(config: Config, hardware: Hardware | None) -> bool:
         config = replace(config, model=replace(config.model, dtype=folder.settings()["model"]["dtype"]))
     with forgetting():  # each cell has a process of its own
         CreditRule(config.credit)
-        rule = source_digest(config.credit.function or config.credit.name)
-    return check_resumable(folder, config, {"credit": rule}) and _is_finished(config)
+        functions = function_digests(config)
+    return check_resumable(folder, config, functions) and _is_finished(config)
 
 
 def _warn_of_twins(configs: Mapping[str, Config]) -> None:
@@ -93,7 +98,7 @@ def _warn_of_twins(configs: Mapping[str, Config]) -> None:
     first: dict[str, str] = {}
     for name, config in configs.items():
         settings = asdict(config)
-        settings["method"] = settings["run"]["dir"] = None
+        settings["method"] = settings["run"]["dir"] = settings["run"]["name"] = None
         if (twin := first.setdefault(digest(settings), name)) != name:
             log.warning("%s and %s are the same run: other keys replace their method", twin, name)
 

@@ -1,5 +1,6 @@
 """From one advantage A per rollout to one advantage Â per token."""
 
+import zlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,8 +18,7 @@ def uniform(rollout: Rollout, advantage: float, config: CreditConfig) -> Floats:
 
 def proximal(rollout: Rollout, advantage: float, config: CreditConfig) -> Floats:
     """PEPO: Â_t = c_t · A for a success, else A."""
-    success = rollout.score > (config.success_threshold or 0.0)
-    if advantage == 0 or not (success or config.all_rollouts):
+    if advantage == 0 or not (rollout.succeeded(config.success_threshold) or config.all_rollouts):
         return uniform(rollout, advantage, config)
     return advantage * response_weights(_tensor(rollout), config.window, config.tau).numpy()
 
@@ -39,8 +39,21 @@ def top_fraction(
     return [np.where(s >= threshold, scale * a, 0.0) for s, a in zip(scores, advantages, strict=True)]
 
 
+def clip_cov(rollouts: Sequence[Rollout], advantages: Sequence[float], config: CreditConfig) -> list[Floats]:
+    """Cui et al.: Â_t = 0 for a few tokens whose logprob and advantage vary together, else A."""
+    lengths = [len(rollout.logprobs) for rollout in rollouts]
+    credit = np.repeat(np.array(advantages, float), lengths)
+    logprobs = np.concatenate([rollout.logprobs for rollout in rollouts], dtype=float)
+    covariance = (credit - credit.mean()) * (logprobs - logprobs.mean())
+    candidates = np.flatnonzero((covariance > 1) & (covariance < 5))
+    # The step's own tokens seed the draw, so a resumed run and a replay repeat it.
+    random = np.random.default_rng(zlib.crc32(np.concatenate([r.response_ids for r in rollouts]).tobytes()))
+    credit[random.permutation(candidates)[: max(1, int(0.0002 * len(credit)))]] = 0
+    return np.split(credit, np.cumsum(lengths)[:-1])
+
+
 ROLLOUT_RULES = {"uniform": uniform, "proximal": proximal, "entropy_bonus": entropy_bonus}
-BATCH_RULES = {"top_fraction": top_fraction}
+BATCH_RULES = {"top_fraction": top_fraction, "clip_cov": clip_cov}
 
 
 def _score(rollout: Rollout, config: CreditConfig) -> Floats:

@@ -2,7 +2,7 @@
 
 import inspect
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,8 +12,8 @@ import numpy as np
 from pepo_rl.algorithm.credit import BATCH_RULES, ROLLOUT_RULES
 from pepo_rl.config import CreditConfig
 from pepo_rl.errors import UserError
-from pepo_rl.records import Floats, Rollout
-from pepo_rl.user_code import load_function
+from pepo_rl.records import Floats, Logged, Rollout
+from pepo_rl.user_code import load_function, logged_numbers, split_logged
 
 _USAGE = ". It is called as rule(rollout, advantage): rollout.entropies is a NumPy array, advantage a float"
 
@@ -25,23 +25,40 @@ class CreditRule:
         self._name = config.function or config.name
         self._function: Callable[..., Any]
         if config.function:
-            self._function, self.needs_batch = _users_rule(config.function, config.args)
+            self._function, self.needs_batch, self.needs_reference = _users_rule(config.function, config.args)
         else:
-            self.needs_batch = config.name in BATCH_RULES
+            self.needs_batch, self.needs_reference = config.name in BATCH_RULES, False
             rule = BATCH_RULES[config.name] if self.needs_batch else ROLLOUT_RULES[config.name]
             self._function = partial(rule, config=config)
 
     def __call__(self, rollouts: Sequence[Rollout], advantages: Sequence[float]) -> list[Floats]:
-        if self.needs_batch:
-            results = list(self._function(list(rollouts), list(advantages)))
-            if len(results) != len(rollouts):
+        return self.with_logged(rollouts, advantages)[0]
+
+    def with_logged(
+        self,
+        rollouts: Sequence[Rollout],
+        advantages: Sequence[float],
+        references: Mapping[Rollout, Floats] | None = None,
+    ) -> tuple[list[Floats], Logged]:
+        """A rollout with no score is not shown to the rule, and gets 0."""
+        scored = [(r, a) for r, a in zip(rollouts, advantages, strict=True) if r.status != "unscored"]
+        shown = [rollout for rollout, _ in scored]
+        numbers: list[tuple[str, Any]] = []
+        if self.needs_batch and shown:
+            more = [[references[rollout] for rollout in shown]] if references else []
+            results, logged = split_logged(self._function(shown, [a for _, a in scored], *more))
+            numbers += logged.items()
+            if len(results) != len(shown):
                 raise UserError(
-                    f"the credit rule {self._name} returned {len(results)} results "
-                    f"for {len(rollouts)} rollouts"
+                    f"the credit rule {self._name} returned {len(results)} results for {len(shown)} rollouts"
                 )
         else:
-            results = [self._function(r, a) for r, a in zip(rollouts, advantages, strict=True)]
-        return [self._checked(result, rollout) for result, rollout in zip(results, rollouts, strict=True)]
+            results = [self._function(r, a, *([references[r]] if references else [])) for r, a in scored]
+        pairs = list(map(split_logged, results))
+        numbers += [pair for _, logged in pairs for pair in logged.items()]
+        checked = (self._checked(values, rollout) for (values, _), rollout in zip(pairs, shown, strict=True))
+        credit = [np.zeros_like(r.logprobs) if r.status == "unscored" else next(checked) for r in rollouts]
+        return credit, logged_numbers(numbers, f"the credit rule {self._name}")
 
     def _checked(self, result: Any, rollout: Rollout) -> Floats:
         try:
@@ -65,23 +82,26 @@ class CreditRule:
         )
 
 
-def _users_rule(spec: str, args: dict[str, Any]) -> tuple[Callable[..., Any], bool]:
+def _users_rule(spec: str, args: dict[str, Any]) -> tuple[Callable[..., Any], bool, bool]:
     """A rule asks for the whole batch by naming its first parameter `rollouts`."""
     function = load_function(spec, "credit.function")
     signature = inspect.signature(function)
+    needs_reference = "reference_logprobs" in signature.parameters
     try:
-        signature.bind(None, None, **args)
+        signature.bind(None, None, **args | ({"reference_logprobs": None} if needs_reference else {}))
     except TypeError as error:
         raise UserError(
             f"credit.function {spec} cannot be called as (rollout, advantage, **credit.args): {error}"
         ) from None
     needs_batch = next(iter(signature.parameters)) == "rollouts"
 
-    def guarded(given: Any, advantage: Any) -> Any:
+    def guarded(given: Any, advantage: Any, reference: Any = None) -> Any:
+        keywords = args | ({"reference_logprobs": reference} if needs_reference else {})
         try:
-            if needs_batch:
-                return list(function([_copy(rollout) for rollout in given], np.array(advantage), **args))
-            return function(_copy(given), advantage, **args)
+            if not needs_batch:
+                return function(_copy(given), advantage, **keywords)
+            results, logged = split_logged(function(list(map(_copy, given)), np.array(advantage), **keywords))
+            return list(results), logged
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[:2][-1]
             usage = _USAGE if isinstance(error, AttributeError | TypeError) and not needs_batch else ""
@@ -89,7 +109,7 @@ def _users_rule(spec: str, args: dict[str, Any]) -> tuple[Callable[..., Any], bo
                 f"the credit rule {spec} raised {type(error).__name__} at line {frame.lineno}: {error}{usage}"
             ) from error
 
-    return guarded, needs_batch
+    return guarded, needs_batch, needs_reference
 
 
 def _copy(rollout: Rollout) -> Rollout:
@@ -100,4 +120,5 @@ def _copy(rollout: Rollout) -> Rollout:
         response_ids=rollout.response_ids.copy(),
         logprobs=rollout.logprobs.copy(),
         entropies=rollout.entropies.copy(),
+        parts=dict(rollout.parts),
     )

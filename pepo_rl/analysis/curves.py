@@ -1,9 +1,10 @@
-"""Validation accuracy over steps, for each group of runs that differ only by seed."""
+"""Validation accuracy or any metric over steps, for each group of runs that differ only by seed."""
 
 import textwrap
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from itertools import product
 from statistics import fmean
 
 import numpy as np
@@ -11,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from pepo_rl.analysis import style
+from pepo_rl.errors import UserError
 from pepo_rl.evaluation.grouping import SetBy, group_runs
 from pepo_rl.evaluation.history import History
 from pepo_rl.evaluation.intervals import spread
@@ -26,6 +28,16 @@ class Point:
     runs: int
     accuracy_percent: float
     sd: float | None  # the sample's, over seeds
+
+
+@dataclass(frozen=True)
+class MetricPoint:
+    curve: str
+    metric: str
+    step: int
+    runs: int
+    mean: float
+    sd: float | None
 
 
 def measure(runs: Sequence[History], set_by: SetBy) -> tuple[list[Point], list[LeftOut]]:
@@ -44,6 +56,25 @@ def measure(runs: Sequence[History], set_by: SetBy) -> tuple[list[Point], list[L
     return points, [*unfinished, *unevaluated, *repeats]
 
 
+def measure_metrics(
+    runs: Sequence[History], set_by: SetBy, names: Sequence[str]
+) -> tuple[list[MetricPoint], list[LeftOut]]:
+    """Of unfinished runs too."""
+    known = sorted({name for run in runs for name in run.metrics} - {"step"})
+    if missing := [name for name in names if name not in known]:
+        raise UserError(f"--metric: no run there has {missing[0]!r}; they have {', '.join(known) or 'none'}")
+    keys, groups, repeats = group_runs([run for run in runs if run.metrics], set_by)
+    points = []
+    for group, name in product(groups, dict.fromkeys(names)):
+        by_step = defaultdict(list)
+        for series in (run.metrics[name] for run in group.runs if name in run.metrics):
+            for step, value in zip(series.steps.tolist(), series.values.tolist(), strict=True):
+                by_step[int(step)].append(value)
+        for step, values in by_step.items():
+            points.append(MetricPoint(group.label(keys), name, step, len(values), *astuple(spread(values))))
+    return points, repeats
+
+
 def _accuracies(run: History) -> dict[tuple[str, int], float]:
     by_step: dict[int, dict[str, float]] = defaultdict(dict)
     for name, series in run.accuracies.items():
@@ -54,22 +85,24 @@ def _accuracies(run: History) -> dict[tuple[str, int], float]:
     return {(name, step): value for step, scores in by_step.items() for name, value in scores.items()}
 
 
-def draw(points: Sequence[Point], mean_rewards: Collection[str] = ()) -> Figure:
+def draw(points: Sequence[Point] | Sequence[MetricPoint], mean_rewards: Collection[str] = ()) -> Figure:
     """`mean_rewards` are the sets whose scores are not all 0 or 1."""
-    names, curves = (list(dict.fromkeys(getattr(p, field) for p in points)) for field in ("set", "curve"))
-    figure, panels = style.panels(len(names))
+    lines: dict[str, dict[str, list[list[float]]]] = defaultdict(lambda: defaultdict(list))
+    for curve, name, step, runs, mean, sd in map(astuple, points):
+        lines[name][curve].append([step, runs, mean, sd or 0])
+    curves = list(dict.fromkeys(point.curve for point in points))
+    figure, panels = style.panels(len(lines))
     handles = {}
-    for name, axes in zip(names, panels, strict=True):
-        for index, curve in enumerate(curves):
-            if not (own := [point for point in points if (point.set, point.curve) == (name, curve)]):
-                continue
-            steps, mean, sd = np.transpose(sorted((p.step, p.accuracy_percent, p.sd or 0) for p in own))
-            look, runs = style.series(index), max(point.runs for point in own)
-            label = textwrap.fill(style.drawable(f"{curve} ({runs} seed{'s' * (runs > 1)})"), 60)
-            [handles[curve]] = axes.plot(steps, mean, label=label, **look)
+    for name, axes in zip(lines, panels, strict=True):
+        for curve, own in lines[name].items():
+            steps, runs, mean, sd = np.transpose(sorted(own))
+            look, seeds = style.series(curves.index(curve)), int(runs.max())
+            label = textwrap.fill(style.drawable(f"{curve} ({seeds} seed{'s' * (seeds > 1)})"), 60)
+            [handles[curve]] = axes.plot(steps, mean, label=label, markevery=1 + len(steps) // 25, **look)
             axes.fill_between(steps, mean - sd, mean + sd, color=look["color"], alpha=0.15, linewidth=0)
         rewarded = name in mean_rewards or (name == MEAN and mean_rewards)
         measure = "100 × mean reward" if rewarded else "accuracy, %"
+        measure = "mean" if isinstance(points[0], MetricPoint) else measure
         axes.set(title=style.drawable(name), xlabel="step", ylabel=f"{measure} (± s.d. over seeds)")
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     style.legend_above(figure, list(handles.values()))

@@ -49,7 +49,7 @@ def measure(steps: Iterable[Step], credit: CreditConfig) -> list[Slice]:
             sizes.add(len(group))
             tokens = sum(s.shape[1] for s in responses)
             sums = np.sum([_decile_sums(s, thresholds) for s in responses], axis=0)  # [figure, decile]
-            passes = sum(rollout.score > (credit.success_threshold or 0.0) for rollout in group)
+            passes = sum(rollout.succeeded(credit.success_threshold) for rollout in group)
             tallies["difficulty", _bin(passes, len(group))].add(sums.sum(1), tokens)
             for decile in range(_DECILES):
                 tallies["position", f"{10 * decile}–{10 * decile + 10}%"].add(

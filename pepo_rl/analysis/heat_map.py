@@ -81,7 +81,7 @@ def _choose(step: Step, problem: str | None, sample: int | None, credit: CreditC
     fitting = [
         r for group in step for r in group if problem in (None, r.problem_id) and sample in (None, r.sample)
     ]
-    successes = [rollout for rollout in fitting if rollout.score > (credit.success_threshold or 0.0)]
+    successes = [rollout for rollout in fitting if rollout.succeeded(credit.success_threshold)]
     return min(successes or fitting, key=lambda r: abs(len(r.entropies) - _IDEAL_TOKENS), default=None)
 
 

@@ -19,6 +19,7 @@ from pepo_rl.data.summary import describe
 from pepo_rl.data.vetting import Facts, Part, vet
 from pepo_rl.errors import UserError
 from pepo_rl.records import Floats, Prompt
+from pepo_rl.rewards.settings import parts_of
 from pepo_rl.terminal import printable
 from pepo_rl.user_code import source_digest
 
@@ -37,11 +38,15 @@ class Corpus:
 
     @property
     def reward_fingerprint(self) -> str:
-        return " ".join(sorted(map(source_digest, self.rewards)))
+        return " ".join(sorted(map(reward_digest, self.rewards)))
 
     def draw(self, step: int, count: int, refill: int = 0) -> list[Prompt]:
         """The prompts of a step, from 1. Each `refill` from 1 gives others, for dynamic sampling."""
         return [self.train[index] for index in self.draws.indices(step, count, refill)]
+
+
+def reward_digest(spec: str) -> str:
+    return "+".join(map(source_digest, parts_of(spec)))
 
 
 def load_corpus(data: DataConfig, *, reward: str, renderer: PromptRenderer | None, seed: int) -> Corpus:
@@ -138,7 +143,7 @@ def _corpus(train: PromptSet, evals: dict[str, PromptSet], seed: int) -> Corpus:
         counts=counts,
         fingerprint=train.fingerprint() if train else sha256(joined.encode()).hexdigest()[:16],
         longest_prompt=max(int(prompts.facts["tokens"].max(initial=0)) for prompts in sets),
-        rewards={part.reader.reward for prompts in sets for part in prompts.parts},
+        rewards={part.reader.spec for prompts in sets for part in prompts.parts},
         source_weights=np.repeat(np.divide(weights, sizes) / sum(weights), sizes) if train else np.zeros(0),
         draws=Draws(sizes, weights, seed) if weighted else Draws([len(train)], [1], seed),
     )

@@ -15,7 +15,7 @@ from pepo_rl.data.text_files import Remark, Rows
 from pepo_rl.data.word_problems import word_problems
 from pepo_rl.errors import UserError
 from pepo_rl.records import Problem
-from pepo_rl.rewards.settings import BUILT_IN
+from pepo_rl.rewards.settings import BUILT_IN, verifier_of
 from pepo_rl.rewards.suites import SUITE_COLUMNS
 from pepo_rl.terminal import printable
 
@@ -44,7 +44,8 @@ class SourceReader:
             raise UserError(f"{source.key}.reward must name its function, as file.py:name or module:name")
         self.source, self.name = source, str(source.name)
         self.own_reward = None if source.reward == "custom" else source.reward
-        self.reward = self.own_reward or reward
+        self.spec = self.own_reward or reward
+        self.reward = verifier_of(self.spec)
         self.files = find_files(source, role)
         self.origins = self.files or [source.path]  # generated problems have no file
         self.system_prompt = system_prompt
@@ -113,7 +114,7 @@ class SourceReader:
         name = printable(own) if (own := columns.find_id(row)) else f"{self.name}-{count}"
         # A custom reward may read any column by its name, even one that was taken for the answer.
         kept = row
-        if self.reward in BUILT_IN:
+        if self.spec in BUILT_IN:
             wanted = (*SUITE_COLUMNS, *_REPORTED) if self.reward == "code" else _REPORTED
             kept = {key: others[key] for key in wanted if key in others}
         return Entry(

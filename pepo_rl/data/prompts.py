@@ -20,8 +20,8 @@ _TODAY = datetime(2024, 7, 26)
 class PromptRenderer:
     """`thinking=None` leaves the template's default. A value that the template cannot honour is refused."""
 
-    def __init__(self, tokenizer: Any, thinking: bool | None = None) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, thinking: bool | None = None, prefill: str | None = None) -> None:
+        self.tokenizer, self.prefill = tokenizer, prefill or ""
         self.templated = bool(tokenizer.chat_template)
         self._options: dict[str, bool] = {}
         # A template writes its own BOS. Without one, a prompt gets the BOS that its tokenizer would add.
@@ -79,7 +79,7 @@ class PromptRenderer:
         return len(self._encode(text)) + 8 * len(roles)
 
     def _encode(self, text: str) -> Ids:
-        ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        ids = self.tokenizer.encode(text + self.prefill, add_special_tokens=False, verbose=False)
         return np.array(ids if ids[:1] == self._start else self._start + ids, dtype=np.int32)
 
     def _switch(self, thinking: bool) -> dict[str, bool]:

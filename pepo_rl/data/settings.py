@@ -33,6 +33,8 @@ class DataConfig:
     """The system message of every prompt, in place of any that a row has; "" removes those."""
     instruction: str | None = None
     """Added after each problem; null is the reward's own wording, and "" adds nothing."""
+    prefill: str | None = None
+    """Starts the assistant's turn. It is part of the prompt, and the reward sees it before the response."""
     max_prompt_tokens: int = 2048
     """Longer prompts are counted and left out, never cut."""
     eval_limit: int | None = None

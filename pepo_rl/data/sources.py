@@ -13,7 +13,7 @@ from pepo_rl.data.rows import SUFFIXES, suffix
 from pepo_rl.data.settings import DataConfig, Role, Source
 from pepo_rl.data.word_problems import SPLITS
 from pepo_rl.errors import UserError
-from pepo_rl.rewards.settings import BUILT_IN
+from pepo_rl.rewards.settings import BUILT_IN, verifier_of
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_ENDINGS = re.compile(r"\.(txt|xlsx?|gz|zip|zst|ya?ml|js\w*|cvs|parq\w*|pq)$", re.IGNORECASE)
@@ -53,7 +53,7 @@ def _settled(source: Source, data: DataConfig, role: Role, reward: str) -> Sourc
     if not (builtin and role == "eval"):
         if not (source.prompt_column or source.prompt_template):
             source = replace(source, prompt_column=data.prompt_column, prompt_template=data.prompt_template)
-        if (source.reward or (builtin.reward if builtin else reward)) != "code":
+        if (source.reward or (builtin.reward if builtin else verifier_of(reward))) != "code":
             source = replace(source, answer_column=source.answer_column or data.answer_column)
     if builtin:
         source = replace(

@@ -46,11 +46,11 @@ def _lines(part: Part, outcome: str, example: list[str]) -> list[str]:
     answer = f"answer in {' or '.join(map(repr, seen.answer_columns))}, " if seen.answer_columns else ""
     first = (
         f"{outcome}, of {part.rows:,} rows {origin} "
-        f"(prompt in {' or '.join(map(repr, seen.prompt_columns))}, {answer}reward {reader.reward})"
+        f"(prompt in {' or '.join(map(repr, seen.prompt_columns))}, {answer}reward {reader.spec})"
     )
     lines = [first, *example]
     if unused := _unused(part):
-        left = "not used" if reader.reward in BUILT_IN else "that only the reward sees"
+        left = "not used" if reader.spec in BUILT_IN else "that only the reward sees"
         lines.append(f"columns {left}: {', '.join(repr(name[:40]) for name in unused[:30])}")
     if seen.left_out:
         lines.append(
@@ -67,7 +67,7 @@ def _example(prompts: PromptSet, part: Part) -> list[str]:
     number = [other is part for other in prompts.parts].index(True)
     problem = prompts.store[prompts.facts["slot"][(prompts.facts["part"] == number).argmax()]]
     text = "\n".join(f"{message['role']}: {message['content']}" for message in problem.messages)
-    text = prompts.renderer.text(problem.messages) if prompts.renderer else text
+    text = prompts.renderer.text(problem.messages) + prompts.renderer.prefill if prompts.renderer else text
     if len(text) > 2 * _SHOWN:
         text = f"{text[:_SHOWN]} […] {text[-_SHOWN:]}"
     gold = "" if problem.answer is None else f"\n  whose answer is: {problem.answer[:_SHOWN]}"
@@ -90,6 +90,6 @@ def _counts(part: Part) -> dict[str, Any]:
         "prompt_columns": list(seen.prompt_columns),
         "answer_columns": list(seen.answer_columns),
         "unused_columns": _unused(part),
-        "reward": reader.reward,
+        "reward": reader.spec,
         "rows": part.rows,
     } | part.findings.as_dict()

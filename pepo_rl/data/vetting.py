@@ -53,7 +53,7 @@ def vet(
     readers: list[SourceReader], role: Role, renderer: PromptRenderer | None
 ) -> tuple[Facts, list[Part], ProblemStore]:
     """The problems of one set, from the cache if these files were read with these settings before."""
-    settings = [(role, reader.source, reader.reward, reader.system_prompt) for reader in readers]
+    settings = [(role, reader.source, reader.spec, reader.system_prompt) for reader in readers]
     files = [file for reader in readers for file in reader.files]
     store = ProblemStore(lambda: _Vetting(role).entries(readers), files, repr(settings))
     facts, shapes, outcomes = store.summary
@@ -107,17 +107,17 @@ class _Vetting:
         yield pickle.dumps((facts, list(self._shapes), outcomes)), b""
 
     def _admit(self, entry: Entry, part: Part) -> tuple[int, ...] | None:
-        problem, reward = entry.problem, part.reader.reward
+        problem, reward, spec = entry.problem, part.reader.reward, part.reader.spec
         if not problem.messages:
             part.findings.add("empty_prompts", entry.file, entry.row)
             return None
-        kind = reward if reward in BUILT_IN else "custom"  # the data is the same wherever the function lies
+        kind = spec if spec in BUILT_IN else "custom"  # the data is the same wherever the function lies
         text = "\0".join([kind, *[f"{m['role']}\0{m['content'].strip()}" for m in problem.messages]])
         if len(text) > _LONGEST_PROMPT:
             raise UserError(f"the prompt is longer than the limit of {_LONGEST_PROMPT:,} characters")
         content = _hash(f"{text}\0{problem.answer!a}\0{entry.others!a}")
         # A custom reward may read any column, so only rows that are equal throughout are the same to it.
-        prompt = hash(text if reward in BUILT_IN else f"{reward}\0{content}")
+        prompt = hash(text if spec in BUILT_IN else f"{spec}\0{content}")
         answer = hash(comparable(problem.answer)) if reward == "math" and problem.answer else 0
         if self._answers.get(prompt) == answer:
             part.findings.add("duplicates", entry.file, entry.row)

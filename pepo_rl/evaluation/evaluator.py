@@ -73,8 +73,9 @@ class Evaluator:
             failed = [rollout for rollout in rollouts if rollout.status in FAILED]
             if 2 * len(failed) <= len(rollouts):
                 lowest = failure_score(rollouts)  # of the set, as a problem may have only one response
+                unknown = (*FAILED, "unscored")  # leaving them out would raise the score
                 groups = [
-                    tuple(replace(r, score=lowest) if r.status in FAILED else r for r in g) for g in groups
+                    tuple(replace(r, score=lowest) if r.status in unknown else r for r in g) for g in groups
                 ]
                 evaluations.append(self._evaluation(name, orders[name], groups))
                 continue
@@ -123,4 +124,5 @@ def write_samples(folder: Path, evaluations: Sequence[Evaluation]) -> None:
                 for rollout in group:
                     row = {column: getattr(rollout, column) for column in _SAMPLE_COLUMNS}
                     row |= {"answer": answer, "tokens": len(rollout.response_ids)}
+                    row |= {"parts": rollout.parts} if rollout.parts else {}
                     file.write(json.dumps(row) + "\n")

@@ -1,9 +1,9 @@
 """Puts runs that differ only by seed in one group, and finds the settings that tell the groups apart."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pepo_rl.evaluation.history import History
@@ -12,7 +12,8 @@ from pepo_rl.settings_diff import decisive, open_key
 
 SetBy = Callable[[str], Mapping[str, Any]]  # the settings that a method implies
 
-_FIRST = ("model.path", "method")
+_FIRST = ("run.name", "model.path", "method")
+_LABELS = ("run.name", "method")
 _RULES = ("advantage.", "credit.")
 # A fingerprint is a setting of its own only where a file changed while these settings did not.
 _FINGERPRINTS_FOLLOW = {
@@ -21,6 +22,7 @@ _FINGERPRINTS_FOLLOW = {
     "data.eval": ("data.", "model.", "reward."),
     "reward": ("data.", "reward."),
     "credit": ("credit.name", "credit.function"),
+    "loss": ("loss.objective", "loss.function"),
 }
 
 
@@ -29,11 +31,13 @@ class SeedGroup:
     settings: dict[str, Any]
     chosen: dict[str, str]  # the same, comparable; "" for what the method implies, and an absent argument
     runs: list[History]
+    name_is_unique: bool = False
 
     def label(self, keys: Sequence[str]) -> str:
-        """The method, and those of `keys` that it does not imply."""
-        others = [key for key in keys if key != "method" and self.chosen.get(key)]
-        return ", ".join([self.settings["method"], *(f"{k}={as_text(self.settings[k])}" for k in others)])
+        """Its name, or else the method and those of `keys` that it does not imply."""
+        names = [name] if (name := self.settings.get("run.name")) else []
+        others = [f"{k}={as_text(self.settings[k])}" for k in keys if k not in _LABELS and self.chosen.get(k)]
+        return ", ".join(names if self.name_is_unique else [*names, self.settings["method"], *others])
 
 
 def group_runs(runs: Sequence[History], set_by: SetBy) -> tuple[list[str], list[SeedGroup], list[LeftOut]]:
@@ -68,8 +72,20 @@ def group_runs(runs: Sequence[History], set_by: SetBy) -> tuple[list[str], list[
         replaced = [key for key in set_by(group.settings["method"]) if key.startswith(_RULES)]
         differing |= {key for key in replaced if group.chosen.get(key)}
         differing |= {"credit.function"} if group.settings.get("credit.function") else set()
+        differing |= {"loss.function"} if group.settings.get("loss.function") else set()
+    names = {key: _name(group) for key, group in groups.items()}
+    if any(names.values()):
+        differing.add("run.name")
+        counts = Counter(names.values())
+        for key, name in names.items():
+            groups[key].settings["run.name"] = name
+            groups[key] = replace(groups[key], name_is_unique=bool(name) and counts[name] == 1)
     shown = [key for key in _FIRST if key in differing] + sorted(differing - set(_FIRST))
     return shown, sorted(groups.values(), key=lambda g: [_order(g.settings.get(k)) for k in shown]), repeats
+
+
+def _name(group: SeedGroup) -> str:
+    return ", ".join(dict.fromkeys(str(name) for run in group.runs if (name := run.settings.get("run.name"))))
 
 
 def as_text(value: Any) -> str:

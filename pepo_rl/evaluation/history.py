@@ -18,7 +18,7 @@ from pepo_rl.settings_diff import DEFAULTS, flatten
 
 _NEEDED = {"method": str, "seed": int, "model.path": str, "run.steps": int}
 _OF_AN_UNTRAINED_MODEL = (
-    *("seed", "model.", "data.", "reward.", "eval."),
+    *("seed", "run.name", "model.", "data.", "reward.", "eval."),
     *("rollout.max_new_tokens", "rollout.temperature", "rollout.top_p", "rollout.top_k"),
 )
 

@@ -75,10 +75,12 @@ def _baseline(
 ) -> SeedGroup | None:
     """The group with this choice that is otherwise the same; between methods, but for the rule's keys."""
     key, value = choice
-    free = {key}
+    free = {key, "run.name"}
     if key == "method":
         free |= {other for other in keys if other.startswith("credit.")}
         free |= {"run.steps", "run.changes", "command"} if value == UNTRAINED else set()
+    if key == "loss.objective":
+        free |= {other for other in keys if other.startswith("loss.")}
     candidates = [
         other
         for other in groups

@@ -43,10 +43,16 @@ def summarise(
     labels: Sequence[Mapping[str, str]],
     threshold: float = 0.0,
 ) -> Score:
-    """`groups` and `labels` have one entry per problem. A sample passes with a score above `threshold`."""
+    """`groups` and `labels` have one entry per problem. A sample passes with a score above `threshold`.
+
+    Under a reward of several parts, accuracy is the share that pass. An unscored sample does not pass.
+    """
     samples = len(groups[0])
-    means = [fmean(rollout.score for rollout in group) for group in groups]
-    passes = [sum(r.score > threshold and r.status not in FAILED for r in group) for group in groups]
+    values = [
+        [float(r.succeeded(threshold)) if r.success_part else r.score for r in group] for group in groups
+    ]
+    means = list(map(fmean, values))
+    passes = [sum(rollout.succeeded(threshold) for rollout in group) for group in groups]
     ks = sorted({2**power for power in range(samples.bit_length())} | {samples})
     parts: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for mean, problem_labels in zip(means, labels, strict=True):
@@ -63,5 +69,5 @@ def summarise(
         truncated=fmean(rollout.finish_reason == "length" for rollout in rollouts),
         verifier_failures=sum(rollout.status in FAILED for rollout in rollouts),
         breakdown={column: {v: fmean(part[v]) for v in sorted(part)} for column, part in parts.items()},
-        binary=all(rollout.score in (0, 1) for rollout in rollouts),
+        binary=all(value in (0, 1) for group in values for value in group),
     )

@@ -9,7 +9,7 @@ from pepo_rl.runs.changes import find_changes, fingerprints_in
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.settings_diff import chosen, digest
 
-_THE_EVALUATIONS_OWN = ("seed", "model.path", "data.eval", "eval.")
+_THE_EVALUATIONS_OWN = ("seed", "model.path", "data.eval", "eval.", "run.steps")
 # Where one of these differs, so may the holdout's fingerprint, although the file is the same.
 _SHAPE_THE_HOLDOUT = ("data.", "reward.name", "model.thinking")
 

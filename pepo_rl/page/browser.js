@@ -1,6 +1,11 @@
 // The rollout browser. A problem stays compressed until it is chosen.
 
-const STATUSES = { no_answer: "no answer found", timeout: "the verifier timed out", error: "the verifier failed" };
+const STATUSES = {
+  no_answer: "no answer found",
+  timeout: "the verifier timed out",
+  error: "the verifier failed",
+  unscored: "no score, so it was not trained on",
+};
 const TOKENS_DRAWN_AT_ONCE = 4000;
 
 const sampled = byId("problems").textContent.split("\n").filter(Boolean).map((line) => JSON.parse(line));
@@ -108,9 +113,10 @@ function responsesTitle({ shown, responses, signal }) {
 }
 
 function heading(response, threshold) {
-  const success = response.score > threshold;
+  const success = ("deciding" in response ? (response.deciding ?? -Infinity) : response.score) > threshold;
   const facts = [
     response.score !== response.reward && `score ${number(response.score)} before its penalty`,
+    ...(response.parts ?? []).map(([name, value]) => `${name} ${number(value)}`),
     `advantage ${signed(response.advantage)}`,
     counted(response.tokens.length, "token"),
     response.finish_reason === "length" && "cut off at the length limit",

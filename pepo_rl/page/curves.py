@@ -29,6 +29,7 @@ _CHARTS = {  # title, and whether it is a share
     "tokens_per_pass": ("Tokens a response gains in a pass", False),
     "peak_memory_gib": ("A learner's peak memory, GiB", False),
 }
+_FAMILIES = {"reward/": "Reward on {}", "reward_part/": "Reward part: {}", "custom/": "Custom: {}"}
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,13 @@ def charts(groups: Sequence[Sequence[History]], points: int) -> list[Chart]:
     accuracies: list[list[Mapping[str, Series]]] = [[run.accuracies for run in runs] for runs in groups]
     metrics: list[list[Mapping[str, Series]]] = [[run.metrics for run in runs] for runs in groups]
     sets = dict.fromkeys(name for runs in accuracies for run in runs for name in run)
-    sources = {name for runs in metrics for run in runs for name in run if name.startswith("reward/")}
-    shown = _CHARTS | {name: (f"Reward on {name.partition('/')[2]}", False) for name in sorted(sources)}
+    names = sorted({name for runs in metrics for run in runs for name in run})
+    shown = _CHARTS | {
+        name: (title.format(name.partition("/")[2]), False)
+        for prefix, title in _FAMILIES.items()
+        for name in names
+        if name.startswith(prefix)
+    }
     rewarded = {name for runs in groups for run in runs for name in run.mean_rewards}
     made = [
         Chart(

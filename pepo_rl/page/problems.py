@@ -94,9 +94,18 @@ def _response(row: pa.RecordBatch, tokenizer: Tokenizer) -> dict[str, Any]:
         | per_token
         | {
             "detail": printable(_value(row, "detail") or "") if "detail" in row.schema.names else "",
+            **_parts(row),
             "text": "" if tokenizer.get_vocab_size(False) else printable(_value(row, "response")),
         }
     )
+
+
+def _parts(row: pa.RecordBatch) -> dict[str, Any]:
+    if "parts" not in row.schema.names or not (parts := _value(row, "parts")):
+        return {}
+    shown = [(printable(name)[:_LONGEST_LABEL], value) for name, value in parts]
+    decider = _value(row, "success_part")
+    return {"parts": shown} | ({"deciding": dict(parts).get(decider)} if decider else {})
 
 
 def _value(row: pa.RecordBatch, column: str) -> Any:

@@ -35,6 +35,8 @@ class VerdictWatch:
             self._steps.popleft()
         window = [status for step in self._steps for status in step]
         errors, timeouts = window.count("error"), window.count("timeout")
+        if len(window) >= _WINDOW and set(window) == {"unscored"} and self._limit < 1:
+            raise RunError(f"the reward returned None for each of the last {len(window)} responses")
         never_worked = 0 < errors == len(window) and self._limit < 1
         if never_worked or errors + timeouts > self._limit * max(len(window), _WINDOW):
             raise RunError(

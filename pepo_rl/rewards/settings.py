@@ -1,11 +1,14 @@
 """The `reward.*` settings."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any
 
 from pepo_rl.errors import UserError
 
 BUILT_IN = ("math", "code")
+_PLUS = " + "
 
 
 def names_a_reward(text: str) -> bool:
@@ -13,12 +16,41 @@ def names_a_reward(text: str) -> bool:
     return text in (*BUILT_IN, "custom") or ":" in text
 
 
+def parts_of(spec: str) -> list[str]:
+    return spec.split(_PLUS)
+
+
+def verifier_of(spec: str) -> str:
+    """The reward that data is read and worded for: its one built-in part, or else the reward as a whole."""
+    built_in = [part for part in parts_of(spec) if part in BUILT_IN]
+    return built_in[0] if len(built_in) == 1 else spec
+
+
+def function_name(spec: str) -> str:
+    return spec.rpartition(":")[2]
+
+
+@dataclass(frozen=True)
+class Part:
+    spec: str  # math, code, file.py:name or module:name
+    name: str  # in the metrics
+    weight: float = 1.0
+
+
 @dataclass
 class RewardConfig:
     name: str = "math"
     """math, code or custom; chosen with `reward=`."""
-    function: str | None = None
-    """Custom: file.py:name or module:name of score(response, problem), which returns a number."""
+    function: Any = None
+    """Custom: file.py:name or module:name of a function; or a list of those, math and code."""
+    weights: list[float] | None = None
+    """Custom: one for each part, whose weighted sum is the score; null is 1 for each."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """Custom: keyword arguments for the parts that name them."""
+    success: str | None = None
+    """Custom: the part whose score tells a success, for PEPO, accuracy and pass@k; null is the heaviest."""
+    concurrency: int = 64
+    """Custom: calls in flight for an async part."""
     last_number: bool = False
     """For math: the last number counts where there is no box."""
     score_truncated: bool = False
@@ -39,9 +71,32 @@ class RewardConfig:
     """For code: what a program may print, and what it may keep on disk, in MiB."""
 
     @property
+    def parts(self) -> list[Part]:
+        specs = self._specs
+        names = [function_name(spec) for spec in specs]
+        names = [
+            name
+            if names.count(name) == 1 or spec in BUILT_IN
+            else f"{PurePath(spec.rpartition(':')[0]).stem}.{name}"
+            for spec, name in zip(specs, names, strict=True)
+        ]
+        return list(map(Part, specs, names, self.weights or [1.0] * len(specs)))
+
+    @property
     def spec(self) -> str:
-        """`math`, `code` or the custom function."""
-        return self.function if self.name == "custom" and self.function else self.name
+        """`math`, `code`, the custom function, or its parts joined by pluses."""
+        return _PLUS.join(self._specs)
+
+    @property
+    def success_part(self) -> Part:
+        """Among equal weights, a built-in verifier goes before the first."""
+        named = [part for part in self.parts if self.success in (part.name, part.spec)]
+        return max(named or self.parts, key=lambda part: (part.weight, part.spec in BUILT_IN))
+
+    @property
+    def _specs(self) -> list[str]:
+        function = self.function if self.name == "custom" and self.function else self.name
+        return list(function) if isinstance(function, list) else [function]
 
     def seconds_for(self, spec: str) -> float:
         """How long a worker may spend on one verdict."""
@@ -54,10 +109,11 @@ class RewardConfig:
             raise UserError(f"reward must be math, code or custom, not {self.name!r}")
         if self.name == "custom" and not self.function:
             raise UserError("reward=custom needs reward.function=file.py:name or module:name")
-        if self.name != "custom" and self.function is not None:
-            raise UserError(f"reward.function is set, but reward={self.name} ignores it; add reward=custom")
-        if self.function is not None and not all(self.function.rpartition(":")):
-            raise UserError(f"reward.function must be file.py:name or module:name, not {self.function!r}")
+        for key in ("function", "weights", "args", "success"):
+            if self.name != "custom" and getattr(self, key) not in (None, {}):
+                raise UserError(f"reward.{key} is set, but reward={self.name} ignores it; add reward=custom")
+        if self.name == "custom":
+            self._check_parts()
         for key in ("timeout", "workers", "test_seconds", "output_mib"):
             value = getattr(self, key)
             if value is not None and not 0 < value < math.inf:
@@ -68,3 +124,21 @@ class RewardConfig:
             )
         if not 0 <= self.max_error_share <= 1:
             raise UserError(f"reward.max_error_share must be from 0 to 1, not {self.max_error_share}")
+
+    def _check_parts(self) -> None:
+        for spec in self._specs:
+            listed = spec in BUILT_IN and isinstance(self.function, list)
+            if not (isinstance(spec, str) and (listed or all(spec.rpartition(":"))) and _PLUS not in spec):
+                raise UserError(f"reward.function must be file.py:name or module:name, not {spec!r}")
+        weights, count = self.weights, len(self._specs)
+        if weights is not None and (len(weights) != count or not all(map(math.isfinite, weights))):
+            raise UserError(
+                f"reward.weights must hold one finite number for each of {count} parts, not {weights}"
+            )
+        names = [part.name for part in self.parts]
+        if len(set(names)) < count:
+            raise UserError(f"reward.function has two parts named {max(names, key=names.count)}; rename one")
+        if self.success not in (None, *names, *self._specs):
+            raise UserError(f"reward.success must be one of {', '.join(names)}, not {self.success!r}")
+        if not 1 <= self.concurrency <= 65_536:
+            raise UserError(f"reward.concurrency must be from 1 to 65,536, not {self.concurrency}")

@@ -16,6 +16,7 @@ _FILE_KEYS = {
     "data.eval": "data.eval",
     "reward.function": "reward",
     "credit.function": "credit",
+    "loss.function": "loss",
 }
 
 

@@ -1,9 +1,12 @@
-"""Saves a checkpoint when one is due, and keeps only the newest."""
+"""Saves a checkpoint when one is due, and keeps only the newest, and the best."""
 
 import logging
 import time
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from statistics import fmean
 
 from safetensors.numpy import save_file
 
@@ -43,6 +46,14 @@ class Checkpointer:
         if by_steps or by_time or (settings.final and step == self._config.run.steps):
             self.save(step)
 
+    def if_best(self, step: int) -> None:
+        """Call it after that step's evaluation."""
+        if self._config.checkpoint.best:
+            self._writer.flush()
+            if self._best([step]) == step:
+                self.save(step)
+                self._writer.submit(self._prune)
+
     def save(self, step: int) -> None:
         """Unless that step is saved already, or is step 0."""
         self._writer.flush()
@@ -81,6 +92,22 @@ class Checkpointer:
             seal(draft, step, checksums)
         self._prune()
 
+    def _best(self, unsaved: Sequence[int] = ()) -> int | None:
+        """Of the saved steps, by the mean over sets. The earliest wins a tie."""
+        steps = {*unsaved, *(checkpoint.step for checkpoint in saved_checkpoints(self._folder))}
+        scores = defaultdict(list)
+        for score in self._folder.scores():
+            if score["step"] in steps:
+                scores[score["step"]].append(score["accuracy"])
+        return max(scores, key=lambda step: (len(scores[step]), fmean(scores[step]), -step), default=None)
+
     def _prune(self) -> None:
+        best, link = self._best() if self._config.checkpoint.best else None, self._folder.best_checkpoint
+        with suppress(OSError):  # some file systems have no links, and a folder of that name is the user's
+            if link.is_symlink() and (best or not link.exists()):
+                link.unlink()
+            if best:
+                link.symlink_to(step_name(best))
         for old in saved_checkpoints(self._folder)[: -self._config.checkpoint.keep]:
-            discard(old.path)
+            if old.step != best:
+                discard(old.path)

@@ -17,7 +17,8 @@ from pepo_rl.settings_diff import chosen, digest
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-_SECTIONS = "model data reward advantage credit loss rollout learner eval run checkpoint cluster log"
+MACHINE_NOTE = "# Chosen for the machine: "  # in config.yaml, before those keys
+SECTIONS = "model data reward advantage credit loss rollout learner eval run checkpoint cluster log"
 
 
 def step_name(step: int) -> str:
@@ -72,6 +73,15 @@ class RunFolder:
         return self.path / "adapter"
 
     @property
+    def inputs(self) -> Path:
+        """Functions and rows that were given as values."""
+        return self.path / "pepo_inputs"
+
+    @property
+    def best_checkpoint(self) -> Path:
+        return self.checkpoints / "best"
+
+    @property
     def tokenizer(self) -> Path:
         return self.path / "tokenizer"
 
@@ -103,7 +113,7 @@ class RunFolder:
 
     def settings(self) -> dict[str, Any]:
         settings = _mapping(self.config_file, yaml.safe_load)
-        if lost := [name for name in _SECTIONS.split() if name not in settings]:  # defaults would stand in
+        if lost := [name for name in SECTIONS.split() if name not in settings]:  # defaults would stand in
             raise UserError(f"{self.config_file} is damaged: it has no {lost[0]}")
         return settings
 

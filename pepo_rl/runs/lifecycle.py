@@ -18,10 +18,11 @@ from pepo_rl.redaction import redacted
 from pepo_rl.runs.changes import find_changes, fingerprints_in
 from pepo_rl.runs.checkpoints import saved_checkpoints
 from pepo_rl.runs.files import replacing, write_json
-from pepo_rl.runs.folder import FORMAT, RunFolder
+from pepo_rl.runs.folder import FORMAT, MACHINE_NOTE, RunFolder
 from pepo_rl.runs.lock import locked
 from pepo_rl.runs.resume import steps_done
 from pepo_rl.runs.software import revision, versions
+from pepo_rl.settings_diff import decisive, flatten
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ def claimed(folder: RunFolder) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             folder.path.mkdir(parents=True, exist_ok=True)
-            visible = any(not entry.name.startswith(".") for entry in folder.path.iterdir())
+            visible = any(entry.name[0] != "." and entry != folder.inputs for entry in folder.path.iterdir())
             if visible and not folder.run_file.exists():
                 raise UserError(f"run.dir: {folder.path} holds other files; name a new or empty folder")
             stack.enter_context(locked(folder.path))
@@ -49,12 +50,14 @@ def claimed(folder: RunFolder) -> Iterator[None]:
 
 
 @contextmanager
-def running(folder: RunFolder, config: Config, facts: Mapping[str, Any]) -> Iterator[None]:
-    """Call it after `rewind`."""
+def running(
+    folder: RunFolder, config: Config, facts: Mapping[str, Any], asked: Config | None = None
+) -> Iterator[None]:
+    """Call it after `rewind`. `asked` is `config` before its `auto` values were decided."""
     before = folder.facts() if folder.run_file.exists() else {}
     now, done = datetime.now(UTC).isoformat(timespec="seconds"), steps_done(folder)
     software = {"versions": versions(), "revision": revision(), "image": os.environ.get("PEPO_IMAGE") or None}
-    start = {"time": now, "after_step": done, "host": platform.node(), **software}
+    start = {"time": now, "after_step": done, "host": platform.node(), "cwd": os.getcwd(), **software}
     record = {
         "format": FORMAT,
         "status": "running",
@@ -67,7 +70,7 @@ def running(folder: RunFolder, config: Config, facts: Mapping[str, Any]) -> Iter
     write_json(folder.run_file, redacted(record))
     with replacing(folder.config_file) as draft:
         settings = yaml.safe_dump(redacted(asdict(config)), sort_keys=False, allow_unicode=True)
-        draft.write_text(settings, encoding="utf-8")
+        draft.write_text(_machine_note(asked or config, config) + settings, encoding="utf-8")
     try:
         yield
     except BaseException as error:
@@ -79,6 +82,13 @@ def running(folder: RunFolder, config: Config, facts: Mapping[str, Any]) -> Iter
             write_json(folder.run_file, redacted(record | ending))
         raise
     write_json(folder.run_file, redacted(record | {"status": "finished"}))
+
+
+def _machine_note(asked: Config, settled: Config) -> str:
+    """So that another machine, given this file, decides them again. They change no result."""
+    before, after = flatten(asdict(asked)), flatten(asdict(settled))
+    keys = [key for key in after.keys() - decisive(after).keys() if before.get(key) != after[key]]
+    return f"{MACHINE_NOTE}{' '.join(sorted(keys))}\n" if keys else ""
 
 
 def _history(folder: RunFolder, config: Config, fingerprints: Mapping[str, str], done: int) -> list[Any]:

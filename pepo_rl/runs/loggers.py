@@ -112,7 +112,7 @@ class _WandB:
         self._run = wandb.init(
             project=config.log.wandb,
             id=self._sent["id"],
-            name=folder.path.resolve().name,
+            name=config.run.name or folder.path.resolve().name,
             dir=folder.path,
             config=redacted(asdict(config)),
             resume="allow",

@@ -1,7 +1,7 @@
 """One step as a line of numbers."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -24,13 +24,12 @@ def step_metrics(
     discarded_tokens = sum(len(rollout.response_ids) for group in discarded for rollout in group.rollouts)
     applied = [update for update in updates.done if update.grad_norm is not None]
     training_seconds = seconds["train_seconds"] + seconds["apply_seconds"]
-    by_source = defaultdict(list)
-    for rollout in rollouts:
-        by_source[rollout.source].append(rollout.reward)
+    scored = [rollout for rollout in rollouts if rollout.status != "unscored"] or rollouts
+    sources = _means("reward", ((rollout.source, rollout.reward) for rollout in scored))
     return {
         "step": step,
-        "reward": fmean(rollout.reward for rollout in rollouts),
-        "score": fmean(rollout.score for rollout in rollouts),
+        "reward": fmean(rollout.reward for rollout in scored),
+        "score": fmean(rollout.score for rollout in scored),
         "loss": fmean(update.loss for update in updates.done),
         "grad_norm": fmean(update.grad_norm or 0.0 for update in applied) if applied else None,
         "lr": applied[-1].lr if applied else None,
@@ -57,5 +56,14 @@ def step_metrics(
         "tokens_per_pass": usage.tokens_per_pass,
         "peak_memory_gib": usage.peak_memory / 2**30,
         **seconds,
-        **{f"reward/{source}": fmean(rewards) for source, rewards in by_source.items() if len(by_source) > 1},
+        **(sources if len(sources) > 1 else {}),
+        **_means("reward_part", (part for rollout in rollouts for part in rollout.parts.items())),
+        **_means("custom", [*updates.sums.logged, *(pair for group in groups for pair in group.logged)]),
     }
+
+
+def _means(prefix: str, numbers: Iterable[tuple[str, float]]) -> dict[str, float]:
+    by_name = defaultdict(list)
+    for name, value in numbers:
+        by_name[name].append(value)
+    return {f"{prefix}/{name}": fmean(values) for name, values in by_name.items()}

@@ -33,8 +33,11 @@ SCHEMA = pa.schema(
         "reward": pa.float64(),
         "advantage": pa.float64(),
         "token_advantages": pa.list_(pa.float32()),
+        "parts": pa.map_(pa.string(), pa.float64()),
+        "success_part": pa.string(),
     }
 )
+_OPTIONAL = {"parts", "success_part"}  # the first release did not write them
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,12 +63,15 @@ def write_rollouts(path: Path, groups: Sequence[CreditedGroup]) -> None:
 def read_rollouts(path: Path) -> list[SavedRollout]:
     try:
         table = pq.ParquetFile(path).read()
-        columns = {name: _values(table[name]) for name in SCHEMA.names}
+        absent = _OPTIONAL - set(table.column_names)
+        columns = {name: _values(table[name]) for name in SCHEMA.names if name not in absent}
     except (OSError, KeyError, pa.ArrowException) as error:
         raise UserError(f"{path} cannot be read as saved rollouts: {error}") from error
     return [
         SavedRollout(
-            Rollout(**{field.name: columns[field.name][row] for field in fields(Rollout)}),
+            Rollout(
+                **{field.name: columns[field.name][row] for field in fields(Rollout) if field.name in columns}
+            ),
             columns["update"][row],
             columns["advantage"][row],
             columns["token_advantages"][row],
@@ -76,6 +82,6 @@ def read_rollouts(path: Path) -> list[SavedRollout]:
 
 def _values(column: pa.ChunkedArray) -> list[Any]:
     if not pa.types.is_list(column.type):
-        return column.to_pylist()
+        return column.to_pylist(maps_as_pydicts="strict")
     lists = column.combine_chunks()
     return np.split(lists.values.to_numpy(), lists.offsets.to_numpy()[1:-1])

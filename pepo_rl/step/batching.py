@@ -14,7 +14,7 @@ Anchors = Mapping[Rollout, Floats]
 
 
 def in_loss(rollout: Rollout, config: LossConfig) -> bool:
-    return not (config.drop_truncated and rollout.finish_reason == "length")
+    return rollout.status != "unscored" and not (config.drop_truncated and rollout.finish_reason == "length")
 
 
 def trained(group: CreditedGroup, config: LossConfig) -> list[tuple[Rollout, Floats]]:
@@ -22,7 +22,7 @@ def trained(group: CreditedGroup, config: LossConfig) -> list[tuple[Rollout, Flo
     return [
         (rollout, credit)
         for rollout, credit in zip(group.rollouts, group.token_advantages, strict=True)
-        if in_loss(rollout, config) and (config.kl or config.entropy_bonus or credit.any())
+        if in_loss(rollout, config) and (config.reaches_every_token or credit.any())
     ]
 
 
@@ -62,8 +62,7 @@ def _micro_batch(
     rollouts = [rollout for rollout, _ in members]
     lengths = np.array(row.lengths, dtype=int)
     advantages = _joined([credit for _, credit in members])
-    # GSPO's ratio is a mean over the whole response, and the two regularisers reach every token.
-    needs_all = bool(config.kl or config.entropy_bonus or config.objective == "gspo")
+    needs_all = config.reaches_every_token or config.objective == "gspo"  # whose ratio is the response's mean
     selected = (advantages != 0) | needs_all
     engine = _joined([rollout.logprobs for rollout in rollouts])[selected]
     if config.anchor == "engine":
@@ -80,6 +79,7 @@ def _micro_batch(
         engine_logprobs=engine,
         anchor_logprobs=anchor,
         comparable=np.repeat(fresh, lengths)[selected],
+        entropies=_joined([rollout.entropies for rollout in rollouts])[selected],
     )
 
 

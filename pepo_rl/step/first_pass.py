@@ -13,7 +13,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from pepo_rl.config import Config
-from pepo_rl.data.corpus import Corpus
+from pepo_rl.data.corpus import Corpus, reward_digest
 from pepo_rl.records import Floats, Order
 from pepo_rl.rewards.health import VerdictWatch
 from pepo_rl.runs.files import replacing
@@ -23,7 +23,6 @@ from pepo_rl.settings_diff import chosen
 from pepo_rl.step.generation import Generator
 from pepo_rl.step.sampler import training_sampling
 from pepo_rl.step.single_stream import tracked_score
-from pepo_rl.user_code import source_digest
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +90,8 @@ def _cache_file(config: Config, corpus: Corpus, model_fingerprint: str) -> Path:
         asdict(training_sampling(config)),
         config.advantage.first_pass,
         reward,
-        [source_digest(source["reward"]) for source in corpus.counts["train"].values()],
+        [reward_digest(source["reward"]) for source in corpus.counts["train"].values()],
+        *([config.data.prefill, config.rollout.stop] if config.data.prefill or config.rollout.stop else []),
     ]
     key = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:24]
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "pepo"

@@ -91,7 +91,9 @@ class Sampler:
         self.discarded = []
         seen = {group.prompt.index for group in groups}
         for refill in range(1, self._config.rollout.refill_rounds + 1):
-            flat = [g.index for g in groups if len({rollout.score for rollout in g.rollouts}) == 1]
+            flat = [
+                g.index for g in groups if len({r.score for r in g.rollouts if r.status != "unscored"}) < 2
+            ]
             if not flat:
                 break
             drawn = self._draw(step, len(groups), refill)

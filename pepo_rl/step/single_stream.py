@@ -42,11 +42,14 @@ class SingleStream:
         prompts = np.array([group.prompt.index for group in groups])
         rollouts = [group.rollouts[0] for group in groups]
         scores = np.array([tracked_score(rollout) for rollout in rollouts])
-        advantages = self._tracker.advantages(prompts, np.array([rollout.reward for rollout in rollouts]))
+        scored = np.array([rollout.status != "unscored" for rollout in rollouts])
+        rewards, advantages = np.array([rollout.reward for rollout in rollouts]), np.zeros(len(groups))
+        if scored.any():
+            advantages[scored] = self._tracker.advantages(prompts[scored], rewards[scored])
         forgetting = self._config.advantage.forgetting
-        rates = forgetting or adaptive_forgetting(self._drift(groups))
+        rates = forgetting or adaptive_forgetting(self._drift(groups))[scored]
         self.visited = min(self._drawn)
-        self._tracker.update(prompts, scores, rates)
+        self._tracker.update(prompts[scored], scores[scored], rates)
         if forgetting is None:
             for index, rollout in zip(prompts.tolist(), rollouts, strict=True):
                 self._previous[index] = (rollout.response_ids, rollout.logprobs)

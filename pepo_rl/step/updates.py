@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from pepo_rl.algorithm.loss import denominator
+from pepo_rl.algorithm.schedule import decay
 from pepo_rl.config import Config
 from pepo_rl.errors import RunError
 from pepo_rl.protocols import Learners
@@ -113,5 +114,5 @@ class Updates:
         lengths = [len(r.response_ids) for group in groups for r in group.rollouts if in_loss(r, config.loss)]
         count = denominator(lengths, config.rollout.max_new_tokens, config.loss)
         with self._clock.span("apply"):
-            grad_norm, lr = self._learners.apply(count)
+            grad_norm, lr = self._learners.apply(count, decay(self._step, len(self.done) + 1, config))
         return Update(sums.loss / count, grad_norm, lr)

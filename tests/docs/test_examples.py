@@ -21,9 +21,11 @@ from itertools import pairwise
 import pytest
 import torch
 
-from pepo_launch import sweep
-from pepo_launch.cells import MULTIRUN, expand
+import pepo_launch
+from pepo_launch import api, sweep
+from pepo_launch.cells import expand
 from pepo_launch.cli import COMMANDS, main
+from pepo_launch.command_line import MULTIRUN
 from pepo_launch.commands import analyze
 from pepo_launch.compose import load_config
 from pepo_launch.launcher import launcher_settings
@@ -76,13 +78,19 @@ def home(workshop, tmp_path_factory):
     response = "```python\nprint(8)\n```\nSo \\boxed{8}"
     graded = {"response": response, "answer": 8, "truth": 8, "difficulty": 1, "public_test_cases": cases}
     write_rows(folder / "responses", [graded])
-    functions = "\n".join(code for _, code in python_examples() if re.search(r"(?m)^def ", code))
+    functions = "\n".join(code for _, code in python_examples() if is_a_file(code))
     for name in ("my.py", "mine.py"):
         (folder / name).write_text(functions)
+    (folder / "mine.yaml").write_text("method: grpo")
     with chdir(folder):
         every_problem = ["rollout.prompts_per_step=6", "data.eval=aime24.jsonl", "checkpoint.final=true"]
         assert main(["train", *shrunk(workshop, ["run.dir=trained", *every_problem])]) == 0
     return folder
+
+
+def is_a_file(code):
+    """Of functions that a command names, and not a script."""
+    return bool(re.search(r"(?m)^def ", code)) and "pepo_launch" not in code
 
 
 def write_rows(stem, rows):
@@ -119,7 +127,7 @@ def compose(command, *words):
     if command == "analyze":
         analyze._parse(list(words))
     elif "--help" not in words:
-        assert set(words) - MULTIRUN == set(settings)
+        assert {w for w in words if not re.match("mine.yaml|runs/", w)} - MULTIRUN == set(settings)
     if MULTIRUN & set(words):
         plan = expand(settings)
         launcher_settings(plan.launcher, plan.folder)
@@ -162,8 +170,10 @@ def test_a_command_runs(line, workshop, fresh_home, capsys):
 
 
 @pytest.mark.parametrize("code", [pytest.param(code, id=page) for page, code in python_examples()])
-def test_a_python_example_runs(code, fresh_home):
+def test_a_python_example_runs(code, fresh_home, monkeypatch):
     """It is given what another trainer would have at hand. The commands above call the functions."""
+    tiny = {"model.path": "my/model", "cluster.mode": "inline", "rollout.engine": "transformers"}
+    monkeypatch.setattr(pepo_launch, "train", lambda settings: api.train(settings | tiny))
     provide_runs(code)
     batch = {"entropies": torch.rand(2, 9), "mask": torch.ones(2, 9, dtype=torch.bool)}
     batch |= {"advantages": torch.tensor([1.0, -1.0]), "success": torch.tensor([True, False])}
@@ -174,5 +184,10 @@ def test_nothing_is_missed_and_no_excuse_is_stale():
     assert {pepo_words(line)[0] for line in LINES} >= set(COMMANDS)
     assert all(any(re.search(pattern, line) for line in LINES) for pattern in ONLY_COMPOSED)
     run = " ".join(line for line in LINES if not reason_not_to_run(line))
-    functions = [name for _, code in python_examples() for name in re.findall(r"(?m)^def (\w+)", code)]
+    functions = [
+        name
+        for _, code in python_examples()
+        if is_a_file(code)
+        for name in re.findall(r"(?m)^def (\w+)", code)
+    ]
     assert functions and all(f".py:{name}" in run for name in functions)

@@ -162,7 +162,7 @@ def test_cells_in_the_queue_or_finished_on_other_devices_are_not_sent_again(
 @pytest.mark.parametrize(
     "words, message",
     [
-        (["-m", "hydra/launcher=joblib"], "choose submitit_slurm"),
+        (["-m", "hydra/launcher=joblib"], "is not installed"),
         (["-m", SLURM[1]], "needs hydra/launcher=submitit_slurm"),
         (["-m", SLURM[0], "hydra.launcher.partiton=a"], "partiton"),
         (["-m", SLURM[0], "hydra.launcher.nodes=two"], "hydra.launcher.nodes"),

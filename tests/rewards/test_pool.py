@@ -105,7 +105,7 @@ def test_failures_shift_no_other_verdict(obeys):
         "float('nan')": ("error", "not a finite number"),
         "float('inf')": ("error", "not a finite number"),
         "'1'": ("error", "not a finite number"),
-        "None": ("error", "not a finite number"),
+        "[1]": ("error", "not a finite number"),
         "time.sleep(60)": ("timeout", "reward.timeout"),
         "burn(60)": ("timeout", "reward.timeout"),
     }
@@ -186,7 +186,6 @@ def test_printing_goes_to_stderr(obeys, capfd):
         ("other = 1", "no function named 'reward'"),
         ("import no_such_module", "no_such_module"),
         ("def reward(response): ...", r"must take \(response, problem\)"),
-        ("async def reward(response, problem): ...", "async"),
         ("import os; os._exit(7)", "exit status 7"),
     ],
 )

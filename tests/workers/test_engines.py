@@ -23,7 +23,7 @@ from pepo_workers.sync.channel import Channel
 from tests.devices import ALSO_ON_A_GPU, DEVICE
 from tests.processes import ProcessWorker
 from tests.reference import load, sampling_error
-from tests.tiny import END, EOS, plain_scores, save_tiny, tiny_model
+from tests.tiny import END, EOS, plain_scores, save_tiny, tiny_model, tiny_tokenizer
 
 pytestmark = [pytest.mark.slow, *ALSO_ON_A_GPU]
 PROMPT = np.random.default_rng(0).integers(0, 256, 150, dtype=np.int32)  # several cache blocks
@@ -419,6 +419,28 @@ def test_a_seed_gives_the_same_with_drafts_as_without(worker, tmp_path):
     assert meter.tokens == sum(len(c.response_ids) for c in plain) > 1.2 * meter.response_passes
     if DEVICE == "cpu":  # where both engines have one sampler
         assert_same(generate("embedded", kind="transformers")[0], plain)
+
+
+@pytest.mark.parametrize("kind", ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
+def test_a_response_ends_with_the_token_that_completes_a_stop_string(worker, tmp_path, request, kind):
+    drafts = 3 * (kind == "vllm")
+    if drafts:  # once a process has drafted, vLLM's CPU build can start no other engine there
+        request.addfinalizer((worker := ProcessWorker("engine", 0, tmp_path)).end)
+
+    def generate(name, **more):
+        with own_bench(worker, tmp_path / name, kind=kind, max_sequences=2, **more) as bench:
+            completions = bench.generate(PROMPT[:30], [1, 2, 1, 3, 2, 4], Sampling(30, 1.0))
+            assert bench.error(PROMPT[:30], completions, 1.0) < 1e-3
+            return [(c.response_ids.tolist(), c.finish_reason) for c in completions]
+
+    whole, decode = generate("whole"), tiny_tokenizer().decode
+    pairs = (decode(ids[at : at + 2]) for ids, _ in whole[:2] for at in range(4, len(ids) - 2))
+    stops = tuple(text for text in pairs if len(text) == 2 and text.isascii())
+    expected = []
+    for ids, reason in whole:
+        ends = [end for end in range(1, len(ids) + 1) if any(stop in decode(ids[:end]) for stop in stops)]
+        expected.append((ids[: ends[0]], "stop") if ends else (ids, reason))
+    assert generate("stopped", stop_strings=stops, draft_tokens=drafts) == expected != whole
 
 
 @pytest.mark.vllm

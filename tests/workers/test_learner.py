@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from pepo_rl.config import Config, LearnerConfig, ModelConfig
+from pepo_rl.config import Config, LearnerConfig, LossConfig, ModelConfig
 from pepo_rl.errors import RunError
 from pepo_rl.records import CreditedGroup, Family, Rollout
 from pepo_rl.runs.clock import Clock
@@ -41,17 +41,22 @@ def learners(workshop, tmp_path_factory):
     workers = [ProcessWorker("learner", rank, folder) for rank in range(2)]
 
     @contextmanager
-    def start(ranks, dtype="fp32", path=workshop / "model", deterministic=False, kl=0.0, **settings):
+    def start(
+        ranks, dtype="fp32", path=workshop / "model", deterministic=False, kl=0.0, loss=None, **settings
+    ):
         if ranks > RANKS:
             pytest.skip(f"needs {ranks} GPUs")
         defaults = {"warmup_updates": 0, "max_grad_norm": 1e9, "lr": 1e-3, "eps": 1e-4}
         config = Config(model=ModelConfig(dtype=dtype), learner=LearnerConfig(**defaults | settings))
+        config.loss = loss or config.loss
         config.run.deterministic, config.loss.kl = deterministic, kl
         # ZeRO 3 numbers modules per process, so a spare process starts a pool of its own to keep count.
         members = workers[:RANKS]
         name, path = next(_names), str(path)
         specs = [
-            LearnerSpec(config, path, DEVICE, i % ranks, ranks, str(folder / f"store-{name}-{i // ranks}"))
+            LearnerSpec(
+                config, path, DEVICE, i % ranks, ranks, str(folder / f"store-{name}-{i // ranks}"), bool(loss)
+            )
             for i in range(len(members))
         ]
         results([worker.call("start", spec) for worker, spec in zip(members, specs, strict=True)])
@@ -130,6 +135,33 @@ def assert_gradient(pool, model, groups, tmp_path, max_tokens=64, tolerance=1e-4
 def test_the_gradient_ignores_packing_ranks_and_stage(learners, model, tmp_path, ranks, stage, max_tokens):
     with learners(ranks, zero_stage=stage, activation_checkpointing=max_tokens == 90) as pool:
         assert_gradient(pool, model, make_groups(model), tmp_path, max_tokens)
+
+
+@pytest.mark.parametrize(("stage", "max_tokens"), [(1, 1), (3, 90), (2, 10_000)])
+@pytest.mark.parametrize("objective", ["sapo", "dppo", "archer", "custom"])
+def test_each_objective_on_two_ranks(learners, model, workshop, tmp_path, objective, stage, max_tokens):
+    """Two groups have no advantage, and the others lack it on some tokens."""
+    loss = LossConfig(objective, denominator="responses" if objective == "sapo" else "tokens")
+    if objective == "custom":
+        loss.function, loss.args = f"{workshop}/losses.py:everything", {"scale": 0.05}
+    groups = make_groups(model, signal=(0, 2))
+    for group in groups:
+        for rollout, credit in zip(group.rollouts, group.token_advantages, strict=True):
+            credit[::4], rollout.logprobs[1::5] = 0, -0.5
+    rows = [
+        vars(r) | {"token_advantages": c}
+        for g in groups
+        for r, c in zip(g.rollouts, g.token_advantages, strict=True)
+    ]
+    model.zero_grad()
+    plain_loss(model, rows, asdict(loss), 0.6, 40, initial=model).backward()
+    with learners(RANKS, loss=loss, zero_stage=stage) as pool:
+        pool.accumulate(
+            micro_batches(groups, loss, max_tokens=max_tokens, ranks=RANKS, anchors=None, version=0)
+        )
+        pool.apply(len(rows) if objective == "sapo" else sum(len(row["logprobs"]) for row in rows))
+        gradient = {name: 10 * value for name, value in state(pool, tmp_path, "exp_avg").items()}
+    assert relative_error(gradient, {name: p.grad for name, p in model.named_parameters()}) < 1e-4
 
 
 @pytest.mark.parametrize("offload", [False, True])

@@ -6,13 +6,14 @@ A pass of decoding reads the weights and the KV cache, and a learner runs at a f
 
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 from scipy.optimize import brentq
 from scipy.special import ndtri
 
+from pepo_rl.algorithm.objective import needs_reference
 from pepo_rl.config import Config
 from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.records import Floats
@@ -55,7 +56,7 @@ class Workload:
     ) -> "Workload":
         """What is not given is as for a model that reasons at length, and gets half of its groups split."""
         if trained_share is None:
-            skips = not (config.loss.kl or config.loss.entropy_bonus or config.advantage.name == "tracker")
+            skips = not (config.loss.reaches_every_token or config.advantage.name == "tracker")
             trained_share = 0.5 if skips else 1.0
         mean_tokens = mean_tokens or max(1.0, 7 / 8 * config.rollout.max_new_tokens)
         return cls(mean_tokens, trained_share, min(100, config.data.max_prompt_tokens))
@@ -127,11 +128,15 @@ class CostModel:
         peak = self._card.peak(self._config.model.dtype) * self._engine_devices
         return tokens * self._token_flops / (self._efficiency.products * peak)
 
+    @cached_property
+    def _reference(self) -> bool:
+        return needs_reference(self._config)
+
     def training_seconds(self, tokens: float, pairs: float) -> float:
         """One learner's passes over these tokens, and these pairs of a query and a key."""
-        learner, loss = self._config.learner, self._config.loss
+        learner = self._config.learner
         recomputed = learner.recomputed_layers(self._shape.layers) / self._shape.layers
-        passes = 3 - bool(learner.lora_rank) + recomputed + bool(loss.kl)
+        passes = 3 - bool(learner.lora_rank) + recomputed + self._reference
         return passes * self.scoring_seconds(tokens, pairs)
 
     def scoring_seconds(self, tokens: float, pairs: float) -> float:

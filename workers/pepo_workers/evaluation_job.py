@@ -54,9 +54,7 @@ class Job:
                 yield
 
     def evaluate(self, engines: Engines, sets: Mapping[str, Sequence[Prompt]]) -> list[Evaluation]:
-        generator = Generator(
-            engines, self.rewards, self.inputs.model.decode, self.config.credit.success_threshold
-        )
+        generator = Generator(engines, self.rewards, self.inputs.model.decode, self.config)
         return Evaluator(self.config, sets, generator).evaluate()
 
     def score_model(self) -> list[Evaluation]:

@@ -6,6 +6,7 @@ Every prompt and response is taken at its longest. `benchmarks/memory.py` compar
 from dataclasses import dataclass
 from typing import Any
 
+from pepo_rl.algorithm.objective import needs_reference
 from pepo_rl.config import Config
 from pepo_rl.model.architecture import shape_of
 from pepo_rl.model.dtypes import DTYPES
@@ -111,7 +112,7 @@ class Footprint:
         settings, width = self._config.learner, self._width
         stage, ranks = settings.zero_stage, settings.workers or 1
         share = 4 * self.trainable // ranks  # one fp32 copy of this rank's partition
-        reference = self.parameters if self._config.loss.kl and not self._adapters else 0
+        reference = self.parameters if needs_reference(self._config) and not self._adapters else 0
         weights = width * (self.parameters + self._adapters + reference) // (ranks if stage == 3 else 1)
         # Stage 1 keeps whole gradients, and in bf16 their fp32 sums beside them.
         gradients = self.trainable * (4 if width == 4 else 6) if stage == 1 else share

@@ -53,6 +53,7 @@ class Inputs:
             vllm_args=rollout.vllm_args,
             recurrent=shape_of(self.model.config).state > 0,
             beside_learner=self.config.cluster.mode == "inline" and self.placement.learners > 0,
+            stop_strings=tuple(rollout.stop),
         )
 
 
@@ -101,11 +102,22 @@ def for_tier(config: Config, model: Any) -> Config:
     return replace(config, learner=replace(config.learner, max_tokens_per_micro_batch=1))
 
 
+def outgrows_quickstart(config: Config, model: Any) -> str | None:
+    """A warning for a larger model that was left with the default recipe's short responses."""
+    short = (config.recipe, config.rollout.max_new_tokens) == ("quickstart", 48)
+    if not (short and shape_of(model).parameters > 150_000_000):
+        return None
+    return (
+        "recipe=quickstart is sized for a 135M model on a CPU, and cuts responses off at 48 tokens; "
+        "choose a recipe, such as recipe=paper, or set rollout.max_new_tokens"
+    )
+
+
 def open_rewards(config: Config, *, trains: bool) -> RewardPool:
     """Before the data, which can take minutes to load. Built-in sets may then name more."""
     sources = config.data.sources("eval")
     sources += config.data.sources("train") if trains or config.data.eval == "auto" else []
-    return RewardPool(config.reward, [source.reward for source in sources if source.reward])
+    return RewardPool(config.reward, [source.reward for source in sources if source.reward], config.run.steps)
 
 
 def load_inputs(config: Config, placement: Placement, model_folder: str | None = None) -> Inputs:
@@ -114,7 +126,7 @@ def load_inputs(config: Config, placement: Placement, model_folder: str | None =
     support = probe(model.config) if placement.learners or config.rollout.engine == "transformers" else None
     config = for_tier(config, model.config) if placement.learners else config
     model.check_weights()
-    renderer = PromptRenderer(model.tokenizer, config.model.thinking)
+    renderer = PromptRenderer(model.tokenizer, config.model.thinking, config.data.prefill)
     load = load_corpus if placement.learners else load_evals
     corpus = load(config.data, reward=config.reward.spec, renderer=renderer, seed=config.seed)
     inputs = Inputs(config, placement, model, corpus)
@@ -139,5 +151,10 @@ def load_inputs(config: Config, placement: Placement, model_folder: str | None =
         log.info("%s", note)
     if support:
         log.info("Model: %s; %s", model.config.model_type, support.describe())
+    if warning := outgrows_quickstart(config, model.config):
+        log.warning("%s", warning)
+    if len(parts := config.reward.parts) > 1:
+        weighted = " + ".join(f"{part.weight:g} × {part.name}" for part in parts)
+        log.info("Reward: %s; %s tells a success (reward.success)", weighted, config.reward.success_part.name)
     log.info("Engine: %s in %s; %s", config.rollout.engine, config.model.dtype, placement.describe())
     return inputs

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from safetensors.numpy import load_file
 
+from pepo_rl.algorithm.objective import function_digests
 from pepo_rl.algorithm.rules import CreditRule
 from pepo_rl.algorithm.tracker import Tracker
 from pepo_rl.config import Config
@@ -37,8 +38,7 @@ from pepo_rl.step.first_pass import first_pass
 from pepo_rl.step.generation import Generator
 from pepo_rl.step.sampler import Sampler
 from pepo_rl.step.single_stream import SingleStream
-from pepo_rl.user_code import source_digest
-from pepo_workers.cluster.pools import open_pools
+from pepo_workers.cluster.pools import WorkerPools, open_pools
 from pepo_workers.cluster.workers import LearnerLost, results
 from pepo_workers.cost import CostModel, Workload
 from pepo_workers.hardware import Hardware
@@ -57,10 +57,11 @@ def run_job(config: Config) -> RunFolder:
     with Stop() as stop, ExitStack() as stack:
         with stop.at_once():
             revision, hardware = resume.hub_revision(folder, config), find_hardware(config)
+            asked = config
             config, placement = settle(
                 config, earlier_placement(folder, config), revision, hardware, trains=True
             )
-            rule = CreditRule(config.credit)
+            rule, functions = CreditRule(config.credit), function_digests(config)
             check_loggers(config)
             resume.check_resumable(folder, config)
             rewards = stack.enter_context(open_rewards(config, trains=True))
@@ -72,7 +73,7 @@ def run_job(config: Config) -> RunFolder:
                 )
                 _warn_of_slow_evaluations(inputs, hardware)
             stack.enter_context(lifecycle.claimed(folder))
-            facts = _facts(inputs)
+            facts = _facts(inputs, functions)
         resume.check_resumable(folder, config, fingerprints_in(facts))
         if resume.is_finished(folder, config.run.steps):
             log.info("%s is finished already", folder.path)
@@ -80,7 +81,7 @@ def run_job(config: Config) -> RunFolder:
             changed = folder.samples(0).exists() and find_changes(folder, config, fingerprints_in(facts))
             checkpoint = _rewind(folder, changed=bool(changed))
             log.info("%s", _describe(config))
-            with lifecycle.running(folder, config, facts):
+            with lifecycle.running(folder, config, facts, asked):
                 with replacing(folder.tokenizer) as draft:
                     draft.mkdir()
                     inputs.model.describe(draft, config.model.dtype)
@@ -151,15 +152,14 @@ def _train(
     with ExitStack() as stack:
         with stop.at_once():
             pools = stack.enter_context(open_pools(config, inputs.placement, inputs.engine_spec, folder.logs))
+            _check_loss(config, folder, pools)
             if checkpoint:
                 pools.learners_turn()
                 pools.learners.restore(checkpoint.path)
                 pools.sync(version=done)
-            generator = Generator(
-                pools.engines, rewards, inputs.model.decode, config.credit.success_threshold
-            )
+            generator = Generator(pools.engines, rewards, inputs.model.decode, config)
             single_stream = _single_stream(inputs, pools, generator, checkpoint)
-        credit = Creditor(config, rule, single_stream)
+        credit = Creditor(config, rule, pools.learners, single_stream)
         waits = pools.shared or credit.needs_batch or config.loss.anchor == "learner"
         stream = config.run.stream and not (waits or config.run.deterministic)
         clock = stack.enter_context(closing(Clock(folder.path / "trace.json" if config.run.trace else None)))
@@ -192,6 +192,16 @@ def _train(
             inputs.model.describe(draft, config.model.dtype)
 
 
+def _check_loss(config: Config, folder: RunFolder, pools: WorkerPools) -> None:
+    """Each learner imports it for itself, and again after a restart."""
+    spec = config.loss.function
+    if spec and set(results(pools.learners.call("loss_digest"))) != {folder.facts()["fingerprints"]["loss"]}:
+        raise RunError(
+            f"the loss {spec} was edited while in use, or differs between nodes; restore its file and those "
+            "that it imports, or start again with the new ones"
+        )
+
+
 def _single_stream(
     inputs: Inputs, pools: Pools, generator: Generator, checkpoint: Checkpoint | None
 ) -> SingleStream | None:
@@ -217,16 +227,15 @@ def _describe(config: Config) -> str:
     )
 
 
-def _facts(inputs: Inputs) -> dict[str, Any]:
+def _facts(inputs: Inputs, functions: dict[str, str]) -> dict[str, Any]:
     """For run.json."""
-    credit = inputs.config.credit
     return {
         "fingerprints": {
             "model": inputs.model.fingerprint,
             "architecture": inputs.model.architecture,
             "data": inputs.corpus.fingerprint,
             "reward": inputs.corpus.reward_fingerprint,
-            "credit": source_digest(credit.function or credit.name),
+            **functions,
         },
         "model_folder": str(inputs.model.folder),
         "data": inputs.corpus.counts,

@@ -31,6 +31,7 @@ class EngineSpec:
     vllm_args: Mapping[str, Any] = field(default_factory=dict)
     recurrent: bool = False  # some of the model's layers carry state
     beside_learner: bool = False  # in one process
+    stop_strings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class LearnerSpec:
     rank: int
     ranks: int
     store: str  # where the ranks meet
+    reference: bool = False  # something besides loss.kl may ask for the initial policy
+    folder: str = "."  # the driver's, from which loss.function is found
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,12 @@
   difficulty  RUN | key=value ...       H and e by the prompt's difficulty, and where a top-20% rule lands
   heatmap     RUN | key=value ...       one response, coloured by H and by e
   intervention CHECKPOINT key=value ... a base model writes, and CHECKPOINT samples the top positions
-  curves      PATH ...                  validation accuracy over steps, with its spread over seeds
+  curves      PATH ...                  validation accuracy over steps, or any --metric, with its spread
+  samples     RUN                       prints the latest prompts, with their best and worst responses
 
-Each writes ANALYSIS.csv, .png and .pdf. RUN is a folder with saved rollouts. With no RUN, the keys are those
-of `pepo eval`, and 8 responses per problem are sampled, saved in run.dir, and used again by the same keys.
-credit.window, credit.tau and credit.success_threshold apply to both. For example:
+The others write ANALYSIS.csv, .png and .pdf. RUN is a folder with saved rollouts. With no RUN, the keys are
+those of `pepo eval`, and 8 responses per problem are sampled, saved in run.dir, and used again by the same
+keys. credit.window, credit.tau and credit.success_threshold apply to both. For example:
 
   pepo analyze position runs/mine --steps 1:20
   pepo analyze difficulty recipe=qwen3_4b data.eval=mine.jsonl
@@ -37,8 +38,14 @@ from pepo_rl.terminal import printable
 log = logging.getLogger(__name__)
 
 # The analyses import torch and matplotlib, which help and mistakes should not wait for; so they load late.
-_ANALYSES = ("position", "difficulty", "heatmap", "intervention", "curves")
-_FLAGS = {"steps": _ANALYSES[:3], "problem": ("heatmap",), "sample": ("heatmap",)}
+_ANALYSES = ("position", "difficulty", "heatmap", "intervention", "curves", "samples")
+_FLAGS = {
+    "steps": (*_ANALYSES[:3], "samples"),
+    "problem": ("heatmap", "samples"),
+    "sample": ("heatmap",),
+    "metric": ("curves",),
+    "out": _ANALYSES[:5],
+}
 _MEASURE_KEYS = ("credit.window", "credit.tau", "credit.success_threshold")
 
 
@@ -52,6 +59,7 @@ class _Asked:
     steps: range | None
     problem: str | None
     sample: int | None
+    metrics: list[str]
 
 
 def main(argv: list[str]) -> int:
@@ -59,7 +67,9 @@ def main(argv: list[str]) -> int:
     show_messages()
     if asked.out:
         _writable(Path(asked.out))  # refused now, and not after hours of sampling
-    {"intervention": _intervention, "curves": _curves}.get(asked.analysis, _of_rollouts)(asked)
+    {"intervention": _intervention, "curves": _curves, "samples": _samples}.get(asked.analysis, _of_rollouts)(
+        asked
+    )
     return 0
 
 
@@ -69,8 +79,11 @@ def _parse(argv: list[str]) -> _Asked:
     parser.add_argument("inputs", nargs="*", default=[], help=argparse.SUPPRESS)
     parser.add_argument("--out", metavar="DIR", help="where to write (default: analysis/ in the folder read)")
     parser.add_argument("--steps", metavar="N|FIRST:LAST", help="the saved steps to read (default: all)")
-    parser.add_argument("--problem", metavar="ID", help="heatmap: the problem to show")
+    parser.add_argument("--problem", metavar="ID", help="heatmap, samples: the problem to show")
     parser.add_argument("--sample", metavar="N", type=int, help="heatmap: which of its responses, from 0")
+    parser.add_argument(
+        "--metric", metavar="NAME", action="append", help="curves: of metrics.jsonl; a,b for two"
+    )
     if not {"-h", "--help"} & set(argv):
         parser.usage = "pepo analyze ANALYSIS [PATH ...] [key=value ...]; see --help"
     flags = parser.parse_intermixed_args(argv)
@@ -89,6 +102,7 @@ def _parse(argv: list[str]) -> _Asked:
         steps=None if flags.steps is None else _span(flags.steps),
         problem=flags.problem,
         sample=flags.sample,
+        metrics=[name for names in flags.metric or () for name in names.split(",")],
     )
 
 
@@ -187,13 +201,26 @@ def _curves(asked: _Asked) -> None:
     from pepo_rl.evaluation.results import read_runs
 
     runs, damaged = read_runs(asked.paths)
-    points, unused = curves.measure(runs, set_by)
+    points, unused = (
+        curves.measure_metrics(runs, set_by, asked.metrics) if asked.metrics else curves.measure(runs, set_by)
+    )
     for run in [*damaged, *unused]:
         log.warning("%s is left out: %s", run.path, run.reason)
     if not points:
         raise UserError("no finished training run there has evaluations (data.eval, eval.every)")
     mean_rewards = {name for run in runs for name in run.mean_rewards}
     _save(_stem(asked, Path(asked.paths[0])), points, lambda: [curves.draw(points, mean_rewards)])
+
+
+def _samples(asked: _Asked) -> None:
+    if asked.words or asked.measure or not asked.paths:
+        raise UserError("samples takes a run's folder, and no settings")
+
+    from pepo_rl.analysis.samples import samples
+    from pepo_rl.analysis.saved import saved_steps
+
+    folder = _named_folder(asked)
+    print(printable("\n".join(samples(folder, saved_steps(folder, asked.steps), asked.problem))))
 
 
 def _stem(asked: _Asked, home: Path) -> Path:

@@ -46,7 +46,7 @@ def main(argv: list[str]) -> int:
     if arguments.action == "show":
         _show(config.data, reward)
     else:
-        renderer = _renderer(config.model) if "model.path" in typed else None
+        renderer = _renderer(config.model, config.data.prefill) if "model.path" in typed else None
         _check(config.data, reward, renderer, arguments.json)
     return 0
 
@@ -97,6 +97,8 @@ def _reward(typed: dict[str, str], data: DataConfig) -> str:
         raise UserError(f"reward.function needs reward=custom, not reward={reward}")
     if reward is not None and not names_a_reward(reward):
         raise UserError(f"reward must be math, code or custom, not {reward!r}")
+    if function and function.startswith("["):
+        return with_settings(Config(), [f"reward.function={function}"], _REWARD_KEYS).reward.spec
     if function or reward:
         return str(function or reward)
     source, *others = settle(data, "train", "math")
@@ -110,14 +112,14 @@ def _reward(typed: dict[str, str], data: DataConfig) -> str:
     return "math"
 
 
-def _renderer(model: ModelConfig) -> "PromptRenderer":
+def _renderer(model: ModelConfig, prefill: str | None) -> "PromptRenderer":
     from pepo_rl.data.prompts import PromptRenderer
     from pepo_rl.model_files import ModelFiles, locate_model
 
     folder = Path(model.path).expanduser()
     if not folder.is_dir():  # one that holds only a tokenizer will do
         folder = locate_model(model.path, weights=False)
-    return PromptRenderer(ModelFiles(folder).tokenizer, model.thinking)
+    return PromptRenderer(ModelFiles(folder).tokenizer, model.thinking, prefill)
 
 
 def _json(value: Any) -> str:

@@ -21,6 +21,7 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
+from pepo_launch.command_line import CommandLine
 from pepo_launch.compose import load_config
 from pepo_launch.console import show_messages
 from pepo_rl.config import Config
@@ -37,7 +38,7 @@ def main(argv: list[str]) -> int:
         print(__doc__)
         return 0
     show_messages()
-    asked = load_config(argv)
+    asked = load_config(CommandLine(argv).words())
     # Before any heavy import, as that is where a broken install fails.
     _show("versions", ", ".join(f"{name} {version}" for name, version in versions().items()))
     _show("revision", revision() or "unknown")

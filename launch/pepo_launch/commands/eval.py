@@ -1,10 +1,10 @@
-"""pepo eval key=value ...
+"""pepo eval [FILE.yaml | RUN] key=value ...
 
 Scores model.path, which is a hub id, a model's folder, a run's folder or a checkpoint, on data.eval, and
 saves every graded sample under run.dir. For example:
 
   pepo eval recipe=qwen3_4b                              the untrained model, beside the paper's scores
-  pepo eval model.path=runs/mine                         a run's final model, with the run's own settings
+  pepo eval runs/mine                                    a run's final model, with the run's own settings
   pepo eval model.path=runs/mine/checkpoints/step-000100
   pepo eval model.path=runs/mine data.eval=[aime24,mine.jsonl] eval.samples=32 eval.temperature=0.6
 """
@@ -12,8 +12,9 @@ saves every graded sample under run.dir. For example:
 import logging
 
 from pepo_launch.columns import aligned
+from pepo_launch.command_line import CommandLine, print_settings
 from pepo_launch.console import show_messages
-from pepo_launch.eval_settings import for_evaluation
+from pepo_launch.eval_settings import evaluation_words, for_evaluation
 from pepo_rl.data.sources import find_files, on_hub, settle
 from pepo_rl.terminal import printable
 
@@ -25,7 +26,9 @@ def main(argv: list[str]) -> int:
         print(__doc__)
         return 0
     show_messages()
-    config, subject = for_evaluation(argv)
+    config, subject = for_evaluation(evaluation_words(line := CommandLine(argv)))
+    if line.only_prints:
+        return print_settings(config)
     for source in settle(config.data, "eval", config.reward.spec):
         if not on_hub(source):
             find_files(source, "eval")

@@ -1,4 +1,4 @@
-"""pepo fetch key=value ...
+"""pepo fetch [FILE.yaml | RUN] key=value ...
 
 Downloads the model and the data that `pepo train` needs with the same keys, so that it then starts with no
 network. They go to Hugging Face's cache, which HF_HOME moves; the nodes that train must see that folder.
@@ -6,6 +6,7 @@ network. They go to Hugging Face's cache, which HF_HOME moves; the nodes that tr
   pepo fetch recipe=qwen3_4b
 """
 
+from pepo_launch.command_line import CommandLine, print_settings
 from pepo_launch.compose import load_config
 from pepo_launch.console import show_messages
 from pepo_rl.data.settings import Role
@@ -21,7 +22,9 @@ def main(argv: list[str]) -> int:
         print(__doc__)
         return 0
     show_messages()
-    config = load_config(argv)
+    config = load_config((line := CommandLine(argv)).words())
+    if line.only_prints:
+        return print_settings(config)
     check_sources(config.data)
     locate_model(config.model.path, weights=False)  # so that a gate is named before any long download
     for role in _ROLES:

@@ -3,10 +3,11 @@
 import argparse
 import json
 import sys
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import fields
+from statistics import fmean
 
 import numpy as np
 
@@ -17,9 +18,9 @@ from pepo_rl.data.questions import QuestionReader, with_code_names
 from pepo_rl.data.rows import TABLES, read_rows, suffix
 from pepo_rl.data.settings import Source
 from pepo_rl.errors import UserError
-from pepo_rl.records import Problem, Prompt, Verdict
+from pepo_rl.records import Problem, Prompt, Response, Verdict
 from pepo_rl.rewards.pool import RewardPool
-from pepo_rl.rewards.settings import RewardConfig, names_a_reward
+from pepo_rl.rewards.settings import RewardConfig, names_a_reward, verifier_of
 from pepo_rl.terminal import printable
 
 _REWARD_KEYS = [f"reward.{field.name}" for field in fields(RewardConfig) if field.name != "name"]
@@ -36,23 +37,35 @@ def main(argv: list[str]) -> int:
     parser.add_argument("file", metavar="FILE")
     parser.add_argument("settings", nargs="*", metavar="key=value", help=", ".join(_KEYS))
     parser.add_argument(
-        "--reward", default="math", help="math (the default), code, file.py:name or module:name"
+        "--reward", default="math", help="math (the default), code, file.py:name, module:name, or a [list]"
     )
     parser.add_argument("--opens-reasoning", action="store_true", help="the chat template opened <think>")
     args = parser.parse_intermixed_args(argv)
-    config = with_settings(Config(reward=_reward(args.reward)), args.settings, _KEYS)
+    listed = args.reward.startswith("[")
+    words = [f"reward.function={args.reward}"] * listed + args.settings
+    config = with_settings(Config(reward=_reward("math" if listed else args.reward)), words, _KEYS)
     statuses: Counter[str] = Counter()
     total = 0.0
+    parts: dict[str, list[float]] = defaultdict(list)
     with RewardPool(config.reward) as pool:
         for prompt, verdict in _verdicts(pool, _read(args.file, config, args.opens_reasoning)):
             line = {"row": prompt.index, "id": prompt.problem.id, "reward": verdict.score}
-            print(json.dumps(line | {"status": verdict.status, "detail": verdict.detail}), flush=True)
+            line |= {"status": verdict.status, "detail": verdict.detail}
+            line |= {"reward": None} if verdict.status == "unscored" else {}
+            print(json.dumps(line | ({"parts": verdict.parts} if verdict.parts else {})), flush=True)
+            for name, value in verdict.parts.items():
+                parts[name].append(value)
             statuses[verdict.status] += 1
             total += verdict.score
     if not statuses:
         raise UserError(f"{args.file} has no rows")
     counts = ", ".join(f"{count:,} {status}" for status, count in statuses.most_common())
-    print(f"mean reward {total / statuses.total():.4f}: {counts}", file=sys.stderr)
+    print(
+        f"mean reward {total / max(statuses.total() - statuses['unscored'], 1):.4f}: {counts}",
+        file=sys.stderr,
+    )
+    for name, values in parts.items():
+        print(printable(f"  {name} {fmean(values):.4f}"), file=sys.stderr)
     return 0
 
 
@@ -62,13 +75,13 @@ def _reward(name: str) -> RewardConfig:
     return RewardConfig("custom", name) if ":" in name else RewardConfig(name)
 
 
-def _read(file: str, config: Config, opens_reasoning: bool) -> Iterator[tuple[Prompt, str, bool]]:
-    """Each row's prompt, its response, and whether that was truncated."""
+def _read(file: str, config: Config, opens_reasoning: bool) -> Iterator[tuple[Prompt, Response]]:
+    """Each row is a group of its own."""
     named = (config.data.prompt_column, config.data.answer_column)
     source = Source("FILE", file, prompt_column=named[0], answer_column=named[1])
     questions = QuestionReader(
         source,
-        config.reward.spec,
+        verifier_of(config.reward.spec),
         lambda: (row for _, row in read_rows(file, named, lambda _: None)),
         suffix(file) in TABLES,
     )
@@ -80,7 +93,9 @@ def _read(file: str, config: Config, opens_reasoning: bool) -> Iterator[tuple[Pr
         except UserError as error:
             raise UserError(f"{file}, row {number}: {error}") from None
         truncated = any(as_typed(cell.value) == "length" for cell in find_cells(row, (("finish_reason",),)))
-        yield Prompt(problem, _NO_IDS, number, file, opens_reasoning=opens_reasoning), response, truncated
+        ids = next((cell.value for cell in find_cells(row, (("completion_ids", "response_ids"),))), None)
+        prompt = Prompt(problem, _NO_IDS, number, file, opens_reasoning=opens_reasoning)
+        yield prompt, Response(response, truncated, ids if isinstance(ids, list) else None)
 
 
 def _response(row: Row) -> str:
@@ -103,12 +118,12 @@ def _problem(row: Row, number: int, questions: QuestionReader) -> Problem:
     return Problem(name, messages or [], answer.value if answer else None, row)
 
 
-def _verdicts(pool: RewardPool, rows: Iterator[tuple[Prompt, str, bool]]) -> Iterator[tuple[Prompt, Verdict]]:
-    pending: deque[tuple[Prompt, Future[Verdict]]] = deque()
-    for prompt, response, truncated in rows:
-        pending.append((prompt, pool.submit(prompt, response, truncated)))
+def _verdicts(pool: RewardPool, rows: Iterator[tuple[Prompt, Response]]) -> Iterator[tuple[Prompt, Verdict]]:
+    pending: deque[tuple[Prompt, Future[list[Verdict]]]] = deque()
+    for prompt, response in rows:
+        pending.append((prompt, pool.grade(prompt, [response])))
         while pending and (len(pending) > _ROWS_AHEAD or pending[0][1].done()):
             first, future = pending.popleft()
-            yield first, future.result()
+            yield first, future.result()[0]
     for prompt, future in pending:
-        yield prompt, future.result()
+        yield prompt, future.result()[0]

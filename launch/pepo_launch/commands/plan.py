@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from pepo_launch.cell_configs import CellConfigs
 from pepo_launch.cells import Sweep, expand
+from pepo_launch.command_line import CommandLine, print_settings
 from pepo_launch.compose import load_config
 from pepo_launch.console import show_messages
 from pepo_launch.launcher import launcher_settings
@@ -45,12 +46,14 @@ class _Plan:
 
 
 def main(argv: list[str]) -> int:
-    arguments = _parser().parse_intermixed_args(argv)
+    arguments, settings = _parser().parse_known_args(argv)
     show_messages()
+    if (line := CommandLine(settings)).only_prints:
+        return print_settings(load_config(line.words()))
     if arguments.multirun:
-        sections, fields = _plan_sweep(expand(arguments.settings), arguments)
+        sections, fields = _plan_sweep(expand(settings), arguments)
     else:
-        config = load_config(arguments.settings)
+        config = load_config(line.words())
         plan = _plan_run(config, arguments)
         sections, fields, disk = plan.sections, plan.fields, plan.disk
         sections["Disk (estimated)"] = [
@@ -69,10 +72,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="pepo plan",
         description="Prints a run's batch and placement, estimates its time, memory and disk, and warns of "
-        "what will not fit.",
+        "what will not fit. It takes a file, a run's folder and key=value words as pepo train does.",
     )
     add = parser.add_argument
-    add("settings", nargs="*", metavar="key=value", default=[], help="as for pepo train")
     add("-m", "--multirun", action="store_true", help="plan a sweep, and total its time and disk")
     add("--gpus", type=int, metavar="N", help="plan for this many GPUs, not for those found here")
     add("--gpu", type=str.upper, choices=CARDS, metavar="NAME", help=f"their kind: {', '.join(CARDS)}")
@@ -126,7 +128,7 @@ def _plan_run(config: Config, arguments: argparse.Namespace) -> _Plan:
     from pepo_rl.model.probe import probe
     from pepo_workers.cost import CostModel, Workload
     from pepo_workers.footprint import Footprint
-    from pepo_workers.inputs import earlier_placement, for_tier, model_shape
+    from pepo_workers.inputs import earlier_placement, for_tier, model_shape, outgrows_quickstart
 
     model = model_shape(config.model.path)
     config, placement = place(config, hardware, model, earlier_placement(RunFolder.of(config), config))
@@ -145,7 +147,7 @@ def _plan_run(config: Config, arguments: argparse.Namespace) -> _Plan:
         speed = f"at the speed of the {hardware.card.name} (--gpu); no GPU run has checked this estimate"
     sections = {
         "Run": [
-            f"{config.method} on {config.model.path}",
+            f"{config.method} on {config.model.path}, from recipe={config.recipe}",
             f"{size}, in {config.model.dtype}",
             probe(model).describe(),
         ],
@@ -156,6 +158,8 @@ def _plan_run(config: Config, arguments: argparse.Namespace) -> _Plan:
     }
     if config.advantage.name == "tracker" and config.advantage.first_pass:
         sections["Time (estimated)"].append("the tracker's first pass comes on top")
+    if warning := outgrows_quickstart(config, model):
+        sections["Batch"].append(f"Warning: {warning}")
     if footprint.longest >= (context := context_length(model) or math.inf):
         sections["Batch"].append(
             f"Warning: the model has {context:,} positions, so a prompt of more than "

@@ -43,7 +43,9 @@ def main(argv: list[str]) -> int:
 
     from pepo_rl.algorithm.rules import CreditRule  # loads torch, which a mistake should not wait for
 
-    credit = CreditRule(config.credit)([row.rollout for row in saved], [row.advantage for row in saved])
+    if (rule := CreditRule(config.credit)).needs_reference:
+        raise UserError(f"{config.credit.function} needs reference_logprobs, and replay loads no model")
+    credit = rule([row.rollout for row in saved], [row.advantage for row in saved])
     ran = then.get("credit.function", latest.credit.function) or then.get("credit.name", latest.credit.name)
     replayed = config.credit.function or config.credit.name
     print(printable(f"Step {step}, {len(saved):,} rollouts. Ran: {ran}. Replayed: {replayed}."))

@@ -1,7 +1,10 @@
-"""pepo train [-m] key=value ...
+"""pepo train [-m] [FILE.yaml | RUN] key=value ...
 
 Trains a model. Run it again with the same run.dir, and it resumes. With -m it runs a sweep, such as
 `pepo train -m method=grpo,pepo seed=0,1,2` or `pepo train -m sweep=main_qwen3_4b`.
+
+Settings may be in a file, nested as a run's config.yaml is; a run's folder stands for its own. Hydra's
+--config-dir, --config-path and --config-name also name files, and `--cfg job` only prints the settings.
 
 `pepo train --help WORD` shows only the keys that match, such as `lr`, `memory`, `loss` or `recipe`.
 All follow, with the paper's values. A recipe changes some of them, and the default recipe is quickstart.
@@ -34,7 +37,7 @@ def main(argv: list[str]) -> int:
 
 def _train(argv: list[str]) -> int:
     # These load Hydra and Arrow, which help should not wait for.
-    from pepo_launch.cells import MULTIRUN
+    from pepo_launch.command_line import CommandLine, print_settings
     from pepo_launch.compose import load_config
     from pepo_launch.console import show_messages
     from pepo_launch.sweep import run_sweep
@@ -42,9 +45,12 @@ def _train(argv: list[str]) -> int:
     from pepo_rl.runs.stop import Stop
 
     show_messages()
-    if MULTIRUN & set(argv):
+    line = CommandLine(argv)
+    if line.multirun and not line.only_prints:
         return run_sweep(argv)
-    config = load_config(argv)
+    config = load_config(line.words())
+    if line.only_prints:
+        return print_settings(config)
     check_sources(config.data)
 
     with Stop() as stop, stop.at_once(), quick_imports():
@@ -82,4 +88,6 @@ def summary(folder: "RunFolder") -> str:
             f"  {title:12}" + ", ".join(f"{end['accuracy']:{form}} {when}" for when, end in ends.items()),
             "  truncated   " + ", ".join(f"{end['truncated']:6.1%} {when}" for when, end in ends.items()),
         ]
+    if folder.best_checkpoint.exists():
+        lines.append(f"The best checkpoint is {folder.checkpoints / folder.best_checkpoint.resolve().name}")
     return "\n".join([*lines, f"The model is in {folder.model}"])

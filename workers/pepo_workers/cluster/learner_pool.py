@@ -23,14 +23,18 @@ class LearnerPool:
         """Every rank has answered the last call."""
         return all(reply.done() and not reply.exception() for reply in self._latest)
 
-    def score(self, rounds: Sequence[Sequence[PackedRow]], temperature: float) -> list[list[Floats]]:
-        return [list(scores) for scores in zip(*self._deal("score", rounds, temperature), strict=True)]
+    def score(
+        self, rounds: Sequence[Sequence[PackedRow]], temperature: float, reference: bool = False
+    ) -> list[list[Floats]]:
+        return [
+            list(scores) for scores in zip(*self._deal("score", rounds, temperature, reference), strict=True)
+        ]
 
     def accumulate(self, rounds: Sequence[Sequence[MicroBatch]]) -> Sums:
         return sum(self._deal("accumulate", rounds), Sums())
 
-    def apply(self, denominator: int) -> tuple[float, float]:
-        return results(self.call("apply", denominator))[0]
+    def apply(self, denominator: int, decay: float = 1.0) -> tuple[float, float]:
+        return results(self.call("apply", denominator, decay))[0]
 
     def save(self, folder: Path) -> None:
         results(self.call("save", folder.resolve()))

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from pathlib import Path
 from statistics import fmean
 
+from pepo_rl.algorithm.objective import needs_reference
 from pepo_rl.config import Config
 from pepo_rl.errors import RunError
 from pepo_rl.records import Usage
@@ -70,10 +71,9 @@ def open_pools(config: Config, placement: Placement, spec: EngineSpec, logs: Pat
     with _open_cluster(config, placement) as cluster:
         learners = [cluster.worker(role) for role in _roles("learner", placement.learners, logs)]
         store = cluster.store()
+        shared = len(learners), store, needs_reference(config), str(Path.cwd())
         starting = [
-            learner.call(
-                "start", LearnerSpec(config, spec.path, placement.device, rank, len(learners), store)
-            )
+            learner.call("start", LearnerSpec(config, spec.path, placement.device, rank, *shared))
             for rank, learner in enumerate(learners)
         ]
         # vLLM sizes its cache by watching the GPU's memory, so nothing else may be allocating there.

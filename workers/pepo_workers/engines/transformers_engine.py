@@ -21,6 +21,7 @@ from pepo_workers.engines.protocol import Finished, Meter, check_fits
 from pepo_workers.engines.sampling import sample
 from pepo_workers.engines.sequence_caches import SequenceCaches
 from pepo_workers.engines.slot_cache import SlotCache
+from pepo_workers.engines.stop_strings import StopStrings
 from pepo_workers.specs import SLOT_CACHE_SHARE, EngineSpec, Link
 from pepo_workers.sync.buckets import Weight
 from pepo_workers.sync.channel import Channel
@@ -78,6 +79,7 @@ class TransformersEngine:
         self._waiting: deque[_Response] = deque()
         self._running: list[_Response] = []  # by slot
         self._unbegun: dict[int, Request] = {}
+        self._stop_strings = StopStrings(spec)
         self.meter = Meter()
 
     @property
@@ -214,10 +216,11 @@ class TransformersEngine:
     def _append(self, response: _Response, token: int, logprob: float, entropy: float) -> None:
         if not response.tokens:
             response.version = self._version
+        stops = token in self._spec.stop_ids or self._stop_strings.completed(response.tokens, [token])
         response.tokens.append(token)
         response.logprobs.append(logprob)
         response.entropies.append(entropy)
-        if token in self._spec.stop_ids:
+        if stops:
             response.finish_reason = "stop"
         elif len(response.tokens) == response.request.sampling.max_new_tokens:
             response.finish_reason = "length"

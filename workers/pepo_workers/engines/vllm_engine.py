@@ -15,6 +15,7 @@ from pepo_rl.model_files import ModelFiles
 from pepo_rl.records import Completion, Floats, Ids, Request
 from pepo_workers.engines.admission import Admission, Progress
 from pepo_workers.engines.protocol import Finished, Meter, check_fits
+from pepo_workers.engines.stop_strings import StopStrings
 from pepo_workers.engines.vllm_arguments import engine_arguments
 from pepo_workers.specs import EngineSpec, Link
 from pepo_workers.sync.buckets import Weight
@@ -57,7 +58,7 @@ class VllmEngine:
         # Only with a usage context does it choose the tokens of a pass by the card. Nothing is reported.
         self.llm = LLMEngine.from_engine_args(engine_args(spec), UsageContext.LLM_CLASS)
         [self.model_runner, *_] = self.llm.collective_rpc("pepo_install", args=(spec.entropy_temperature,))
-        self._scheduler = SchedulerView(self.llm, self.meter)
+        self._scheduler = SchedulerView(self.llm, self.meter, StopStrings(spec))
         slack = 2 * self._scheduler.block + spec.draft_tokens  # its own end of the prompt, and its last block
         self._admission = Admission(self._scheduler.capacity, slack, spec.max_sequences)
         self._open: dict[int, tuple[Request, list[Completion | None]]] = {}

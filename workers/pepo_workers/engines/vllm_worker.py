@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from vllm.utils.nccl import unpinned_nccl_env
+from vllm.v1.request import RequestStatus
 
 from pepo_rl.errors import RunError
 from pepo_rl.model.saved_weights import SavedWeights
 from pepo_rl.model.token_stats import warm_up
 from pepo_workers.engines.drafts import Drafter
 from pepo_workers.engines.protocol import Meter
+from pepo_workers.engines.stop_strings import StopStrings
 from pepo_workers.engines.vllm_sampler import SamplerV1, SamplerV2
 from pepo_workers.specs import Link
 from pepo_workers.sync.buckets import Weight
@@ -21,9 +23,9 @@ from pepo_workers.sync.channel import Channel
 
 
 class SchedulerView:
-    """Reads the scheduler of an engine in this process, and counts its work."""
+    """Reads the scheduler of an engine in this process, counts its work, and shows it the stop strings."""
 
-    def __init__(self, llm: Any, meter: Meter) -> None:
+    def __init__(self, llm: Any, meter: Meter, stop_strings: StopStrings) -> None:
         scheduler = self._scheduler = llm.engine_core.engine_core.scheduler
         self.block = scheduler.block_size
         self.capacity = llm.vllm_config.cache_config.kv_cache_size_tokens - self.block  # one is never used
@@ -33,8 +35,12 @@ class SchedulerView:
             meter.recomputed_tokens += request.num_output_tokens
             preempt(request, *args, **kwargs)
 
-        def extending(*args: Any, **kwargs: Any) -> tuple[list[int], bool]:
-            tokens, stopped = extend(*args, **kwargs)
+        def extending(request: Any, new: list[int], **kwargs: Any) -> tuple[list[int], bool]:
+            # vLLM's own stop strings need its detokenizer, which would decode every token.
+            count = stop_strings.completed(request.output_token_ids, new)
+            tokens, stopped = extend(request, new[:count], **kwargs)
+            if len(tokens) == count:
+                request.status, stopped = RequestStatus.FINISHED_STOPPED, True
             meter.tokens += len(tokens)
             meter.response_passes += 1
             meter.kv_peak = max(meter.kv_peak, scheduler.kv_cache_manager.usage)

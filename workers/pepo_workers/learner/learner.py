@@ -8,15 +8,17 @@ import resource
 import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import chdir, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pepo_rl.adapters import trained_updates, write_adapter
-from pepo_rl.algorithm.loss import importance_weights, k3, policy_loss
+from pepo_rl.algorithm.loss import importance_weights, k3
+from pepo_rl.algorithm.objective import Objective
 from pepo_rl.errors import RunError
 from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.model.packing import filler_row
@@ -25,6 +27,7 @@ from pepo_rl.model.saved_weights import is_saved_as_trained
 from pepo_rl.model.write_weights import write_weights
 from pepo_rl.model_files import ModelFiles
 from pepo_rl.records import Floats, MicroBatch, PackedRow, Sums
+from pepo_rl.user_code import logged_numbers, source_digest
 from pepo_workers.determinism import avoid_unsuitable_kernels, set_deterministic
 from pepo_workers.learner.peak import matrix_peak
 from pepo_workers.learner.reference import WithReference
@@ -46,6 +49,9 @@ class Learner:
         os.environ["LOCAL_RANK"] = "0"  # each learner sees only its own device
         avoid_unsuitable_kernels()
         join_ranks(spec.store, spec.rank, spec.ranks, self._device)
+        with chdir(spec.folder) if spec.config.loss.function else nullcontext():
+            self._objective = Objective(spec.config.loss)
+            self._loss_digest = source_digest(spec.config.loss.function or "")
         self.policy = load_policy(
             spec.path,
             dtype=DTYPES[dtype],
@@ -54,7 +60,7 @@ class Learner:
             lora_alpha=settings.lora_alpha,
             seed=spec.config.seed,
         )
-        copied = spec.config.loss.kl and not settings.lora_rank
+        copied = (spec.reference or spec.config.loss.kl) and not settings.lora_rank
         reference = load_policy(spec.path, dtype=DTYPES[dtype]) if copied else None
         self._weights = Weights(self.policy.model, dtype, settings.lora_alpha)
         self.trainable = {name: p for name, p in self.policy.model.named_parameters() if p.requires_grad}
@@ -74,6 +80,9 @@ class Learner:
     def layout(self) -> tuple[Bucket, ...]:
         return self._weights.buckets
 
+    def loss_digest(self) -> str:
+        return self._loss_digest
+
     def peak_flops(self) -> float:
         return matrix_peak(self._device, DTYPES[self._config.model.dtype])
 
@@ -86,14 +95,17 @@ class Learner:
         return peak
 
     @torch.no_grad()
-    def score(self, rows: Sequence[PackedRow], temperature: float) -> list[Floats]:
-        return [self.zero.engine(row, temperature)[0].cpu().numpy() for row in rows]
+    def score(self, rows: Sequence[PackedRow], temperature: float, reference: bool = False) -> list[Floats]:
+        return [self.zero.engine(row, temperature, reference=reference)[0].cpu().numpy() for row in rows]
 
     def accumulate(self, batches: Sequence[MicroBatch]) -> Sums:
         # Read once, to spare a GPU the syncs.
         totals = torch.zeros(3, dtype=torch.float64, device=self._device)
+        logged = []
         for batch in batches:
-            totals += self._backward(batch)
+            sums, numbers = self._backward(batch)
+            totals += sums
+            logged += numbers
         loss, clipped, mismatch = totals.tolist()
         return Sums(
             loss=loss,
@@ -101,37 +113,51 @@ class Learner:
             clipped_tokens=int(clipped),
             mismatch=mismatch,
             compared_tokens=sum(int(batch.comparable.sum()) for batch in batches),
+            logged=logged_numbers(logged, f"the loss {self._config.loss.function}"),
         )
 
-    def _backward(self, batch: MicroBatch) -> Tensor:
-        config, temperature = self._config.loss, self._config.rollout.temperature
-        if config.kl:
+    def _backward(self, batch: MicroBatch) -> tuple[Tensor, list[tuple[str, Any]]]:
+        config, temperature, needs = (
+            self._config.loss,
+            self._config.rollout.temperature,
+            self._objective.needs,
+        )
+        reference = None
+        if config.kl or "reference_logprobs" in needs:
             with torch.no_grad():
                 reference, _ = self.zero.engine(batch.row, temperature, batch.selected, reference=True)
-        logprobs, entropies = self.zero.engine(
-            batch.row, temperature, batch.selected, bool(config.entropy_bonus)
-        )
+        with_entropy = bool(config.entropy_bonus) or "current_entropies" in needs
+        logprobs, entropies = self.zero.engine(batch.row, temperature, batch.selected, with_entropy)
         engine_logprobs = self._tensor(batch.engine_logprobs)
         anchor = logprobs.detach() if batch.anchor_logprobs is None else self._tensor(batch.anchor_logprobs)
-
-        losses, clipped = policy_loss(
-            logprobs, anchor, self._tensor(batch.advantages), batch.row.lengths.tolist(), config
-        )
+        inputs: dict[str, Any] = {
+            "logprobs": logprobs,
+            "old_logprobs": anchor,
+            "engine_logprobs": engine_logprobs,
+            "reference_logprobs": reference,
+            "advantages": self._tensor(batch.advantages),
+            "entropies": None if batch.entropies is None else self._tensor(batch.entropies),
+            "current_entropies": entropies,
+        }
+        lengths = [
+            int(own.sum()) for own in np.split(batch.selected, np.cumsum(batch.row.lengths, dtype=int))
+        ]
+        losses, clipped, logged = self._objective(inputs, list(filter(None, lengths)))
         if config.importance_cap is not None:
             losses = losses * importance_weights(anchor, engine_logprobs, config.importance_cap)
         if config.kl:
-            losses = losses + config.kl * k3(logprobs, reference)
+            losses = losses + config.kl * k3(logprobs, inputs["reference_logprobs"])
         if config.entropy_bonus:
             losses = losses - config.entropy_bonus * entropies
         loss = (losses * self._tensor(batch.weights)).sum()
 
         self.zero.engine.backward(loss)
         mismatch = ((logprobs.detach() - engine_logprobs).abs() * self._tensor(batch.comparable)).sum()
-        return torch.stack([loss.detach().double(), clipped.sum().double(), mismatch.double()])
+        return torch.stack([loss.detach().double(), clipped.sum().double(), mismatch.double()]), logged
 
-    def apply(self, denominator: int) -> tuple[float, float]:
+    def apply(self, denominator: int, decay: float = 1.0) -> tuple[float, float]:
         settings = self._config.learner
-        lr = settings.lr * min(1.0, (self._updates + 1) / max(settings.warmup_updates, 1))
+        lr = decay * settings.lr * min(1.0, (self._updates + 1) / max(settings.warmup_updates, 1))
         grad_norm = self.zero.step(denominator, lr)
         if grad_norm is None:
             raise RunError("the gradient is not finite, so it was not applied; a lower learner.lr may help")

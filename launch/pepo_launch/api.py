@@ -1,0 +1,69 @@
+"""`pepo_launch.train`, for scripts and notebooks."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pepo_launch.child import training
+from pepo_launch.cli import INTERRUPTED
+from pepo_launch.compose import load_config
+from pepo_launch.settings_file import leaves
+from pepo_launch.values import Values
+from pepo_launch.words import CUSTOM, check_key, escaped, typed
+from pepo_rl.errors import RunError, UserError
+from pepo_rl.runs.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Run:
+    dir: Path
+    model: Path
+    metrics: list[dict[str, Any]] = field(repr=False)  # one for each step
+
+
+def train(settings: Mapping[str, Any]) -> Run:
+    """Trains, or resumes, as `pepo train` does with these keys.
+
+    A value may also be a function, a list of rows or a `datasets.Dataset`. A mistake in the settings raises
+    ValueError, and a run that fails RuntimeError. The run has a process of its own, so it imports every file
+    afresh, and leaves nothing behind.
+    """
+    settings, values = dict(leaves(settings)), Values()
+    for key, (function, *_) in CUSTOM.items():
+        if settings.get(function):
+            settings.setdefault(key, "custom")
+
+    def words(inputs: Path) -> list[str]:
+        return [
+            f"{key}={typed(escaped(values.named(key, value, inputs)))}" for key, value in settings.items()
+        ]
+
+    for key in settings:
+        check_key(key, key)
+    folder = RunFolder(RunFolder.of(load_config(words(Path("inputs")))).path.absolute())
+    settings["run.dir"] = settings.get("run.dir") or os.path.relpath(folder.path)
+    command = words(folder.inputs)
+    values.write(folder.inputs)
+    _run(command)
+    return Run(folder.path, folder.model, folder.metrics())
+
+
+def _run(words: list[str]) -> None:
+    """Its output goes through sys.stderr, which is what a notebook shows."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    message = ""
+    with training(words, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        assert process.stdout
+        for raw in process.stdout:
+            print(line := raw.decode(errors="replace"), end="", file=sys.stderr, flush=True)
+            message = line if line.startswith("pepo: ") else message
+        status = process.wait()
+    if status == INTERRUPTED:
+        raise KeyboardInterrupt
+    if status:
+        cause = message.removeprefix("pepo: ").strip() or f"the run ended with status {status}; see above"
+        raise (UserError if status == 2 else RunError)(cause)

@@ -1,0 +1,15 @@
+"""How the learning rate falls over a run. Warm-up is the learner's, as it counts only applied updates."""
+
+import math
+
+from pepo_rl.config import Config
+
+
+def decay(step: int, update: int, config: Config) -> float:
+    """The rate's factor: 1 until warm-up would end, then falling to reach 0 just after the last update."""
+    learner = config.learner
+    done = (step - 1) * learner.updates_per_step + update - 1 - learner.warmup_updates
+    if learner.schedule == "constant" or done <= 0:
+        return 1.0
+    progress = done / (config.run.steps * learner.updates_per_step - learner.warmup_updates)
+    return 1 - progress if learner.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2

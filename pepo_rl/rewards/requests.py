@@ -1,0 +1,33 @@
+"""What passes between the reward pool and its workers."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pepo_rl.records import Problem, Response, Verdict
+
+
+class Loaded(NamedTuple):
+    """What a worker found out about a reward."""
+
+    digest: str  # of its source
+    is_async: bool = False
+    takes_group: bool = False
+    args: tuple[str, ...] = ()  # those of reward.args that it takes
+
+
+class Call(NamedTuple):
+    """One call of one reward: on a response, or on its whole group where the reward takes that."""
+
+    spec: str
+    problem: Problem
+    source: str
+    opens_reasoning: bool
+    responses: Sequence[Response]
+
+    def timed_out(self, seconds: float) -> list[Verdict]:
+        return [Verdict(0.0, "timeout", f"no result within {seconds:g} s (reward.timeout)")] * len(
+            self.responses
+        )
+
+    def failed(self, error: Exception) -> list[Verdict]:
+        return [Verdict(0.0, "error", f"{type(error).__name__}: {error}")] * len(self.responses)

@@ -1,0 +1,88 @@
+"""Each folder of examples/, on a tiny model."""
+
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import pepo_launch
+from pepo_launch import api, sweep
+from pepo_launch.cli import main
+from pepo_rl.runs.folder import RunFolder
+from tests.reference import saved_rows
+
+pytestmark = pytest.mark.slow
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def example(tiny_run, monkeypatch):
+    """Runs the README's commands. The workshop's words stand in for all but the keys that are named."""
+    monkeypatch.setattr(sweep, "_run", lambda cell, requests: main(["train", *cell.words]))
+
+    def run(name, *own):
+        tiny = [word for word in tiny_run("", "run.steps=2") if not word.startswith(("run.dir", *own))]
+        lines = (EXAMPLES / name / "README.md").read_text().splitlines()
+        for words in (line.split()[1:] for line in lines if line.startswith("pepo ")):
+            words = [word.replace("examples/", f"{EXAMPLES}/") for word in words]
+            assert main(words + tiny * (words[0] == "train")) == 0
+        return [RunFolder(path.parent) for path in sorted(Path("runs").rglob("run.json"))]
+
+    return run
+
+
+def test_countdown(example):
+    [run] = example("countdown", "data.", "reward")
+    assert {"reward_part/tagged", "reward_part/solved"} <= run.metrics()[0].keys()
+    assert all(row["response"].startswith("<answer>") for row in saved_rows(run, 1))
+    solved, problem = (
+        runpy.run_path(str(EXAMPLES / "countdown/rewards.py"))["solved"],
+        SimpleNamespace(nums=[2, 3, 4], target=10),
+    )
+    answers = {" 2*3 + 4": 1, "4+3*2": 1, "10": 0, "2+3+4": 0, "2**3+4": 0, "2*3+4+": 0, "(2)(3)(4)": 0}
+    assert {text: solved(f"<answer>{text}</answer>", problem) for text in answers} == answers
+
+
+def test_own_loss(example):
+    runs = example("own_loss", "learner.updates_per_step")
+    assert ["custom/widened" in run.metrics()[0] for run in runs] == [True] * 4 + [False] * 2
+
+
+def test_credit_rules(example):
+    runs = {run.settings()["credit"]["function"].rpartition(":")[2]: run for run in example("credit_rules")}
+    rows = saved_rows(runs["surprisal_band"], 1)
+    for row in rows:
+        ratio = -np.array(row["logprobs"]) / row["entropies"]
+        assert np.allclose(row["token_advantages"], row["advantage"] * ((ratio >= 0.2) & (ratio <= 2)))
+    assert runs["surprisal_band"].settings()["rollout"]["entropy_temperature"] == 0.9
+    group = [row for row in saved_rows(runs["entropy_and_progress"], 1) if row["group"] == 0]
+    pooled = np.concatenate([row["entropies"] for row in group])
+    for row in group:  # the policy has not moved yet, so there is no progress
+        gate = 1 / (1 + np.exp((pooled.mean() - row["entropies"]) / pooled.std()))
+        assert np.allclose(row["token_advantages"], gate * row["advantage"], atol=5e-3)
+
+
+def test_the_trl_script(workshop):
+    command = [sys.executable, EXAMPLES / "from_trl/with_trl.py", workshop / "model", "2"]
+    ended = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    assert ended.stdout.splitlines()[-1:] == ["2 steps"], ended.stderr
+
+
+def test_its_port(workshop, monkeypatch, capsys):
+    inline = {"cluster.mode": "inline", "rollout.engine": "transformers"}
+    monkeypatch.setattr(pepo_launch, "train", lambda settings: api.train(settings | inline))
+    monkeypatch.syspath_prepend(EXAMPLES / "from_trl")
+    monkeypatch.setattr(sys, "argv", ["with_pepo.py", str(workshop / "model"), "2"])
+    runpy.run_path(str(EXAMPLES / "from_trl/with_pepo.py"))
+    assert capsys.readouterr().out.startswith("2 steps")
+    assert all(line["reward_part/brief"] < 0 for line in RunFolder(Path("runs/with_pepo")).metrics())
