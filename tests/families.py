@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
@@ -55,6 +56,11 @@ _TOWERS = {
     },
     "qwen3_5": {"vision_config": _SMALL | {"depth": 1, "num_heads": 2, "out_hidden_size": 128}},
 }
+
+
+def cases(names, *always):
+    """`make test` runs those named last, and `make test-families` the others."""
+    return [name if name in always else pytest.param(name, marks=pytest.mark.families) for name in names]
 
 
 def family_model(name, **overrides):

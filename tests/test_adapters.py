@@ -40,7 +40,7 @@ def assert_same_model(adapter, model, base):
     )
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gemma3", "qwen3_5", "qwen3_moe", "gpt2"])
+@pytest.mark.parametrize("name", families.cases(["qwen3", "gemma3", "qwen3_5", "qwen3_moe", "gpt2"], "qwen3"))
 def test_peft_loads_a_run_s_adapter_and_so_do_we(train, tmp_path, name):
     base = families.save_family(tmp_path / "base", name)
     run = train(f"model.path={base}", "learner.lora_rank=4", "learner.lora_alpha=8", "run.steps=2")

@@ -43,6 +43,7 @@ def test_it_fails_if_a_kernel_fell_back(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.vllm
+@pytest.mark.long
 def test_admission_spares_a_simulated_cluster_the_tokens_that_it_would_compute_twice():
     words = [
         "rollout.max_new_tokens=200",

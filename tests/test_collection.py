@@ -10,6 +10,7 @@ from tests.jobs import ROOT
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_no_test_id_depends_on_the_time_or_on_chance():
     def collected(hash_seed):  # one after the other, so in different seconds
         command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-m", "", "-p", "no:cacheprovider"]

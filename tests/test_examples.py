@@ -72,9 +72,12 @@ def test_credit_rules(example):
         assert np.allclose(row["token_advantages"], gate * row["advantage"], atol=5e-3)
 
 
+@pytest.mark.long
 def test_the_trl_script(workshop):
     command = [sys.executable, EXAMPLES / "from_trl/with_trl.py", workshop / "model", "2"]
-    ended = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    variables = os.environ | {"HF_HUB_OFFLINE": "1"}
+    variables.pop("LOCAL_RANK", None)  # an earlier test's learner set it, and TRL would wait for other ranks
+    ended = subprocess.run(command, capture_output=True, text=True, env=variables)
     assert ended.stdout.splitlines()[-1:] == ["2 steps"], ended.stderr
 
 

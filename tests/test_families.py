@@ -21,7 +21,7 @@ def assert_exact(run):
     assert sampling_error(replay.at(1), saved_rows(run, 2), 0.9).max() < 1e-3
 
 
-@pytest.mark.parametrize("name", families.FAMILIES)
+@pytest.mark.parametrize("name", families.cases(families.FAMILIES, "gemma3", "qwen3_moe", "qwen3_5_text"))
 def test_a_family_trains_exactly_and_is_exported_whole(train, tmp_path, capsys, name):
     path = families.save_family(tmp_path / "model", name)
     Path(path, "preprocessor_config.json").write_text("{}")
@@ -41,6 +41,7 @@ def test_a_family_trains_exactly_and_is_exported_whole(train, tmp_path, capsys, 
     assert (run.model / "preprocessor_config.json").is_file()
 
 
+@pytest.mark.families
 def test_a_tied_head_that_was_saved_twice_is_not_exported_stale(train, tmp_path):
     path = Path(families.save_family(tmp_path / "model", "qwen3_5"), "model.safetensors")
     weights = load_file(path)
@@ -61,6 +62,7 @@ def test_a_missing_expert_is_named(train, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_5"])
+@pytest.mark.families
 def test_a_family_resumes(train, tmp_path, name):
     path = families.save_family(tmp_path / "model", name)
     train(f"model.path={path}")

@@ -61,6 +61,7 @@ def test_a_deterministic_run_ends_with_the_same_weights_whatever_befalls_it(tiny
     assert_matches_plain_torch(job.folder)
 
 
+@pytest.mark.long
 def test_a_replaced_engine_samples_from_the_last_sync_though_the_learner_has_moved(tiny_run, tmp_path):
     on_cpus_or(2)
     settings = [APART, "run.steps=5", "learner.updates_per_step=4", "cluster.max_restarts=2"]

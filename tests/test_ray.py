@@ -107,6 +107,7 @@ def test_a_tensor_parallel_engine_running_ahead_and_then_ctrl_c(tiny_run, tmp_pa
 
 
 @pytest.mark.vllm
+@pytest.mark.long
 def test_inline_mode_runs_vllm_with_no_ray(tiny_run, tmp_path):
     with started(tiny_run, tmp_path, "cluster.mode=inline", "rollout.engine=auto", "run.steps=2") as job:
         assert job.watch() == 0, job.output

@@ -98,6 +98,7 @@ def test_a_stopped_tracker_draws_anew_for_a_larger_step(train, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_ctrl_c_saves_although_it_also_ended_the_reader_of_the_messages(tiny_run, tmp_path):
     words = tiny_run(tmp_path / "run", "run.steps=100000", "checkpoint.every=0", "learner.lr=1e-5")
     with subprocess.Popen(
@@ -120,6 +121,7 @@ def test_under_nohup_a_hang_up_changes_nothing(train, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("redirection", [">/dev/full 2>&1", "<&- >&- 2>&-"])
+@pytest.mark.long
 def test_a_run_whose_output_cannot_be_written_finishes(tiny_run, tmp_path, redirection):
     words = tiny_run(tmp_path / "run", "run.steps=2")
     command = ["sh", "-c", f'exec "$@" {redirection}', "sh", sys.executable, "-m", "pepo_launch", "train"]
@@ -160,15 +162,15 @@ def test_a_failure_of_the_drivers_saves_the_last_step_if_that_is_still_held(
 
 
 def test_a_reward_that_breaks_later_stops_the_run_saved_and_before_it_is_trained_on(train, monkeypatch):
-    start, submit, steps = Generator.start, RewardPool.submit, []
+    start, grade, steps = Generator.start, RewardPool.grade, []
 
     def breaking(*args):
         if len(steps) < 2:
-            return submit(*args)
-        (verdict := Future()).set_result(Verdict(0.0, "error", "the judge is down"))
-        return verdict
+            return grade(*args)
+        (verdicts := Future()).set_result([Verdict(0.0, "error", "the judge is down")] * len(args[-1]))
+        return verdicts
 
     monkeypatch.setattr(Generator, "start", lambda *args: steps.append(None) or start(*args))
-    monkeypatch.setattr(RewardPool, "submit", breaking)
+    monkeypatch.setattr(RewardPool, "grade", breaking)
     run = train("run.steps=3", "checkpoint.every=0", status=1)
     assert newest_checkpoint(run).step == len(run.metrics()) == 1

@@ -102,7 +102,7 @@ def problem_ids(workshop):
         "loss.objective=gspo method=top_entropy",
         "loss.objective=cispo advantage=rloo",
         "loss.objective=archer method=top_entropy",
-        "loss.objective=dppo learner.lr=0.03",
+        "loss.objective=dppo rollout.temperature=0.3",
         "loss.anchor=learner",
         "loss.anchor=learner loss.importance_cap=1.2 run.max_staleness=1 run.steps=2",
         "loss.kl=0.5 method=top_entropy",

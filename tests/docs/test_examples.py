@@ -7,6 +7,7 @@ is run, so a new one is run by default. These are all the substitutions:
 - Each folder under runs/ that a command reads is a copy of one tiny run, of one step.
 - PLACEHOLDERS points steps, ids, hub models and benchmarks at those.
 - A command that generates gets the workshop's sizes, model, data and reward, where it names none itself.
+  One that resumes a folder has them already.
 - A sweep's cells run in this process too.
 """
 
@@ -152,12 +153,15 @@ def test_a_command_runs(line, workshop, fresh_home, capsys):
     for pattern, replacement in PLACEHOLDERS.items():
         words = [re.sub(pattern, replacement, word) for word in words]
     words = ["1" if last in ("--step", "--steps") else word for last, word in pairwise(["", *words])]
-    provide_runs(" ".join(words))
+    if "model.path=runs/lora/adapter" in words:
+        assert main(["train", *shrunk(workshop, ["learner.lora_rank=2", "run.dir=runs/lora"])]) == 0
+    else:
+        provide_runs(" ".join(words))
 
     samples = command == "analyze" and any(re.match(r"(recipe|data\.|model\.)", word) for word in words)
     if command == "plan":
         words.append("model.path=my/model")
-    elif command == "train" and "--help" not in words:
+    elif command == "train" and "--help" not in words and not os.path.isdir(words[0]):
         words = shrunk(workshop, words)
     elif command == "eval" or samples:
         words = shrunk(workshop, words, evaluates_on="mine.jsonl")

@@ -1,17 +1,19 @@
+from dataclasses import fields, replace
 from itertools import combinations
 from statistics import fmean
-from types import SimpleNamespace
 
 import pytest
 
 from pepo_launch.compose import load_config
 from pepo_rl.evaluation.evaluator import protocol
 from pepo_rl.evaluation.scores import pass_at_k, summarise
+from pepo_rl.records import Rollout
 
 
 def score(*problems):
+    blank = Rollout(**dict.fromkeys(field.name for field in fields(Rollout)))
     groups = [
-        [SimpleNamespace(score=s, finish_reason="stop", status="ok") for s in group] for group in problems
+        [replace(blank, score=s, finish_reason="stop", status="ok") for s in group] for group in problems
     ]
     return summarise("set", groups, [{}] * len(groups))
 

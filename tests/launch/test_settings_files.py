@@ -171,6 +171,7 @@ def test_a_larger_model_is_warned_of_the_quickstarts_limit(tmp_path, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_another_of_hydras_launchers_runs_each_cell(tiny_run, capsys):
     words = tiny_run("all", "seed=0", "learner.lr=1e-3,-1")
     assert main(["train", "-m", *words, "hydra/launcher=submitit_local"]) == 2

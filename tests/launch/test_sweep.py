@@ -192,6 +192,7 @@ for _ in $(seq 999); do sleep 0.02; done
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_cell_that_dies_does_not_stop_the_rest(tiny_run, tmp_path, capsys):
     (tmp_path / "rule.py").write_text(
         "import os\n"

@@ -46,6 +46,7 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(train, extra):
     assert sorted(path.name for path in resumed.checkpoints.iterdir()) == ["step-000002", "step-000003"]
 
 
+@pytest.mark.long
 def test_five_restarts_before_at_and_after_an_epochs_end(train, workshop, tmp_path):
     (tmp_path / "few.jsonl").write_text("".join((workshop / "sums.jsonl").read_text().splitlines(True)[:6]))
     # An epoch is three steps.

@@ -421,7 +421,9 @@ def test_a_seed_gives_the_same_with_drafts_as_without(worker, tmp_path):
         assert_same(generate("embedded", kind="transformers")[0], plain)
 
 
-@pytest.mark.parametrize("kind", ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
+@pytest.mark.parametrize(
+    "kind", ["transformers", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.long])]
+)
 def test_a_response_ends_with_the_token_that_completes_a_stop_string(worker, tmp_path, request, kind):
     drafts = 3 * (kind == "vllm")
     if drafts:  # once a process has drafted, vLLM's CPU build can start no other engine there
@@ -445,6 +447,7 @@ def test_a_response_ends_with_the_token_that_completes_a_stop_string(worker, tmp
 
 @pytest.mark.vllm
 @pytest.mark.skipif(DEVICE == "cuda", reason="on a GPU every other test here runs the second model runner")
+@pytest.mark.long
 def test_vllms_second_model_runner(tmp_path):
     worker = ProcessWorker("engine", 0, tmp_path, TRITON_INTERPRET="1")
     try:

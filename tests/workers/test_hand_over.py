@@ -12,7 +12,7 @@ from pepo_workers.placement import Placement
 from tests.devices import GPUS
 from tests.reference import assert_matches_plain_torch, sampling_error, saved_rows
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(GPUS > 0, reason="tests/test_gpu.py has the real thing")]
+pytestmark = [pytest.mark.long, pytest.mark.skipif(GPUS > 0, reason="tests/test_gpu.py has the real thing")]
 
 
 @pytest.fixture

@@ -183,6 +183,7 @@ def test_no_gpu_has_two_workers_but_a_learner_and_the_engines_device_of_its_numb
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_ray_gives_each_worker_its_seat_on_gpus_that_it_is_only_told_of(workshop, tmp_path):
     command = [sys.executable, "-m", "tests.seats", workshop / "model", tmp_path, "rollout.tensor_parallel=2"]
     output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
