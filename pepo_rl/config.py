@@ -103,9 +103,17 @@ class RolloutConfig:
     group_size: int = 8
     """Responses per prompt."""
     max_new_tokens: int = 4096
-    """The longest response."""
+    """The longest response. With several turns it bounds the whole episode, the tools' answers too."""
     stop: list[str] = field(default_factory=list)
     """A response ends with the token that completes one of these, keeps it, and counts as finished."""
+    tools: list[str] = field(default_factory=list)
+    """Functions that the model may call: file.py:name, module:name, or the built-in python."""
+    environment: str | None = None
+    """file.py:Name or module:Name of a class that answers each turn of the model."""
+    max_turns: int = 8
+    """With tools or an environment: turns of the model in an episode."""
+    tool_timeout: float = 30.0
+    """Seconds for one call of a tool or of the environment."""
     temperature: float = 0.6
     """The sampling temperature."""
     top_p: float = 0.6

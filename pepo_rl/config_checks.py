@@ -32,7 +32,8 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         lambda value: value >= 1,
         """rollout.workers rollout.tensor_parallel rollout.prompts_per_step rollout.group_size
         rollout.max_new_tokens rollout.max_sequences learner.workers learner.updates_per_step
-        learner.max_tokens_per_micro_batch eval.samples run.steps checkpoint.keep loss.importance_cap""",
+        learner.max_tokens_per_micro_batch eval.samples run.steps checkpoint.keep loss.importance_cap
+        rollout.max_turns""",
     ),
     (
         "0 or more",
@@ -46,7 +47,7 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         "above 0",
         lambda value: value > 0,
         """credit.tau rollout.entropy_temperature rollout.cpu_cache_gib learner.eps learner.max_grad_norm
-        learner.lora_alpha run.max_logprob_mismatch cluster.timeout_minutes""",
+        learner.lora_alpha run.max_logprob_mismatch cluster.timeout_minutes rollout.tool_timeout""",
     ),
     # Below this, what is divided by them overflows in fp32.
     ("at least 1e-30", lambda value: value >= 1e-30, "credit.tau rollout.entropy_temperature learner.eps"),

@@ -55,13 +55,15 @@ def train(
             with clock.span("probe"):
                 rollouts = [rollout for group in updates.groups for rollout in group.rollouts]
                 mismatch = step_mismatch(updates.sums, rollouts, pools, config, step)
-            recorder.step(step, updates, mismatch, sampler.discarded, pools.usage(), clock.end_step())
+            recorder.step(step, updates, mismatch, pools.usage(), clock.end_step())
             checkpointer.if_due(done := step)
     except Stopped:
+        sampler.close()
         pools.engines.abandon()
         checkpointer.save(done)
         raise
     except Exception as failure:
+        sampler.close()
         if not (updates and updates.begun()):
             checkpointer.rescue(done, failure)
         raise

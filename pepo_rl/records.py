@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 Ids: TypeAlias = "NDArray[np.int32]"
 Floats: TypeAlias = "NDArray[np.floating[Any]]"
 Member: TypeAlias = tuple[int, int]  # (family index, response index)
+Mask: TypeAlias = "NDArray[np.bool_]"
+Message: TypeAlias = dict[str, Any]  # as chat templates take it
 FinishReason: TypeAlias = Literal["stop", "length"]
 Status: TypeAlias = Literal["ok", "no_answer", "truncated", "timeout", "error", "unscored"]
 Logged: TypeAlias = tuple[tuple[str, float], ...]  # numbers that a user's function returned, with their names
@@ -58,6 +60,7 @@ class Response:
     truncated: bool = False
     ids: list[int] | None = None
     policy_version: int = 0
+    turns: Sequence[Message] = ()  # all that followed the prompt, where an episode may have several
 
 
 @dataclass(frozen=True)
@@ -92,12 +95,18 @@ class Order:
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """What an engine needs of an order."""
+    """What an engine needs of an order, or of an episode's later turn."""
 
     key: int
     prompt_ids: Ids
     seeds: tuple[int, ...]
     sampling: Sampling
+    follows: int | None = None  # of a later turn, the key of the first
+    seen: int = 0  # of its prompt's tokens, those that the earlier turns put in an engine's cache
+
+    @property
+    def origin(self) -> int:
+        return self.key if self.follows is None else self.follows
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,8 +121,23 @@ class Completion:
 
 
 @dataclass(frozen=True, eq=False)
+class Episode:
+    """All that followed the prompt, in a run with tools or an environment."""
+
+    ids: Ids
+    sampled: Mask  # the model's own tokens
+    tool_calls: int = 0
+    tool_errors: int = 0  # calls that were malformed, raised or timed out
+    messages: Sequence[Message] = ()  # not kept in saved rollouts
+
+    @property
+    def turns(self) -> int:
+        return 1 + int((self.sampled[1:] & ~self.sampled[:-1]).sum())
+
+
+@dataclass(frozen=True, eq=False)
 class Rollout(Completion):
-    """A graded response."""
+    """A graded response. Its arrays hold the sampled tokens alone: of several turns, joined in order."""
 
     prompt_ids: Ids
     problem_id: str
@@ -129,6 +153,12 @@ class Rollout(Completion):
         default_factory=dict
     )  # the reward's, unweighted, and their other numbers
     success_part: str | None = None  # of several parts, the one that tells a success
+    episode: Episode | None = None
+
+    @property
+    def episode_ids(self) -> Ids:
+        """What the learner reads after the prompt."""
+        return self.episode.ids if self.episode else self.response_ids
 
     def succeeded(self, threshold: float | None = None) -> bool:
         """Whether its score, or that of the reward's deciding part, is above the threshold; None is 0."""
@@ -144,6 +174,7 @@ class Group:
     index: int  # within the step
     update: int  # which of the step's updates trains on it, from 1
     rollouts: tuple[Rollout, ...]
+    replaced: tuple[Group, ...] = field(default=(), kw_only=True)  # discarded for it, by dynamic sampling
 
 
 @dataclass(frozen=True, eq=False)

@@ -67,20 +67,31 @@ def relative_error(ours, reference):
     return math.sqrt(error / sum(float(v.double().square().sum()) for v in reference.values()))
 
 
+def sampled_only(row):
+    """The row without the numbers of the tokens that a tool or an environment put in."""
+    kept = np.flatnonzero(row.get("sampled", np.ones(len(row["response_ids"]))))
+    names = [name for name in ("logprobs", "entropies", "token_advantages") if name in row]
+    return row | {name: [row[name][place] for place in kept] for name in names} | {"kept": kept}
+
+
+def scores_of(model, row, *temperatures):
+    both = plain_scores(model, row["prompt_ids"], row["response_ids"], *temperatures)
+    return tuple(values[row["kept"]] for values in both)
+
+
 def plain_loss(model, rows, loss, temperature, max_length, start=None, initial=None):
     """One update's loss, a response at a time. `loss` is the run's `loss` settings as a dict."""
-    rows = [row for row in rows if row.get("status") != "unscored"]
+    rows = [sampled_only(row) for row in rows if row.get("status") != "unscored"]
     rows = [row for row in rows if not (loss["drop_truncated"] and row["finish_reason"] == "length")]
     low, high = (3e-4, 4e-4) if loss["objective"] == "gspo" else (0.2, 0.28)
     low, high = loss["clip_low"] or low, loss["clip_high"] or high
     total = 0
     for row in rows:
-        ids = row["prompt_ids"], row["response_ids"]
-        logprobs, entropies = plain_scores(model, *ids, temperature, temperature)
+        logprobs, entropies = scores_of(model, row, temperature, temperature)
         advantages = torch.tensor(row["token_advantages"], dtype=torch.float64)
         old = engine = torch.tensor(row["logprobs"], dtype=torch.float64)
         if loss["anchor"] == "learner":
-            old = plain_scores(start, *ids, temperature)[0].detach()
+            old = scores_of(start, row, temperature)[0].detach()
         ratio = (logprobs - old).exp()
         if loss["objective"] == "gspo":
             ratio = (logprobs - old).mean().exp().detach() * logprobs.exp() / logprobs.exp().detach()
@@ -100,21 +111,21 @@ def plain_loss(model, rows, loss, temperature, max_length, start=None, initial=N
             wide, narrow = (ratio.clamp(1 - e, 1 + e) * advantages for e in (0.5, 0.2))
             gain = torch.minimum(ratio * advantages, torch.where(top, wide, narrow))
             gain = torch.where(advantages < 0, torch.maximum(gain, 10 * advantages), gain)
-            difference = plain_scores(initial, *ids, temperature)[0].detach() - logprobs
+            difference = scores_of(initial, row, temperature)[0].detach() - logprobs
             gain = gain - torch.where(top, 0, 0.001 * (difference.exp() - difference - 1))
         if loss["objective"] == "custom":  # tests/workshop.py's `everything`
-            reference = plain_scores(initial, *ids, temperature)[0].detach()
+            reference = scores_of(initial, row, temperature)[0].detach()
             gain = advantages * ratio + loss["args"]["scale"] * entropies * entropies.mean()
             gain = gain - 0.1 * torch.tensor(row["entropies"]) * (logprobs - reference + engine).square()
         if loss["importance_cap"]:
             gain = gain * (old - engine).exp().clamp(max=loss["importance_cap"])
         if loss["kl"]:
-            difference = plain_scores(initial, *ids, temperature)[0].detach() - logprobs
+            difference = scores_of(initial, row, temperature)[0].detach() - logprobs
             gain = gain - loss["kl"] * (difference.exp() - difference - 1)
         gain = gain + loss["entropy_bonus"] * entropies
         total = total - (gain.mean() if loss["denominator"] == "responses" else gain.sum())
     counts = {
-        "tokens": sum(len(row["response_ids"]) for row in rows),
+        "tokens": sum(len(row["kept"]) for row in rows),
         "responses": len(rows),
         "max_length": len(rows) * max_length,
     }
@@ -207,8 +218,8 @@ def assert_matches_plain_torch(folder):
 def sampling_error(model, rows, temperature, entropy_temperature=1.0):
     """The largest difference of any saved logprob, and of any saved entropy, from the model's own."""
     worst = np.zeros(2)
-    for row in rows:
-        plain = plain_scores(model, row["prompt_ids"], row["response_ids"], temperature, entropy_temperature)
+    for row in map(sampled_only, rows):
+        plain = scores_of(model, row, temperature, entropy_temperature)
         errors = np.abs(np.array([row["logprobs"], row["entropies"]]) - torch.stack(plain).numpy())
         worst = np.maximum(worst, errors.max(1))
     return worst

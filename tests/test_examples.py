@@ -14,6 +14,7 @@ import pepo_launch
 from pepo_launch import api, sweep
 from pepo_launch.cli import main
 from pepo_rl.runs.folder import RunFolder
+from tests.episodes.talker import save_talker
 from tests.reference import saved_rows
 
 pytestmark = pytest.mark.slow
@@ -30,8 +31,12 @@ def example(tiny_run, monkeypatch):
     """Runs the README's commands. The workshop's words stand in for all but the keys that are named."""
     monkeypatch.setattr(sweep, "_run", lambda cell, requests: main(["train", *cell.words]))
 
-    def run(name, *own):
-        tiny = [word for word in tiny_run("", "run.steps=2") if not word.startswith(("run.dir", *own))]
+    def run(name, *own, more=()):
+        tiny = [
+            word
+            for word in tiny_run("", "run.steps=2", *more)
+            if word in more or not word.startswith(("run.dir", *own))
+        ]
         lines = (EXAMPLES / name / "README.md").read_text().splitlines()
         for words in (line.split()[1:] for line in lines if line.startswith("pepo ")):
             words = [word.replace("examples/", f"{EXAMPLES}/") for word in words]
@@ -51,6 +56,19 @@ def test_countdown(example):
     )
     answers = {" 2*3 + 4": 1, "4+3*2": 1, "10": 0, "2+3+4": 0, "2**3+4": 0, "2*3+4+": 0, "(2)(3)(4)": 0}
     assert {text: solved(f"<answer>{text}</answer>", problem) for text in answers} == answers
+
+
+def test_calculator(example, tmp_path, capsys, monkeypatch):
+    model = f"model.path={save_talker(tmp_path / 'talker')}"
+    [run] = example("calculator", "data.", "reward", more=[model, "data.eval_limit=8"])
+    assert run.metrics()[0]["turns"] >= 1
+    monkeypatch.setattr(sys, "argv", ["", str(run.path)])
+    runpy.run_path(str(EXAMPLES / "calculator/valid_calls.py"))
+    assert capsys.readouterr().out.count("% right") == 2
+    calculate = runpy.run_path(str(EXAMPLES / "calculator/tools.py"))["calculate"]
+    assert [calculate(text) for text in ("(999 + 999) * 999", " -1 / 4")] == ["1996002", "-0.25"]
+    with pytest.raises(ValueError):
+        calculate("print(1)")
 
 
 def test_own_loss(example):

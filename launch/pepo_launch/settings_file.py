@@ -25,7 +25,16 @@ log = logging.getLogger(__name__)
 
 _MOST_BYTES = 1 << 20
 _MOST_VALUES = 10_000  # aliases can make billions of a small file
-_PATHS = ("model.path", "data.train", "data.eval", "reward.function", "credit.function", "loss.function")
+_PATHS = (
+    "model.path",
+    "data.train",
+    "data.eval",
+    "reward.function",
+    "credit.function",
+    "loss.function",
+    "rollout.tools",
+    "rollout.environment",
+)
 
 
 @dataclass(frozen=True)

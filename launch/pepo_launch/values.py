@@ -25,7 +25,14 @@ from pepo_rl.own_imports import NOT_THE_USERS, find_modules, is_installed
 from pepo_rl.runs.files import replacing
 from pepo_rl.user_code import PICKLED
 
-_FUNCTION_KEYS = ("reward.function", "reward.success", "credit.function", "loss.function")
+_FUNCTION_KEYS = (
+    "reward.function",
+    "reward.success",
+    "credit.function",
+    "loss.function",
+    "rollout.tools",
+    "rollout.environment",
+)
 _DATA_KEYS = ("data.train", "data.eval")
 
 

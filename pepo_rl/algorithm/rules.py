@@ -1,5 +1,6 @@
 """Gives built-in and users' credit rules one calling convention, and checks what they return."""
 
+import copy
 import inspect
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -121,4 +122,5 @@ def _copy(rollout: Rollout) -> Rollout:
         logprobs=rollout.logprobs.copy(),
         entropies=rollout.entropies.copy(),
         parts=dict(rollout.parts),
+        episode=copy.deepcopy(rollout.episode),
     )

@@ -28,7 +28,8 @@ def samples(folder: RunFolder, steps: Sequence[int], problem: str | None) -> Ite
         yield _quoted("".join(token_texts(tokenizer, group[0].prompt_ids)))
         for rollout in ranked if problem else ranked[:1] + ranked[1:][-1:]:
             yield _heading(rollout)
-            yield _quoted(rollout.response)
+            whole = rollout.episode and "".join(token_texts(tokenizer, rollout.episode.ids))
+            yield _quoted(whole or rollout.response)
 
 
 def _heading(rollout: Rollout) -> str:
@@ -37,6 +38,7 @@ def _heading(rollout: Rollout) -> str:
         *(f"{name} {value:.4g}" for name, value in rollout.parts.items()),
     ]
     facts.append(f"{len(rollout.response_ids)} tokens" + ", cut off" * (rollout.finish_reason == "length"))
+    facts += [f"turns: {rollout.episode.turns}"] if rollout.episode else []
     facts += [rollout.status] * (rollout.status not in ("ok", "truncated"))
     return f"Response {rollout.sample}: {', '.join(facts)}"
 

@@ -49,19 +49,23 @@ def reward_digest(spec: str) -> str:
     return "+".join(map(source_digest, parts_of(spec)))
 
 
-def load_corpus(data: DataConfig, *, reward: str, renderer: PromptRenderer | None, seed: int) -> Corpus:
+def load_corpus(
+    data: DataConfig, *, reward: str, renderer: PromptRenderer | None, seed: int, all_columns: bool = False
+) -> Corpus:
     """`reward` is the run's: math, code or a function's name. With no renderer, lengths go unchecked."""
     check_sources(data)
-    loader = _Loader(data, reward, renderer)
+    loader = _Loader(data, reward, renderer, all_columns)
     train, evals = loader.train_and_evals()
     _report_overlap(train, evals)
     return _corpus(train, evals, seed)
 
 
-def load_evals(data: DataConfig, *, reward: str, renderer: PromptRenderer | None, seed: int) -> Corpus:
+def load_evals(
+    data: DataConfig, *, reward: str, renderer: PromptRenderer | None, seed: int, all_columns: bool = False
+) -> Corpus:
     """A corpus with no training prompts. `data.train` is read only to hold problems out of it."""
     data.check()
-    loader = _Loader(data, reward, renderer)
+    loader = _Loader(data, reward, renderer, all_columns)
     evals = loader.train_and_evals()[1] if data.eval == "auto" else loader.evals()
     if not evals:
         raise UserError("data.eval: there is nothing to evaluate on; name a file or a benchmark")
@@ -70,8 +74,10 @@ def load_evals(data: DataConfig, *, reward: str, renderer: PromptRenderer | None
 
 
 class _Loader:
-    def __init__(self, data: DataConfig, reward: str, renderer: PromptRenderer | None) -> None:
-        self.data, self.reward, self.renderer = data, reward, renderer
+    def __init__(
+        self, data: DataConfig, reward: str, renderer: PromptRenderer | None, all_columns: bool
+    ) -> None:
+        self.data, self.reward, self.renderer, self.all_columns = data, reward, renderer, all_columns
 
     def train_and_evals(self) -> tuple[PromptSet, dict[str, PromptSet]]:
         evals = self.evals()
@@ -99,7 +105,10 @@ class _Loader:
 
     def _readers(self, role: Role) -> list[SourceReader]:
         sources = settle(self.data, role, self.reward)
-        return [SourceReader(source, role, self.reward, self.data.system_prompt) for source in sources]
+        return [
+            SourceReader(source, role, self.reward, self.data.system_prompt, self.all_columns)
+            for source in sources
+        ]
 
     def _fit(
         self, facts: Facts, parts: list[Part], store: ProblemStore, limit: int | None = None

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from pepo_rl.data import columns
 from pepo_rl.data.columns import Messages
+from pepo_rl.data.gym import GYM, gym_rows
 from pepo_rl.data.instructions import worded
 from pepo_rl.data.questions import QuestionReader, no_column, with_code_names
 from pepo_rl.data.rows import TABLES, read_rows, suffix
@@ -39,13 +40,17 @@ class Entry(NamedTuple):
 class SourceReader:
     """Iterates over a settled source, and remembers how it read it."""
 
-    def __init__(self, source: Source, role: Role, reward: str, system_prompt: str | None) -> None:
+    def __init__(
+        self, source: Source, role: Role, reward: str, system_prompt: str | None, all_columns: bool = False
+    ) -> None:
         if source.reward == "custom" and reward in BUILT_IN:
             raise UserError(f"{source.key}.reward must name its function, as file.py:name or module:name")
-        self.source, self.name = source, str(source.name)
+        self.source, self.name, self._role = source, str(source.name), role
         self.own_reward = None if source.reward == "custom" else source.reward
         self.spec = self.own_reward or reward
         self.reward = verifier_of(self.spec)
+        # A custom reward or an environment may read any column, even one that was taken for the answer.
+        self.all_columns = all_columns or self.spec not in BUILT_IN
         self.files = find_files(source, role)
         self.origins = self.files or [source.path]  # generated problems have no file
         self.system_prompt = system_prompt
@@ -82,6 +87,8 @@ class SourceReader:
         return (row for file in self.origins for _, row in self._rows(file, lambda _: None))
 
     def _rows(self, file: str, remark: Remark) -> Rows:
+        if self.source.path == GYM:
+            return gym_rows(str(self.source.split), self._role)
         if not self.files:
             return word_problems(str(self.source.split))
         fields = re.findall(r"\{([^{}]+)\}", self.source.prompt_template or "")
@@ -112,9 +119,8 @@ class SourceReader:
         )
         # Ids go into messages and files.
         name = printable(own) if (own := columns.find_id(row)) else f"{self.name}-{count}"
-        # A custom reward may read any column by its name, even one that was taken for the answer.
         kept = row
-        if self.spec in BUILT_IN:
+        if not self.all_columns:
             wanted = (*SUITE_COLUMNS, *_REPORTED) if self.reward == "code" else _REPORTED
             kept = {key: others[key] for key in wanted if key in others}
         return Entry(

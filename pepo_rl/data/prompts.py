@@ -1,6 +1,7 @@
 """Renders a problem with the model's chat template, and tokenizes it."""
 
 import unicodedata
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
@@ -20,15 +21,21 @@ _TODAY = datetime(2024, 7, 26)
 class PromptRenderer:
     """`thinking=None` leaves the template's default. A value that the template cannot honour is refused."""
 
-    def __init__(self, tokenizer: Any, thinking: bool | None = None, prefill: str | None = None) -> None:
-        self.tokenizer, self.prefill = tokenizer, prefill or ""
+    def __init__(
+        self,
+        tokenizer: Any,
+        thinking: bool | None = None,
+        prefill: str | None = None,
+        tools: Sequence[Any] = (),
+    ) -> None:
+        self.tokenizer, self.prefill, self.tools = tokenizer, prefill or "", list(tools)
         self.templated = bool(tokenizer.chat_template)
-        self._options: dict[str, bool] = {}
+        self._options: dict[str, Any] = {"tools": self.tools} if tools else {}
         # A template writes its own BOS. Without one, a prompt gets the BOS that its tokenizer would add.
         adds_bos = not self.templated and tokenizer.encode("a")[0] == tokenizer.bos_token_id
         self._start = [tokenizer.bos_token_id] if adds_bos else []
         if thinking is not None:
-            self._options = self._switch(thinking)
+            self._options |= self._switch(thinking)
         self._probe_opens = _inside_reasoning(self.text(_PROBE).rpartition(_PROBE[0]["content"])[2])
 
     def render(self, problem: Problem, index: int, source: str, reward: str | None) -> Prompt:
@@ -40,7 +47,7 @@ class PromptRenderer:
     def ids(self, messages: Messages) -> Ids:
         return self._encode(self.text(messages))
 
-    def text(self, messages: Messages, **options: bool) -> str:
+    def text(self, messages: Messages, **options: Any) -> str:
         if chat_marker(messages):
             return messages[0]["content"]
         if not self.templated:
@@ -60,6 +67,8 @@ class PromptRenderer:
     def overhead(self, roles: tuple[str, ...]) -> int:
         """The most tokens that the template adds to messages of this shape, unless it refuses them."""
         if roles[0] not in ROLES:
+            if self.tools:
+                raise UserError("the prompt is rendered already, so it cannot describe rollout.tools")
             if (
                 self.templated
                 and roles[0] not in self.tokenizer.get_vocab()

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from pepo_rl.data.catalogue import CATALOGUE, WORD_PROBLEMS
+from pepo_rl.data.gym import GYM, GYM_INSTRUCTION, gym_version
 from pepo_rl.data.rows import SUFFIXES, suffix
 from pepo_rl.data.settings import DataConfig, Role, Source
 from pepo_rl.data.word_problems import SPLITS
@@ -48,6 +49,11 @@ def _settled(source: Source, data: DataConfig, role: Role, reward: str) -> Sourc
     custom = reward not in BUILT_IN
     if source.name is not None and not re.fullmatch(r"\w[\w .+-]*", source.name):
         raise UserError(f"{source.key}: the name {source.name!r} may hold only letters, digits and _ . + -")
+    if source.path == GYM:
+        own = source.reward or (None if custom and role == "train" else GYM)
+        asks = GYM_INSTRUCTION if data.instruction is None else data.instruction
+        asks = asks if source.instruction is None else source.instruction
+        return replace(source, name=source.name or source.split, reward=own, instruction=asks)
     builtin = CATALOGUE.get(source.path)
     # A benchmark keeps its own columns and reward, whatever the run trains on.
     if not (builtin and role == "eval"):
@@ -112,6 +118,11 @@ def _hub_files(source: Source, role: Role) -> list[str]:
 
 def _local_files(source: Source, role: Role) -> list[str]:
     path = os.path.expanduser(source.path)
+    if source.path == GYM:
+        if not source.split or source.config or source.revision:
+            raise UserError("name one task of reasoning-gym, as in gym:chain_sum")
+        gym_version()
+        return []
     if source.path == WORD_PROBLEMS:
         if source.split not in SPLITS or source.config or source.revision:
             raise UserError(f"it has the splits {' and '.join(SPLITS)}, and no config or revision")

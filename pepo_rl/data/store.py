@@ -31,8 +31,8 @@ def packed(problem: Problem) -> tuple[bytes, bytes]:
 class ProblemStore:
     """`entries` gives each problem packed, and last whatever was learnt of them all, pickled."""
 
-    def __init__(self, entries: Entries, files: list[str], settings: str) -> None:
-        plain = all(file.endswith((".jsonl", ".json", ".csv", ".tsv")) for file in files)
+    def __init__(self, entries: Entries, files: list[str], settings: str, slow: bool = False) -> None:
+        plain = not slow and all(file.endswith((".jsonl", ".json", ".csv", ".tsv")) for file in files)
         if plain and sum(map(os.path.getsize, files)) < SMALL_FILES:
             table = pa.Table.from_pylist(list(_blocks(entries)), _SCHEMA)
         else:

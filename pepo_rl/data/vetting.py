@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from pepo_rl.data.columns import Messages, comparable
 from pepo_rl.data.findings import Findings
+from pepo_rl.data.gym import GYM, gym_version
 from pepo_rl.data.problems import Entry, SourceReader
 from pepo_rl.data.prompts import PromptRenderer, most_tokens, shape
 from pepo_rl.data.settings import Role
@@ -53,9 +54,14 @@ def vet(
     readers: list[SourceReader], role: Role, renderer: PromptRenderer | None
 ) -> tuple[Facts, list[Part], ProblemStore]:
     """The problems of one set, from the cache if these files were read with these settings before."""
-    settings = [(role, reader.source, reader.spec, reader.system_prompt) for reader in readers]
+    settings = [
+        (role, reader.source, reader.spec, reader.system_prompt, reader.all_columns) for reader in readers
+    ]
+    gym = [gym_version() for reader in readers if reader.source.path == GYM]
     files = [file for reader in readers for file in reader.files]
-    store = ProblemStore(lambda: _Vetting(role).entries(readers), files, repr(settings))
+    store = ProblemStore(
+        lambda: _Vetting(role).entries(readers), files, repr([settings, gym]), slow=bool(gym)
+    )
     facts, shapes, outcomes = store.summary
     parts = []
     for reader, (seen, findings, rows) in zip(readers, outcomes, strict=True):
@@ -117,7 +123,7 @@ class _Vetting:
             raise UserError(f"the prompt is longer than the limit of {_LONGEST_PROMPT:,} characters")
         content = _hash(f"{text}\0{problem.answer!a}\0{entry.others!a}")
         # A custom reward may read any column, so only rows that are equal throughout are the same to it.
-        prompt = hash(text if spec in BUILT_IN else f"{spec}\0{content}")
+        prompt = hash(f"{spec}\0{content}" if part.reader.all_columns else text)
         answer = hash(comparable(problem.answer)) if reward == "math" and problem.answer else 0
         if self._answers.get(prompt) == answer:
             part.findings.add("duplicates", entry.file, entry.row)

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 _SAMPLES = {"aime24": 16, "aime25": 16, "amc": 16}
 _SAMPLERS = {"livecodebench": (0.2, 0.95)}  # temperature, top-p
 _SAMPLE_COLUMNS = ("problem_id", "sample", "response", "score", "status", "detail", "finish_reason")
+_EPISODE_COLUMNS = ("turns", "tool_calls", "tool_errors", "messages")
 
 
 @dataclass(frozen=True)
@@ -125,4 +126,6 @@ def write_samples(folder: Path, evaluations: Sequence[Evaluation]) -> None:
                     row = {column: getattr(rollout, column) for column in _SAMPLE_COLUMNS}
                     row |= {"answer": answer, "tokens": len(rollout.response_ids)}
                     row |= {"parts": rollout.parts} if rollout.parts else {}
+                    if episode := rollout.episode:
+                        row |= {name: getattr(episode, name) for name in _EPISODE_COLUMNS}
                     file.write(json.dumps(row) + "\n")

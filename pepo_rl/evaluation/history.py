@@ -20,6 +20,7 @@ _NEEDED = {"method": str, "seed": int, "model.path": str, "run.steps": int}
 _OF_AN_UNTRAINED_MODEL = (
     *("seed", "run.name", "model.", "data.", "reward.", "eval."),
     *("rollout.max_new_tokens", "rollout.temperature", "rollout.top_p", "rollout.top_k"),
+    *("rollout.tools", "rollout.environment", "rollout.max_turns"),
 )
 
 _Entry = tuple[str, int, float]  # a name, a step and a value

@@ -119,6 +119,8 @@ function heading(response, threshold) {
     ...(response.parts ?? []).map(([name, value]) => `${name} ${number(value)}`),
     `advantage ${signed(response.advantage)}`,
     counted(response.tokens.length, "token"),
+    response.inserted && counted(Object.keys(response.inserted).length + 1, "turn"),
+    response.tool_errors > 0 && counted(response.tool_errors, "tool error"),
     response.finish_reason === "length" && "cut off at the length limit",
     STATUSES[response.status],
     response.detail && `verifier's note: ${response.detail}`,

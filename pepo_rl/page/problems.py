@@ -3,9 +3,10 @@
 import base64
 import json
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import compress, groupby
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -91,13 +92,28 @@ def _response(row: pa.RecordBatch, tokenizer: Tokenizer) -> dict[str, Any]:
         raise ValueError("a response's tokens and their numbers differ in count")
     return (
         {name: _value(row, name) for name in plain}
-        | per_token
+        | _by_turn(per_token, row)
         | {
             "detail": printable(_value(row, "detail") or "") if "detail" in row.schema.names else "",
             **_parts(row),
             "text": "" if tokenizer.get_vocab_size(False) else printable(_value(row, "response")),
         }
     )
+
+
+def _by_turn(per_token: dict[str, list[Any]], row: pa.RecordBatch) -> dict[str, Any]:
+    """The sampled tokens alone, as credit saw them, and the text that was put before each later turn."""
+    if "tool_calls" not in row.schema.names or _value(row, "tool_calls") is None:
+        return per_token
+    sampled, place = _value(row, "sampled"), 0
+    inserted: dict[int, str] = defaultdict(str)
+    for text, own in zip(per_token["tokens"], sampled, strict=True):
+        if own:
+            place += 1
+        else:
+            inserted[place] += text
+    kept = {name: list(compress(values, sampled)) for name, values in per_token.items()}
+    return kept | {"inserted": inserted, "tool_errors": _value(row, "tool_errors")}
 
 
 def _parts(row: pa.RecordBatch) -> dict[str, Any]:

@@ -47,6 +47,7 @@ function tokenNumbers(response, members, credit) {
 function drawTokens(response, label, credit, deferred) {
   const cells = cellsOf(response.tokens);
   const box = html("div", { class: "text plain", role: "group", "aria-label": label, "aria-describedby": "keys" });
+  const inserted = (at) => response.inserted?.[at] ?? ""; // by a tool or the environment, before a later turn
   let elements = [];
   let colourOf = () => "white";
 
@@ -67,10 +68,14 @@ function drawTokens(response, label, credit, deferred) {
     paint(colourOf);
     box.classList.remove("plain");
     box.replaceChildren();
-    for (const element of elements) box.append(element);
+    elements.forEach((element, at) => {
+      const before = inserted(cells[at][0]);
+      if (before) box.append(html("span", { class: "not-sampled", title: "Not sampled, so not trained on" }, before));
+      box.append(element);
+    });
   };
   if (deferred) {
-    box.textContent = response.tokens.join("");
+    box.textContent = response.tokens.map((text, at) => inserted(at) + text).join("");
     watcher.observe(box);
   } else expand();
 

@@ -4,8 +4,11 @@ import contextlib
 import fcntl
 import os
 import signal
+import socket
 import subprocess
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from pepo_rl.runs.stop import signals_blocked
@@ -41,6 +44,31 @@ class Child:
             while True:  # grandchildren, where this process adopts orphans
                 os.waitpid(-self.process.pid, 0)
         os.close(self._lifeline)
+
+
+def start_module(module: str, folder: Path) -> tuple[Child, socket.socket]:
+    """A process for the user's code, and a socket to it."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        ours.setblocking(True)  # whatever default timeout another library has set
+        theirs.setblocking(True)
+        child = Child(
+            [sys.executable, "-P", "-u", "-m", module, str(theirs.fileno())],
+            [theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            stdout=2,  # the user's print() stays out of the command's own output
+            cwd=folder,
+            env={"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+        )
+    return child, ours
+
+
+def inherited_socket() -> int:
+    """In that process, the other end."""
+    with contextlib.suppress(OSError):  # short of memory, the kernel should take it, and not the trainer
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    os.set_inheritable(int(sys.argv[1]), False)
+    return int(sys.argv[1])
 
 
 def describe_exit(code: int) -> str:

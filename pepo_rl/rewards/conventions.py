@@ -4,7 +4,11 @@ from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, Self
 
-from pepo_rl.records import Problem, Response
+from pepo_rl.records import Message, Problem, Response
+
+
+def turns_of(response: Response) -> list[Message]:
+    return list(response.turns) or [{"role": "assistant", "content": response.text}]
 
 
 def verl_arguments(problem: Problem, source: str, response: Response) -> dict[str, Any]:
@@ -30,7 +34,7 @@ def trl_arguments(problem: Problem, responses: Sequence[Response], steps: int | 
     arguments.pop("prompt", None)
     arguments |= {
         "prompts": [shape(problem.messages) for _ in responses],
-        "completions": [shape([{"role": "assistant", "content": response.text}]) for response in responses],
+        "completions": [shape(turns_of(response)) for response in responses],
         "trainer_state": SimpleNamespace(global_step=responses[0].policy_version, max_steps=steps),
     }
     ids = [response.ids for response in responses]

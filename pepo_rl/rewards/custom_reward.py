@@ -10,7 +10,7 @@ from typing import Any
 
 from pepo_rl.errors import UserError
 from pepo_rl.records import Problem, Response, Verdict
-from pepo_rl.rewards.conventions import trl_arguments, verl_arguments
+from pepo_rl.rewards.conventions import trl_arguments, turns_of, verl_arguments
 from pepo_rl.user_code import finite_number, load_function
 
 _VERL = {"solution_str", "ground_truth", "data_source", "extra_info"}
@@ -31,11 +31,14 @@ class CustomReward:
         self.args = self._accepted(args)
         self.takes_group = bool({"completions", "completion_ids"} & self._names)
         self._is_verls = not self.takes_group and {"solution_str", "ground_truth"} <= self._names
+        by_name = self.takes_group or self._is_verls
+        self._takes_messages = "messages" in list(signature.parameters)[0 if by_name else 2 :]
+        given = self.args | ({"messages": None} if self._takes_messages else {})
         try:
             if self._is_verls:
-                signature.bind(**self._accepted(dict.fromkeys(_VERL)) | self.args)
+                signature.bind(**self._accepted(dict.fromkeys(_VERL)) | given)
             elif not self.takes_group:  # which may name any column
-                signature.bind("response", "problem", **self.args)
+                signature.bind("response", "problem", **given)
         except TypeError as error:
             raise UserError(
                 f"reward.function: {spec} must take (response, problem), TRL's (completions, **kwargs) or "
@@ -63,15 +66,21 @@ class CustomReward:
             for own, value in zip(logged, values, strict=False):
                 own[name] = value
 
-        if self.takes_group:
-            offered = trl_arguments(problem, responses, self._steps) | {
-                "log_extra": log_extra,
-                "log_metric": lambda name, value: log_extra(name, [value] * len(responses)),
-            }
+        talks = [[*problem.messages, *turns_of(response)] for response in responses]
+        messages = {"messages": talks if self.takes_group else talks[0]} if self._takes_messages else {}
+        if self.takes_group:  # where a column has that name, TRL passes the column
+            offered = (
+                messages
+                | trl_arguments(problem, responses, self._steps)
+                | {
+                    "log_extra": log_extra,
+                    "log_metric": lambda name, value: log_extra(name, [value] * len(responses)),
+                }
+            )
         elif self._is_verls:
-            offered = verl_arguments(problem, source, responses[0])
+            offered = messages | verl_arguments(problem, source, responses[0])
         else:
-            return self._function(responses[0].text, problem, **self.args)
+            return self._function(responses[0].text, problem, **messages | self.args)
         return self._function(**self._accepted(offered) | self.args)
 
     def _accepted(self, offered: Mapping[str, Any]) -> dict[str, Any]:

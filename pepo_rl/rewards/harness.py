@@ -1,6 +1,6 @@
 """Runs inside the sandbox: sets the limits, says that it is ready, and runs the model's program.
 
-It starts once per test case, so it imports little. It never holds an expected output.
+It starts once per test case, so it imports little. Beside a program it never holds an expected output.
 """
 
 import json
@@ -49,7 +49,8 @@ def main(job_fd: int) -> None:
 
         run_tests(job, report)
     else:
-        {"script": _run_script, "calls": _run_calls, "serve": _serve}[job["task"]](job, report)
+        tasks = {"script": _run_script, "calls": _run_calls, "serve": _serve, "gym": _score_answers}
+        tasks[job["task"]](job, report)
 
 
 def _module(name: str, *sources: str) -> ModuleType:
@@ -96,3 +97,23 @@ def _serve(job: dict[str, Any], report: Callable[..., None]) -> None:
 
     report()
     serve(_module("solution", *job["sources"]), job["peer"])
+
+
+def _score_answers(job: dict[str, Any], report: Callable[..., None]) -> None:
+    report()
+    import reasoning_gym
+
+    scorers: dict[str, Callable[..., float]] = {}
+    events: set[str] = set()
+    sys.addaudithook(lambda event, _: events.add(event))
+    report()
+    with open(job["peer"], "rb") as requests:
+        for token, answer, entry in map(json.loads, requests):
+            if entry["task"] not in scorers:
+                scorers[entry["task"]] = reasoning_gym.get_score_answer_fn(entry["task"])
+            events.clear()
+            try:
+                score = float(scorers[entry["task"]](answer, entry))
+            except Exception:  # some let a malformed answer's error through
+                score = 0.0
+            report(f"{token} {json.dumps([score, 'exec' in events])}")

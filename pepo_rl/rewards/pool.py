@@ -17,7 +17,7 @@ from pepo_rl.rewards.parts import combined
 from pepo_rl.rewards.process import RewardProcess, twice
 from pepo_rl.rewards.requests import Call, Loaded
 from pepo_rl.rewards.serving import Job, Jobs, serve, serve_async
-from pepo_rl.rewards.settings import BUILT_IN, Part, RewardConfig, function_name, parts_of
+from pepo_rl.rewards.settings import BUILT_IN, VERIFIERS, Part, RewardConfig, function_name, parts_of
 
 _MOST_DEFAULT_WORKERS = 32
 _WORKER_BYTES = 128 << 20
@@ -127,7 +127,7 @@ class RewardPool:
             futures.append(future := Future[list[Verdict]]())
             if not applies:
                 future.set_result([Verdict(0.0, "unscored")])
-            elif spec in BUILT_IN and given[0].truncated and not self._config.score_truncated:
+            elif spec in VERIFIERS and given[0].truncated and not self._config.score_truncated:
                 future.set_result([Verdict(0.0, "truncated")])
             else:
                 jobs.put(Job(future, Call(spec, problem, prompt.source, prompt.opens_reasoning, given)))

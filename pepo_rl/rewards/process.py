@@ -1,10 +1,6 @@
 """One grading process, as the pool sees it. It is started when needed, and again after it is stopped."""
 
 import math
-import os
-import socket
-import subprocess
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
@@ -15,7 +11,7 @@ from typing import Any
 
 from pepo_rl.errors import RunError, UserError
 from pepo_rl.records import Verdict
-from pepo_rl.rewards.child import Child, describe_exit
+from pepo_rl.rewards.child import Child, describe_exit, start_module
 from pepo_rl.rewards.clock import TICK, Clock
 from pepo_rl.rewards.requests import Call, Loaded
 from pepo_rl.rewards.settings import RewardConfig
@@ -112,16 +108,5 @@ class RewardProcess:
             raise
 
     def _start(self) -> tuple[Child, Connection]:
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            ours.setblocking(True)  # whatever default timeout another library has set
-            theirs.setblocking(True)
-            child = Child(
-                [sys.executable, "-P", "-u", "-m", "pepo_rl.rewards.worker", str(theirs.fileno())],
-                [theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # a custom reward's print() stays out of the command's own output
-                cwd=self._folder,
-                env={"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-            )
-            return child, Connection(ours.detach())
+        child, ours = start_module("pepo_rl.rewards.worker", self._folder)
+        return child, Connection(ours.detach())

@@ -98,20 +98,20 @@ class Program:
 
 
 class Sandbox:
-    def __init__(self, config: RewardConfig) -> None:
+    def __init__(self, config: RewardConfig, user: str = "reward=code") -> None:
         self._config = config
         installed = (path for path in sys.path if path.endswith(("site-packages", "dist-packages")))
         self._packages = list(dict.fromkeys(installed))
         self._bwrap = shutil.which("bwrap")
         if config.sandbox and not self._bwrap:
-            raise UserError(f"reward=code needs a sandbox, and bwrap is not on the PATH. {_HOW_TO_GET_ONE}")
+            raise UserError(f"{user} needs a sandbox, and bwrap is not on the PATH. {_HOW_TO_GET_ONE}")
         # bubblewrap leaves an orphan behind, and a container's first process often reaps none.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         try:
             with self.run({"task": "script", "code": ""}) as program:
                 program.output(_START_SECONDS)
         except (OSError, Failed) as error:
-            raise UserError(f"reward=code cannot start its sandbox: {error}. {_HOW_TO_GET_ONE}") from None
+            raise UserError(f"{user} cannot start its sandbox: {error}. {_HOW_TO_GET_ONE}") from None
 
     @contextlib.contextmanager
     def run(

@@ -8,6 +8,7 @@ from typing import Any
 from pepo_rl.errors import UserError
 
 BUILT_IN = ("math", "code")
+VERIFIERS = (*BUILT_IN, "gym")  # the last comes with its data, so no setting names it
 _PLUS = " + "
 
 
@@ -100,7 +101,7 @@ class RewardConfig:
 
     def seconds_for(self, spec: str) -> float:
         """How long a worker may spend on one verdict."""
-        if spec == "code":
+        if spec in ("code", "gym"):
             return math.inf  # the worker holds each test to `test_seconds`, and there may be any number
         return self.timeout or (5.0 if spec == "math" else 30.0)
 

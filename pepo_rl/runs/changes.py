@@ -17,6 +17,8 @@ _FILE_KEYS = {
     "reward.function": "reward",
     "credit.function": "credit",
     "loss.function": "loss",
+    "rollout.tools": "tool set",
+    "rollout.environment": "environment",
 }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from pepo_rl.records import Group, Usage
+from pepo_rl.records import Episode, Usage
 from pepo_rl.step.updates import Updates
 
 
@@ -13,13 +13,13 @@ def step_metrics(
     step: int,
     updates: Updates,
     mismatch: float,
-    discarded: Sequence[Group],
     usage: Usage,
     seconds: Mapping[str, float],
     peak_flops: float,
 ) -> dict[str, Any]:
     groups = updates.groups
     rollouts = [rollout for group in groups for rollout in group.rollouts]
+    discarded = [flat for group in groups for flat in group.replaced]
     tokens = sum(len(rollout.response_ids) for rollout in rollouts)
     discarded_tokens = sum(len(rollout.response_ids) for group in discarded for rollout in group.rollouts)
     applied = [update for update in updates.done if update.grad_norm is not None]
@@ -56,9 +56,20 @@ def step_metrics(
         "tokens_per_pass": usage.tokens_per_pass,
         "peak_memory_gib": usage.peak_memory / 2**30,
         **seconds,
+        **_episode_metrics([rollout.episode for rollout in rollouts if rollout.episode]),
         **(sources if len(sources) > 1 else {}),
         **_means("reward_part", (part for rollout in rollouts for part in rollout.parts.items())),
         **_means("custom", [*updates.sums.logged, *(pair for group in groups for pair in group.logged)]),
+    }
+
+
+def _episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    if not episodes:
+        return {}
+    return {
+        "turns": fmean(episode.turns for episode in episodes),
+        "tool_calls": sum(episode.tool_calls for episode in episodes),
+        "tool_errors": sum(episode.tool_errors for episode in episodes),
     }
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from pepo_rl.config import Config
 from pepo_rl.evaluation.evaluator import Evaluation, write_samples
-from pepo_rl.records import Group, Usage
+from pepo_rl.records import Usage
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.lock import check_lease
 from pepo_rl.runs.loggers import Loggers
@@ -36,11 +36,10 @@ class Recorder:
         step: int,
         updates: Updates,
         mismatch: float,
-        discarded: Sequence[Group],
         usage: Usage,
         seconds: Mapping[str, float],
     ) -> None:
-        metrics = step_metrics(step, updates, mismatch, discarded, usage, seconds, self._peak_flops)
+        metrics = step_metrics(step, updates, mismatch, usage, seconds, self._peak_flops)
         every = self._config.run.save_rollouts_every
         if every and step % every == 0:
             self._writer.submit(write_rollouts, self._folder.rollouts_file(step), updates.groups)

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pepo_rl.errors import UserError
-from pepo_rl.records import CreditedGroup, Floats, Rollout
+from pepo_rl.records import CreditedGroup, Episode, Floats, Rollout
 from pepo_rl.runs.files import replacing
 
 SCHEMA = pa.schema(
@@ -35,9 +35,13 @@ SCHEMA = pa.schema(
         "token_advantages": pa.list_(pa.float32()),
         "parts": pa.map_(pa.string(), pa.float64()),
         "success_part": pa.string(),
+        "sampled": pa.list_(pa.bool_()),
+        "tool_calls": pa.int32(),
+        "tool_errors": pa.int32(),
     }
 )
-_OPTIONAL = {"parts", "success_part"}  # the first release did not write them
+_OPTIONAL = {"parts", "success_part", "sampled", "tool_calls", "tool_errors"}  # not in the first release
+_PER_TOKEN = ("logprobs", "entropies", "token_advantages")
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +54,7 @@ class SavedRollout:
 
 def write_rollouts(path: Path, groups: Sequence[CreditedGroup]) -> None:
     rows = [
-        vars(rollout) | {"update": group.update, "advantage": advantage, "token_advantages": credit}
+        _spread(vars(rollout) | {"update": group.update, "advantage": advantage, "token_advantages": credit})
         for group in groups
         for rollout, advantage, credit in zip(
             group.rollouts, group.advantages, group.token_advantages, strict=True
@@ -67,21 +71,46 @@ def read_rollouts(path: Path) -> list[SavedRollout]:
         columns = {name: _values(table[name]) for name in SCHEMA.names if name not in absent}
     except (OSError, KeyError, pa.ArrowException) as error:
         raise UserError(f"{path} cannot be read as saved rollouts: {error}") from error
+    rows = (
+        _gathered(dict(zip(columns, cells, strict=True)), path)
+        for cells in zip(*columns.values(), strict=True)
+    )
     return [
         SavedRollout(
-            Rollout(
-                **{field.name: columns[field.name][row] for field in fields(Rollout) if field.name in columns}
-            ),
-            columns["update"][row],
-            columns["advantage"][row],
-            columns["token_advantages"][row],
+            Rollout(**{field.name: row[field.name] for field in fields(Rollout) if field.name in row}),
+            row["update"],
+            row["advantage"],
+            row["token_advantages"],
         )
-        for row in range(len(table))
+        for row in rows
     ]
+
+
+def _spread(row: dict[str, Any]) -> dict[str, Any]:
+    """A file holds the whole episode, with zeros for the tokens that were not sampled."""
+    if not (episode := row["episode"]):
+        return row | {"sampled": np.ones(len(row["response_ids"]), bool)}
+    for name in _PER_TOKEN:
+        values, row[name] = row[name], np.zeros(len(episode.ids), np.float32)
+        row[name][episode.sampled] = values
+    return row | vars(episode) | {"response_ids": episode.ids}
+
+
+def _gathered(row: dict[str, Any], path: Path) -> dict[str, Any]:
+    if row.get("tool_calls") is None:
+        return row
+    if any(len(row[name]) != len(row["sampled"]) for name in ("response_ids", *_PER_TOKEN)):
+        raise UserError(f"{path} is damaged: an episode's tokens and their numbers differ in count")
+    episode = Episode(row["response_ids"], row["sampled"], row["tool_calls"], row["tool_errors"])
+    return (
+        row
+        | {name: row[name][episode.sampled] for name in ("response_ids", *_PER_TOKEN)}
+        | {"episode": episode}
+    )
 
 
 def _values(column: pa.ChunkedArray) -> list[Any]:
     if not pa.types.is_list(column.type):
         return column.to_pylist(maps_as_pydicts="strict")
     lists = column.combine_chunks()
-    return np.split(lists.values.to_numpy(), lists.offsets.to_numpy()[1:-1])
+    return np.split(lists.values.to_numpy(zero_copy_only=False), lists.offsets.to_numpy()[1:-1])[: len(lists)]

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from pepo_rl.config import LossConfig
 from pepo_rl.model.packing import pack
-from pepo_rl.records import CreditedGroup, Family, Floats, MicroBatch, PackedRow, Rollout
+from pepo_rl.records import CreditedGroup, Floats, MicroBatch, PackedRow, Rollout
+from pepo_rl.step.scoring import family, sampled_mask
 
 Anchors = Mapping[Rollout, Floats]
 
@@ -26,10 +27,6 @@ def trained(group: CreditedGroup, config: LossConfig) -> list[tuple[Rollout, Flo
     ]
 
 
-def family(members: Sequence[tuple[Rollout, Floats]]) -> Family:
-    return Family(members[0][0].prompt_ids, tuple(rollout.response_ids for rollout, _ in members))
-
-
 def micro_batches(
     groups: Sequence[CreditedGroup],
     config: LossConfig,
@@ -45,7 +42,7 @@ def micro_batches(
     the policy version that it holds, or None between versions.
     """
     members = [kept for group in groups if (kept := trained(group, config))]
-    rounds = pack([family(kept) for kept in members], max_tokens, ranks) if members else []
+    rounds = pack([family([r for r, _ in kept]) for kept in members], max_tokens, ranks) if members else []
     return [
         [_micro_batch(row, [members[f][r] for f, r in row.members], config, anchors, version) for row in rows]
         for rows in rounds
@@ -60,7 +57,7 @@ def _micro_batch(
     version: int | None,
 ) -> MicroBatch:
     rollouts = [rollout for rollout, _ in members]
-    lengths = np.array(row.lengths, dtype=int)
+    lengths = np.array([len(rollout.response_ids) for rollout in rollouts], dtype=int)
     advantages = _joined([credit for _, credit in members])
     needs_all = config.reaches_every_token or config.objective == "gspo"  # whose ratio is the response's mean
     selected = (advantages != 0) | needs_all
@@ -71,9 +68,11 @@ def _micro_batch(
         anchor = None if anchors is None else _joined([anchors[rollout] for rollout in rollouts])[selected]
     weights = 1 / lengths if config.denominator == "responses" else np.ones(len(lengths))
     fresh = np.array([rollout.policy_version == version for rollout in rollouts], dtype=bool)
+    in_row = np.concatenate([np.empty(0, bool), *map(sampled_mask, rollouts)])
+    in_row[in_row.copy()] = selected  # a tool's or a user's token is read, and never trained
     return MicroBatch(
         row=row,
-        selected=selected,
+        selected=in_row,
         advantages=advantages[selected],
         weights=np.repeat(weights.astype(np.float32), lengths)[selected],
         engine_logprobs=engine,

@@ -8,8 +8,8 @@ from pepo_rl.algorithm.advantage import GROUP_ADVANTAGES
 from pepo_rl.algorithm.rules import CreditRule
 from pepo_rl.config import Config
 from pepo_rl.protocols import Learners
-from pepo_rl.records import CreditedGroup, Family, Floats, Group, Rollout
-from pepo_rl.step.scoring import learner_logprobs
+from pepo_rl.records import CreditedGroup, Floats, Group, Rollout
+from pepo_rl.step.scoring import rollout_logprobs
 from pepo_rl.step.single_stream import SingleStream
 
 
@@ -45,12 +45,4 @@ class Creditor:
         return advantages
 
     def _references(self, groups: Sequence[Group]) -> dict[Rollout, Floats]:
-        families = [
-            Family(g.prompt.ids, tuple(rollout.response_ids for rollout in g.rollouts)) for g in groups
-        ]
-        temperature, tokens = (
-            self._config.rollout.temperature,
-            self._config.learner.max_tokens_per_micro_batch,
-        )
-        logprobs = learner_logprobs(self._learners, families, temperature, tokens, reference=True)
-        return {groups[group].rollouts[sample]: values for (group, sample), values in logprobs.items()}
+        return rollout_logprobs(self._learners, [g.rollouts for g in groups], self._config, reference=True)

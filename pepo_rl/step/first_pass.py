@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from pepo_rl.config import Config
 from pepo_rl.data.corpus import Corpus, reward_digest
+from pepo_rl.episodes.tools import episode_digests
 from pepo_rl.records import Floats, Order
 from pepo_rl.rewards.health import VerdictWatch
 from pepo_rl.runs.files import replacing
@@ -92,6 +93,7 @@ def _cache_file(config: Config, corpus: Corpus, model_fingerprint: str) -> Path:
         reward,
         [reward_digest(source["reward"]) for source in corpus.counts["train"].values()],
         *([config.data.prefill, config.rollout.stop] if config.data.prefill or config.rollout.stop else []),
+        *([digests, config.rollout.max_turns] if (digests := episode_digests(config.rollout)) else []),
     ]
     key = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:24]
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "pepo"

@@ -1,55 +1,136 @@
-"""From prompts to graded rollouts. Each group is sent for grading as soon as it is generated."""
+"""From prompts to graded rollouts. Each group is sent for grading as soon as its episodes have ended."""
 
+import asyncio
 import itertools
 import logging
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from pepo_rl.algorithm.advantage import length_penalty
 from pepo_rl.config import Config
-from pepo_rl.futures import after
+from pepo_rl.episodes.episode import Transcript, play
+from pepo_rl.episodes.session import Session, World
+from pepo_rl.episodes.turns import LaterTurns
+from pepo_rl.errors import RunError
+from pepo_rl.futures import awaited, event_loop
 from pepo_rl.protocols import Engines
-from pepo_rl.records import Completion, Ids, Order, Request, Response, Rollout, Verdict
+from pepo_rl.records import Completion, Episode, Ids, Order, Request, Response, Rollout, Verdict
 from pepo_rl.rewards.health import FAILED, failure_score
 from pepo_rl.rewards.pool import RewardPool
+from pepo_rl.seeds import derive_seed
 
 log = logging.getLogger(__name__)
+
+Generating = Future[tuple[Completion, ...]]
+
+_CLOSING_SECONDS = 20
 
 
 class Generator:
     def __init__(
-        self, engines: Engines, rewards: RewardPool, decode: Callable[[Ids], str], config: Config
+        self,
+        engines: Engines,
+        rewards: RewardPool,
+        decode: Callable[[Ids], str],
+        config: Config,
+        world: World | None = None,
     ) -> None:
         """`decode` leaves out the stop token, which is trained but not graded."""
         self._engines, self._rewards, self._decode, self._config = engines, rewards, decode, config
+        self._world = world
         self._keys = itertools.count()
         self._warned: set[str] = set()
-        self._lock = threading.Lock()
+        self._running: set[Future[tuple[Rollout, ...]]] = set()
+        self._submitting, self._closed = threading.RLock(), False
 
     def start(self, orders: Sequence[Order]) -> list[Future[tuple[Rollout, ...]]]:
-        requests = [Request(next(self._keys), o.prompt.ids, o.seeds, o.sampling) for o in orders]
-        generating = zip(orders, self._engines.submit(requests), strict=True)
-        return [after([generated], partial(self._grade, order)) for order, generated in generating]
+        """A group's first turns are one request, so that they share their prompt."""
+        with self._submitting:
+            requests = [Request(next(self._keys), o.prompt.ids, o.seeds, o.sampling) for o in orders]
+            first_turns = self._engines.submit(requests)
+        episodes = sum(len(order.seeds) for order in orders)
+        later = LaterTurns(self._submit, episodes, lockstep=self._config.run.deterministic)
+        groups = [
+            asyncio.run_coroutine_threadsafe(self._group(*begun, later), event_loop())
+            for begun in zip(orders, requests, first_turns, strict=True)
+        ]
+        for group in groups:
+            self._running.add(group)
+            group.add_done_callback(self._running.discard)
+        return groups
 
-    def _grade(self, order: Order, completions: Sequence[Completion]) -> Future[tuple[Rollout, ...]]:
+    def close(self) -> None:
+        """Gives up the episodes under way. No turn reaches an engine after it."""
+        self._closed = True
+        for group in self._running.copy():
+            group.cancel()
+        if self._submitting.acquire(timeout=_CLOSING_SECONDS):
+            self._submitting.release()
+
+    def _submit(self, requests: Sequence[Request]) -> list[Generating]:
+        with self._submitting:
+            if self._closed:
+                raise RunError("generation has ended")
+            return self._engines.submit([replace(request, key=next(self._keys)) for request in requests])
+
+    async def _group(
+        self, order: Order, first: Request, generating: Generating, later: LaterTurns
+    ) -> tuple[Rollout, ...]:
+        completions = await awaited(generating)
+        played = await asyncio.gather(
+            *(self._episode(order, first, sample, own, later) for sample, own in enumerate(completions))
+        )
+        transcripts = [transcript for transcript, _ in played]
+        verdicts = self._settled(order, await self._verdicts(order, transcripts))
+        return tuple(
+            _rollout(order, sample, *own, verdict)
+            for sample, (own, verdict) in enumerate(zip(played, verdicts, strict=True))
+        )
+
+    async def _episode(
+        self, order: Order, first: Request, sample: int, first_turn: Completion, later: LaterTurns
+    ) -> tuple[Transcript, Episode | None]:
+        seed, room = order.seeds[sample], order.sampling.max_new_tokens
+
+        async def generate(transcript: Transcript) -> tuple[Completion, str]:
+            if not transcript.turns:
+                return first_turn, self._text(order.prompt.ids, first_turn.response_ids)
+            ids = np.concatenate([order.prompt.ids, *transcript.pieces])
+            request = replace(
+                first,
+                prompt_ids=ids,
+                seeds=(derive_seed(seed, "turn", len(transcript.turns)),),
+                sampling=replace(order.sampling, max_new_tokens=room - len(transcript)),
+                follows=first.key,
+                seen=len(ids) - len(transcript.pieces[-1]) - 1,
+            )
+            completion = await later.generate(request, sample)
+            return completion, self._text(ids, completion.response_ids)
+
+        session = Session(self._world, order.prompt, seed)
+        with later.episode():
+            transcript = await play(generate, session, self._config.rollout.max_turns, room)
+        return transcript, transcript.episode(session) if self._world else None
+
+    async def _verdicts(self, order: Order, transcripts: Sequence[Transcript]) -> list[Verdict]:
+        """The reward grades those that the environment has neither scored nor failed on."""
         responses = [
             Response(
-                self._text(order.prompt.ids, completion.response_ids),
-                completion.finish_reason == "length",
-                completion.response_ids.tolist(),
-                completion.policy_version,
+                transcript.text,
+                transcript.out_of_room,
+                np.concatenate(transcript.pieces).tolist(),
+                min(turn.policy_version for turn in transcript.turns),
+                transcript.messages if self._world else (),
             )
-            for completion in completions
+            for transcript in transcripts
+            if not transcript.verdict
         ]
-        return after(
-            [self._rewards.grade(order.prompt, responses)],
-            lambda verdicts: _rollouts(order, completions, responses, self._settled(order, verdicts)),
-        )
+        graded = iter(await awaited(self._rewards.grade(order.prompt, responses)) if responses else ())
+        return [transcript.verdict or next(graded) for transcript in transcripts]
 
     def _settled(self, order: Order, verdicts: Sequence[Verdict]) -> list[Verdict]:
         for verdict in verdicts:
@@ -77,10 +158,9 @@ class Generator:
         return [replace(v, score=lowest) if v.status in FAILED else v for v in verdicts]
 
     def _warn_once(self, message: str, *values: object) -> None:
-        with self._lock:
-            if message not in self._warned:
-                self._warned.add(message)
-                log.warning(message, *values)
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(message, *values)
 
     def _text(self, prompt_ids: Ids, response_ids: Ids) -> str:
         if not (prefill := self._config.data.prefill):
@@ -89,28 +169,19 @@ class Generator:
         return prefill + self._decode(np.concatenate([before, response_ids]))[len(self._decode(before)) :]
 
 
-def _rollouts(
-    order: Order,
-    completions: Sequence[Completion],
-    responses: Sequence[Response],
-    verdicts: Sequence[Verdict],
-) -> tuple[Rollout, ...]:
-    return tuple(
-        Rollout(
-            **vars(completion),
-            **vars(verdict),
-            prompt_ids=order.prompt.ids,
-            problem_id=order.prompt.problem.id,
-            source=order.prompt.source,
-            group=order.group,
-            sample=sample,
-            response=response.text,
-            reward=verdict.score
-            + length_penalty(
-                len(completion.response_ids), order.sampling.max_new_tokens, order.length_buffer
-            ),
-        )
-        for sample, (completion, response, verdict) in enumerate(
-            zip(completions, responses, verdicts, strict=True)
-        )
+def _rollout(
+    order: Order, sample: int, transcript: Transcript, episode: Episode | None, verdict: Verdict
+) -> Rollout:
+    penalty = length_penalty(len(transcript), order.sampling.max_new_tokens, order.length_buffer)
+    return Rollout(
+        **vars(transcript.joined()),
+        **vars(verdict),
+        prompt_ids=order.prompt.ids,
+        problem_id=order.prompt.problem.id,
+        source=order.prompt.source,
+        group=order.group,
+        sample=sample,
+        response=transcript.text,
+        reward=verdict.score + penalty,
+        episode=episode,
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
 
 from pepo_rl.config import Config
 from pepo_rl.records import Group, Order, Prompt, Rollout, Sampling
@@ -32,7 +33,6 @@ class Sampler:
         self._stream = stream and not config.rollout.refill_rounds
         self._watch = VerdictWatch(config.reward)
         self._started: dict[int, Pending] = {}
-        self.discarded: list[Group] = []  # by the last step's dynamic sampling
 
     def groups(self, step: int) -> Iterator[list[Group]]:
         """The step's groups: whatever has finished since the last batch, or all at once when not streaming.
@@ -50,8 +50,11 @@ class Sampler:
         for groups in self._arrivals(pending) if self._stream else [self._refilled(step, self._all(pending))]:
             arrived += groups
             if len(arrived) == count:  # before they are trained on, so that the last step can still be saved
-                self._watch.observe(r for group in [*arrived, *self.discarded] for r in group.rollouts)
+                self._watch.observe(r for kept in arrived for g in (kept, *kept.replaced) for r in g.rollouts)
             yield groups
+
+    def close(self) -> None:
+        self._generator.close()
 
     def _start(self, step: int, places: Sequence[int], prompts: Sequence[Prompt], refill: int) -> Pending:
         config = self._config
@@ -88,7 +91,6 @@ class Sampler:
 
     def _refilled(self, step: int, groups: list[Group]) -> list[Group]:
         """DAPO's dynamic sampling. A group that is still flat after the last round stays."""
-        self.discarded = []
         seen = {group.prompt.index for group in groups}
         for refill in range(1, self._config.rollout.refill_rounds + 1):
             flat = [
@@ -100,6 +102,6 @@ class Sampler:
             prompts = sorted(drawn, key=lambda prompt: prompt.index in seen)[: len(flat)]
             seen.update(prompt.index for prompt in prompts)
             for group in self._all(self._start(step, flat, prompts, refill)):
-                self.discarded.append(groups[group.index])
-                groups[group.index] = group
+                flat_one = groups[group.index]
+                groups[group.index] = replace(group, replaced=(*flat_one.replaced, flat_one))
         return groups

@@ -4,9 +4,28 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pepo_rl.config import Config
 from pepo_rl.model.packing import pack
 from pepo_rl.protocols import Learners
-from pepo_rl.records import Family, Floats
+from pepo_rl.records import Family, Floats, Mask, Rollout
+
+
+def family(rollouts: Sequence[Rollout]) -> Family:
+    return Family(rollouts[0].prompt_ids, tuple(rollout.episode_ids for rollout in rollouts))
+
+
+def sampled_mask(rollout: Rollout) -> Mask:
+    """Over its `episode_ids`."""
+    return rollout.episode.sampled if rollout.episode else np.ones(len(rollout.response_ids), bool)
+
+
+def rollout_logprobs(
+    learners: Learners, groups: Sequence[Sequence[Rollout]], config: Config, reference: bool = False
+) -> dict[Rollout, Floats]:
+    """Of each one's sampled tokens."""
+    temperature, tokens = config.rollout.temperature, config.learner.max_tokens_per_micro_batch
+    logprobs = learner_logprobs(learners, list(map(family, groups)), temperature, tokens, reference)
+    return {groups[g][r]: values[sampled_mask(groups[g][r])] for (g, r), values in logprobs.items()}
 
 
 def learner_logprobs(

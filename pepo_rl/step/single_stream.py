@@ -13,7 +13,7 @@ from pepo_rl.errors import UserError
 from pepo_rl.protocols import Learners
 from pepo_rl.records import Family, Floats, Group, Ids, Prompt, Rollout
 from pepo_rl.seeds import derive_seed
-from pepo_rl.step.scoring import learner_logprobs
+from pepo_rl.step.scoring import learner_logprobs, sampled_mask
 
 
 def tracked_score(rollout: Rollout) -> float:
@@ -52,7 +52,9 @@ class SingleStream:
         self._tracker.update(prompts[scored], scores[scored], rates)
         if forgetting is None:
             for index, rollout in zip(prompts.tolist(), rollouts, strict=True):
-                self._previous[index] = (rollout.response_ids, rollout.logprobs)
+                logprobs = np.full(len(rollout.episode_ids), np.nan, np.float32)  # where it was not sampled
+                logprobs[sampled_mask(rollout)] = rollout.logprobs
+                self._previous[index] = (rollout.episode_ids, logprobs)
         del self._drawn[self.visited]
         return advantages
 
@@ -65,7 +67,8 @@ class SingleStream:
         )
         drift = np.zeros(len(groups))
         for family, (place, prompt) in enumerate(again):
-            drift[place] = np.abs(now[family, 0] - self._previous[prompt.index][1]).mean()
+            before = self._previous[prompt.index][1]
+            drift[place] = np.abs(now[family, 0] - before)[~np.isnan(before)].mean()
         return drift
 
     def state(self) -> dict[str, NDArray[Any]]:

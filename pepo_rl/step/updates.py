@@ -12,10 +12,10 @@ from pepo_rl.errors import RunError
 from pepo_rl.protocols import Learners
 from pepo_rl.records import CreditedGroup, PackedRow, Sums
 from pepo_rl.runs.clock import Clock
-from pepo_rl.step.batching import Anchors, family, in_loss, micro_batches, trained
+from pepo_rl.step.batching import Anchors, in_loss, micro_batches, trained
 from pepo_rl.step.drift import check_mismatch
 from pepo_rl.step.sampler import update_of
-from pepo_rl.step.scoring import learner_logprobs
+from pepo_rl.step.scoring import rollout_logprobs
 
 Flops = Callable[[PackedRow, int], float]  # (row, tokens that reach the head)
 
@@ -72,16 +72,9 @@ class Updates:
         return sum(bool(trained(group, self._config.loss)) for group in groups) >= self._learners.ranks
 
     def _score(self, groups: Sequence[CreditedGroup]) -> Anchors:
-        config = self._config
-        members = [kept for group in groups if (kept := trained(group, config.loss))]
+        members = [[rollout for rollout, _ in trained(group, self._config.loss)] for group in groups]
         with self._clock.span("score"):
-            logprobs = learner_logprobs(
-                self._learners,
-                [family(kept) for kept in members],
-                config.rollout.temperature,
-                config.learner.max_tokens_per_micro_batch,
-            )
-        return {members[f][r][0]: values for (f, r), values in logprobs.items()}
+            return rollout_logprobs(self._learners, list(filter(None, members)), self._config)
 
     def _accumulate(self, groups: Sequence[CreditedGroup]) -> None:
         with self._clock.span("pack"):

@@ -40,6 +40,7 @@ ONLY_COMPOSED = {
     r"^docker ": "needs Docker",
     r"^pepo fetch ": "needs the hub",
     r"^pepo (train|analyze) .*\brecipe=": "needs GPUs and the hub",
+    r"\brollout\.tools=": "needs a model that knows tools; tests/episodes has one",
     r"\bmawps_": "needs data that is not the project's",
     r"^pepo doctor\b": "starts Ray and vLLM; test_doctor.py runs it",
     r"^pepo train .*\bsweep=": "is a whole experiment",
@@ -187,7 +188,7 @@ def test_a_python_example_runs(code, fresh_home, monkeypatch):
 def test_nothing_is_missed_and_no_excuse_is_stale():
     assert {pepo_words(line)[0] for line in LINES} >= set(COMMANDS)
     assert all(any(re.search(pattern, line) for line in LINES) for pattern in ONLY_COMPOSED)
-    run = " ".join(line for line in LINES if not reason_not_to_run(line))
+    run = " ".join(line for line in LINES if not reason_not_to_run(line) or "rollout.tools=" in line)
     functions = [
         name
         for _, code in python_examples()

@@ -241,3 +241,21 @@ def test_a_real_single_stream_run(show, train):
     expect(tab.locator("#origin")).to_contain_text(saved.rollout.problem_id)
     tab.locator("article .text").press("End")
     assert pointed(tab)["Entropy H"][-1] == pytest.approx(saved.rollout.entropies[-1], abs=1e-4)
+
+
+def test_an_episode_shows_its_turns_and_greys_what_was_not_sampled(show, tmp_path):
+    sampled = [True] * 3 + [False] * 6 + [True] * 2
+    row = rollout("ask<b>4</ok", advantage=1.0, sampled=sampled, tool_calls=1, tool_errors=1)
+    folder = save_run(
+        tmp_path / "run", steps=1, settings={"credit.window": 3}, metrics=lambda _: {"turns": 2}
+    )
+    save_rollouts(folder, 1, [row])
+    tab = show(folder.path)
+    assert tab.locator(".not-sampled").all_text_contents() == ["<b>4</"]
+    assert tab.locator("article .token").all_text_contents() == list("askok")
+    assert tab.locator("article [role=group]").text_content() == "ask<b>4</ok"
+    assert {"2 turns", "1 tool error"} <= set(tab.locator("article h4 span").all_text_contents())
+    expect(tab.get_by_text("Turns in an episode").first).to_be_visible()
+    tab.locator("article .token").nth(3).hover()
+    expected = proximal_entropy(torch.tensor(row["entropies"])[None, sampled], window=3)[0, 3]
+    assert pointed(tab)["Proximal entropy e"] == pytest.approx([expected.item()], rel=0.01)

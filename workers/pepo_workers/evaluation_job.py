@@ -3,11 +3,13 @@
 import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
 from pepo_rl.config import Config
+from pepo_rl.episodes.session import World
+from pepo_rl.episodes.tools import episode_digests
 from pepo_rl.errors import UserError
 from pepo_rl.evaluation.evaluator import Evaluation, Evaluator, write_samples
 from pepo_rl.evaluation.scores import Score
@@ -36,12 +38,14 @@ class Job:
     folder: RunFolder
     subject: Subject
     rewards: RewardPool
+    world: World | None
 
     @contextmanager
     def running(self, *other_models: str) -> Iterator[None]:
         """Takes the folder. `other_models` are the fingerprints of any that its results also depend on."""
         corpus = self.inputs.corpus
         fingerprints = {"model": self.inputs.model.fingerprint, "reward": corpus.reward_fingerprint}
+        fingerprints |= episode_digests(self.config.rollout)
         identity = self.subject.digest(self.config, *fingerprints.values(), corpus.fingerprint, *other_models)
         facts = self.subject.facts(self.config, fingerprints) | {
             self.kind: identity,
@@ -54,8 +58,9 @@ class Job:
                 yield
 
     def evaluate(self, engines: Engines, sets: Mapping[str, Sequence[Prompt]]) -> list[Evaluation]:
-        generator = Generator(engines, self.rewards, self.inputs.model.decode, self.config)
-        return Evaluator(self.config, sets, generator).evaluate()
+        generator = Generator(engines, self.rewards, self.inputs.model.decode, self.config, self.world)
+        with closing(generator):
+            return Evaluator(self.config, sets, generator).evaluate()
 
     def score_model(self) -> list[Evaluation]:
         """On every set. It saves the graded samples and the scores."""
@@ -90,8 +95,9 @@ def open_job(kind: Kind, config: Config, subject: Subject) -> Iterator[Job]:
         inputs = load_inputs(replace(config, model=replace(config.model, path=str(path))), placement)
         if subject.holdout_has_moved(config, inputs.corpus.counts):
             log.warning("the holdout has changed since the run began, so some of it may have been trained on")
-        rewards.check(inputs.corpus.rewards)
-        yield Job(kind, config, inputs, folder, subject, rewards)
+        rewards.check(inputs.rewards)
+        with inputs.open_world() as world:
+            yield Job(kind, config, inputs, folder, subject, rewards, world)
 
 
 def _check_free(folder: RunFolder, kind: Kind, identity: str | None = None) -> None:

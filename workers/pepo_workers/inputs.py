@@ -1,6 +1,8 @@
 """Loads and checks all that a job needs, so that a mistake is named before any engine starts."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,6 +10,10 @@ from pepo_rl.adapters import whole_model
 from pepo_rl.config import Config
 from pepo_rl.data.corpus import Corpus, load_corpus, load_evals
 from pepo_rl.data.prompts import PromptRenderer
+from pepo_rl.episodes.chat import Chat
+from pepo_rl.episodes.session import World
+from pepo_rl.episodes.tools import environment_scores, tool_schemas
+from pepo_rl.episodes.workers import Workers
 from pepo_rl.errors import UserError
 from pepo_rl.model.architecture import context_length, shape_of
 from pepo_rl.model.probe import probe
@@ -30,6 +36,21 @@ class Inputs:
     placement: Placement
     model: ModelFiles
     corpus: Corpus
+    chat: Chat | None = None  # where an episode may have several turns
+
+    @property
+    def rewards(self) -> set[str]:
+        """Those that the prompts name, and the reward pool must load."""
+        return self.corpus.rewards - {self.config.rollout.environment}
+
+    @contextmanager
+    def open_world(self) -> Iterator[World | None]:
+        rollout = self.config.rollout
+        if not self.chat:
+            yield None
+            return
+        with closing(Workers(self.config)) as workers:
+            yield World(self.chat, workers, bool(rollout.environment), environment_scores(rollout))
 
     @property
     def engine_spec(self) -> EngineSpec:
@@ -126,10 +147,18 @@ def load_inputs(config: Config, placement: Placement, model_folder: str | None =
     support = probe(model.config) if placement.learners or config.rollout.engine == "transformers" else None
     config = for_tier(config, model.config) if placement.learners else config
     model.check_weights()
-    renderer = PromptRenderer(model.tokenizer, config.model.thinking, config.data.prefill)
+    renderer = PromptRenderer(
+        model.tokenizer, config.model.thinking, config.data.prefill, tool_schemas(config.rollout)
+    )
+    several_turns = config.rollout.tools or config.rollout.environment
+    chat = Chat(renderer, model.stop_ids, model.config.model_type) if several_turns else None
     load = load_corpus if placement.learners else load_evals
-    corpus = load(config.data, reward=config.reward.spec, renderer=renderer, seed=config.seed)
-    inputs = Inputs(config, placement, model, corpus)
+    environment = config.rollout.environment
+    reward = environment if environment and environment_scores(config.rollout) else config.reward.spec
+    corpus = load(
+        config.data, reward=reward, renderer=renderer, seed=config.seed, all_columns=bool(environment)
+    )
+    inputs = Inputs(config, placement, model, corpus, chat)
 
     context = context_length(model.config)
     if context and inputs.engine_spec.max_length >= context:
@@ -153,7 +182,9 @@ def load_inputs(config: Config, placement: Placement, model_folder: str | None =
         log.info("Model: %s; %s", model.config.model_type, support.describe())
     if warning := outgrows_quickstart(config, model.config):
         log.warning("%s", warning)
-    if len(parts := config.reward.parts) > 1:
+    if reward == environment:
+        log.info("Reward: the environment's own, in place of any other")
+    elif len(parts := config.reward.parts) > 1:
         weighted = " + ".join(f"{part.weight:g} × {part.name}" for part in parts)
         log.info("Reward: %s; %s tells a success (reward.success)", weighted, config.reward.success_part.name)
     log.info("Engine: %s in %s; %s", config.rollout.engine, config.model.dtype, placement.describe())

@@ -15,6 +15,7 @@ from pepo_rl.algorithm.objective import function_digests
 from pepo_rl.algorithm.rules import CreditRule
 from pepo_rl.algorithm.tracker import Tracker
 from pepo_rl.config import Config
+from pepo_rl.episodes.tools import episode_digests
 from pepo_rl.errors import RunError
 from pepo_rl.evaluation.evaluator import Evaluator, protocol
 from pepo_rl.loop import train
@@ -39,7 +40,7 @@ from pepo_rl.step.generation import Generator
 from pepo_rl.step.sampler import Sampler
 from pepo_rl.step.single_stream import SingleStream
 from pepo_workers.cluster.pools import WorkerPools, open_pools
-from pepo_workers.cluster.workers import LearnerLost, results
+from pepo_workers.cluster.workers import LEARNER, LearnerLost, results
 from pepo_workers.cost import CostModel, Workload
 from pepo_workers.hardware import Hardware
 from pepo_workers.inputs import Inputs, earlier_placement, find_hardware, load_inputs, open_rewards, settle
@@ -61,12 +62,15 @@ def run_job(config: Config) -> RunFolder:
             config, placement = settle(
                 config, earlier_placement(folder, config), revision, hardware, trains=True
             )
-            rule, functions = CreditRule(config.credit), function_digests(config)
+            rule, functions = (
+                CreditRule(config.credit),
+                function_digests(config) | episode_digests(config.rollout),
+            )
             check_loggers(config)
             resume.check_resumable(folder, config)
             rewards = stack.enter_context(open_rewards(config, trains=True))
             inputs = load_inputs(config, placement, revision)
-            rewards.check(inputs.corpus.rewards)
+            rewards.check(inputs.rewards)
             if not resume.is_finished(folder, config.run.steps):
                 check_memory(
                     inputs.config, placement, hardware, inputs.model.config, inputs.corpus.longest_prompt
@@ -151,13 +155,15 @@ def _train(
         torch.set_num_threads(1)  # the driver's tensors are tiny, and the cores are the workers'
     with ExitStack() as stack:
         with stop.at_once():
+            world = stack.enter_context(inputs.open_world())
             pools = stack.enter_context(open_pools(config, inputs.placement, inputs.engine_spec, folder.logs))
             _check_loss(config, folder, pools)
             if checkpoint:
                 pools.learners_turn()
                 pools.learners.restore(checkpoint.path)
                 pools.sync(version=done)
-            generator = Generator(pools.engines, rewards, inputs.model.decode, config)
+            generator = Generator(pools.engines, rewards, inputs.model.decode, config, world)
+            stack.callback(generator.close)
             single_stream = _single_stream(inputs, pools, generator, checkpoint)
         credit = Creditor(config, rule, pools.learners, single_stream)
         waits = pools.shared or credit.needs_batch or config.loss.anchor == "learner"
@@ -185,7 +191,7 @@ def _train(
         writer.flush()  # a learner that is lost with the last checkpoint then fails the export
         if config.learner.lora_rank:
             with replacing(folder.adapter) as draft:
-                results(pools.learners.call("export_adapter", draft.resolve()))
+                results(pools.learners.call(LEARNER.export_adapter, draft.resolve()))
         with replacing(folder.model) as draft:
             draft.mkdir()
             pools.learners.export(draft)
@@ -195,7 +201,9 @@ def _train(
 def _check_loss(config: Config, folder: RunFolder, pools: WorkerPools) -> None:
     """Each learner imports it for itself, and again after a restart."""
     spec = config.loss.function
-    if spec and set(results(pools.learners.call("loss_digest"))) != {folder.facts()["fingerprints"]["loss"]}:
+    if spec and set(results(pools.learners.call(LEARNER.loss_digest))) != {
+        folder.facts()["fingerprints"]["loss"]
+    }:
         raise RunError(
             f"the loss {spec} was edited while in use, or differs between nodes; restore its file and those "
             "that it imports, or start again with the new ones"

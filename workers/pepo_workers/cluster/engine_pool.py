@@ -2,17 +2,31 @@
 
 import logging
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
-from typing import Any
 
 from pepo_rl.errors import RunError
 from pepo_rl.records import Completion, Floats, Ids, Request
-from pepo_workers.cluster.workers import GRACE_SECONDS, EngineLost, Role, Worker, results
+from pepo_workers.cluster.workers import (
+    ENGINE,
+    GRACE_SECONDS,
+    RUNNER,
+    SHELL,
+    EngineLost,
+    Method,
+    P,
+    Role,
+    T,
+    Worker,
+    results,
+)
 from pepo_workers.engines.protocol import Report
 from pepo_workers.specs import EngineSpec
 
 log = logging.getLogger(__name__)
+
+_REMEMBERED = 1 << 14
 
 Outcome = Future[tuple[Completion, ...]]
 Prepare = Callable[[Sequence[Worker]], None]
@@ -25,13 +39,14 @@ class EnginePool:
         """Returns while the engines are still starting; `wait_until_started` waits for them."""
         self._launch, self._spec, self._max_restarts, self._restarts = launch, spec, max_restarts, 0
         self.workers = [launch(role) for role in roles]
-        self._starting = [worker.call("start", spec) for worker in self.workers]
+        self._starting = [worker.call(SHELL.start, spec) for worker in self.workers]
         self.prepare: Prepare = lambda _: None  # gives fresh engines the current weights
         self.lock = threading.RLock()  # held while engines are called or replaced
         self._books = threading.Lock()  # held, briefly, for what follows
         self._outcomes: dict[int, Outcome] = {}
         self._shares: list[dict[int, Request]] = [{} for _ in roles]  # what a replacement must be given
         self._reports = [Report([], 0, True, 0)] * len(roles)  # the latest of each engine
+        self._homes: OrderedDict[int | None, int] = OrderedDict()  # the engines of recent first turns
         self._failure: BaseException | None = None
 
     def wait_until_started(self) -> None:
@@ -44,7 +59,10 @@ class EnginePool:
                     self.replace([index], loss)
 
     def submit(self, requests: Sequence[Request]) -> list[Outcome]:
-        """Each request goes to the engine with the fewest, so all work on the earliest update first."""
+        """Each request goes to the engine with the fewest, so all work on the earliest update first.
+
+        A later turn goes to the engine that has its episode in the cache.
+        """
         if self._spec.deterministic:  # rounding depends on a batch's members, so timing must not mix them
             wait(list(self._outcomes.values()))
         outcomes: list[Outcome] = [Future() for _ in requests]
@@ -56,25 +74,27 @@ class EnginePool:
                 if not self._outcomes:
                     self._shares = [{} for _ in self.workers]
                 for request, outcome in zip(requests, outcomes, strict=True):
-                    index = min(range(len(dealt)), key=lambda index: len(self._shares[index]))
+                    index = self._homes.get(request.follows, -1)
+                    if index < 0:
+                        index = min(range(len(dealt)), key=lambda index: len(self._shares[index]))
                     self._outcomes[request.key], self._shares[index][request.key] = outcome, request
                     dealt[index].append(request)
             self._hand_out(dict(enumerate(dealt)))
         return outcomes
 
     def score(self, prompt_ids: Ids, response_ids: Ids) -> list[Floats]:
-        return self.run("score", prompt_ids, response_ids)
+        return self.run(ENGINE.score, prompt_ids, response_ids)
 
-    def run(self, method: str, *args: Any) -> list[Any]:
+    def run(self, method: Method[P, T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
         """Every engine's answer. Not for collectives, in which the living would wait for the dead."""
         with self.lock:
             if self._failure:
                 raise self._failure
-            calls = [worker.call(method, *args) for worker in self.workers]
+            calls = [worker.call(method, *args, **kwargs) for worker in self.workers]
             for index in range(len(calls)):
                 while isinstance(loss := calls[index].exception(), EngineLost):
                     self.replace([index], loss)
-                    calls[index] = self.workers[index].call(method, *args)
+                    calls[index] = self.workers[index].call(method, *args, **kwargs)
             return results(calls)
 
     def replace(self, indices: Sequence[int], loss: EngineLost, prepare: Prepare | None = None) -> None:
@@ -91,11 +111,13 @@ class EnginePool:
                 self.workers[index] = self._launch(self.workers[index].role)
             fresh = [self.workers[index] for index in indices]
             try:
-                results([worker.call("start", self._spec) for worker in fresh])
+                results([worker.call(SHELL.start, self._spec) for worker in fresh])
                 (prepare or self.prepare)(fresh)
                 with self._books:
                     shares = [list(self._shares[index].values()) for index in indices]
-                results([worker.call("submit", share) for worker, share in zip(fresh, shares, strict=True)])
+                results(
+                    [worker.call(ENGINE.submit, share) for worker, share in zip(fresh, shares, strict=True)]
+                )
                 break
             except EngineLost as again:
                 loss = again
@@ -108,7 +130,8 @@ class EnginePool:
             keys, self._outcomes, self._shares = list(self._outcomes), {}, [{} for _ in self.workers]
         if keys:  # after a failure, an engine may never answer
             wait(
-                [worker.call("abort", keys) for worker in self.workers], 0 if self._failure else GRACE_SECONDS
+                [worker.call(ENGINE.abort, keys) for worker in self.workers],
+                0 if self._failure else GRACE_SECONDS,
             )
 
     def close(self) -> None:
@@ -120,7 +143,7 @@ class EnginePool:
         for index, share in dealt.items():
             if share:  # until it reports again
                 self._reports[index] = Report([], 0, False, 0)
-        calls = {index: self.workers[index].call("submit", share) for index, share in dealt.items()}
+        calls = {index: self.workers[index].call(ENGINE.submit, share) for index, share in dealt.items()}
         for index, call in calls.items():
             try:
                 call.result()
@@ -144,7 +167,7 @@ class EnginePool:
 
     def _move(self, giver: int, taker: int) -> None:
         try:
-            keys = self.workers[giver].call("give_up", self._reports[taker].tokens_left).result()
+            keys = self.workers[giver].call(RUNNER.give_up, self._reports[taker].tokens_left).result()
         except EngineLost as loss:
             return self.replace([giver], loss)
         with self._books:
@@ -160,7 +183,7 @@ class EnginePool:
     def _collect(self, index: int, worker: Worker) -> None:
         try:
             try:
-                while not self._failure and (report := worker.call("poll").result()) is not None:
+                while not self._failure and (report := worker.call(RUNNER.poll).result()) is not None:
                     self._reports[index] = report
                     for key, completions in report.finished:
                         self._deliver(index, key, completions)
@@ -180,6 +203,10 @@ class EnginePool:
     def _deliver(self, index: int, key: int, completions: tuple[Completion, ...]) -> None:
         with self._books:
             outcome = self._outcomes.pop(key, None)
+            if (request := self._shares[index].get(key)) and request.follows is None:
+                self._homes[key] = index
+                if len(self._homes) > _REMEMBERED:
+                    self._homes.popitem(last=False)
             if not self._spec.deterministic:  # there a replacement must run the very same batch
                 self._shares[index].pop(key, None)
         if outcome:

@@ -22,7 +22,7 @@ class InlineWorker:
     def __init__(self, role: Role, stack: ExitStack) -> None:
         self.role, self._stack, self.shell = role, stack, Shell(role)
 
-    def call(self, method: str, *args: Any) -> Future[Any]:
+    def call(self, method: Any, *args: Any, **_: Any) -> Future[Any]:
         future: Future[Any] = Future()
         if method == "start":  # a failure is raised here, as starting the next worker would only delay it
             self._start(*args)

@@ -1,13 +1,22 @@
 """The learner pool, as the driver sees it."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
 from pepo_rl.records import Floats, MicroBatch, PackedRow, Sums
-from pepo_workers.cluster.workers import GRACE_SECONDS, Worker, WorkerLost, results
+from pepo_workers.cluster.workers import (
+    GRACE_SECONDS,
+    LEARNER,
+    Method,
+    P,
+    T,
+    Worker,
+    WorkerLost,
+    results,
+)
 
 
 class LearnerPool:
@@ -16,7 +25,7 @@ class LearnerPool:
         self.workers, self.ranks = workers, len(workers)
         self._closing = False
         self._latest: list[Future[Any]] = []
-        self.peak_flops = sum(results(self.call("peak_flops")))
+        self.peak_flops = sum(results(self.call(LEARNER.peak_flops)))
 
     @property
     def sound(self) -> bool:
@@ -27,22 +36,23 @@ class LearnerPool:
         self, rounds: Sequence[Sequence[PackedRow]], temperature: float, reference: bool = False
     ) -> list[list[Floats]]:
         return [
-            list(scores) for scores in zip(*self._deal("score", rounds, temperature, reference), strict=True)
+            list(scores)
+            for scores in zip(*self._deal(LEARNER.score, rounds, temperature, reference), strict=True)
         ]
 
     def accumulate(self, rounds: Sequence[Sequence[MicroBatch]]) -> Sums:
-        return sum(self._deal("accumulate", rounds), Sums())
+        return sum(self._deal(LEARNER.accumulate, rounds), Sums())
 
     def apply(self, denominator: int, decay: float = 1.0) -> tuple[float, float]:
-        return results(self.call("apply", denominator, decay))[0]
+        return results(self.call(LEARNER.apply, denominator, decay))[0]
 
     def save(self, folder: Path) -> None:
-        results(self.call("save", folder.resolve()))
+        results(self.call(LEARNER.save, folder.resolve()))
 
     def saved(self) -> dict[str, str] | None:
         """It asks again and again, as a call that waited would keep the next step's calls from a learner."""
         while True:
-            replies = [worker.call("saved") for worker in self.workers]
+            replies = [worker.call(LEARNER.saved) for worker in self.workers]
             while wait(replies, GRACE_SECONDS).not_done:
                 if self._closing:  # so it is not at work, but stuck in a collective that a peer has left
                     return None
@@ -50,7 +60,9 @@ class LearnerPool:
             if any(isinstance(error, WorkerLost) and error.gone for error in errors):
                 return None
             if all(error or reply.result() is not None for reply, error in zip(replies, errors, strict=True)):
-                return {name: checksum for reply in replies for name, checksum in reply.result().items()}
+                return {
+                    name: checksum for reply in replies for name, checksum in (reply.result() or {}).items()
+                }
             time.sleep(0.02)
 
     def close(self) -> None:
@@ -58,16 +70,16 @@ class LearnerPool:
         self._closing = True
 
     def restore(self, folder: Path) -> None:
-        results(self.call("restore", folder.resolve()))
+        results(self.call(LEARNER.restore, folder.resolve()))
 
     def export(self, folder: Path) -> None:
-        results(self.call("export", folder.resolve()))
+        results(self.call(LEARNER.export, folder.resolve()))
 
-    def call(self, method: str, *args: Any) -> list[Future[Any]]:
-        self._latest = [worker.call(method, *args) for worker in self.workers]
+    def call(self, method: Method[P, T], *args: P.args, **kwargs: P.kwargs) -> list[Future[T]]:
+        self._latest = [worker.call(method, *args, **kwargs) for worker in self.workers]
         return self._latest
 
-    def _deal(self, method: str, rounds: Sequence[Sequence[Any]], *args: Any) -> list[Any]:
+    def _deal(self, method: Callable[..., T], rounds: Sequence[Sequence[Any]], *args: Any) -> list[T]:
         by_rank = zip(*rounds, strict=True)
         self._latest = [w.call(method, share, *args) for w, share in zip(self.workers, by_rank, strict=True)]
         return results(self._latest)

@@ -15,7 +15,16 @@ from pepo_workers.cluster.joined_ray import joined_ray
 from pepo_workers.cluster.learner_pool import LearnerPool
 from pepo_workers.cluster.local_ray import local_ray
 from pepo_workers.cluster.weight_sync import WeightSync
-from pepo_workers.cluster.workers import Cluster, LearnerLost, Role, results
+from pepo_workers.cluster.workers import (
+    ENGINE,
+    LEARNER,
+    RUNNER,
+    SHELL,
+    Cluster,
+    LearnerLost,
+    Role,
+    results,
+)
 from pepo_workers.placement import Placement
 from pepo_workers.specs import EngineSpec, LearnerSpec
 
@@ -27,14 +36,14 @@ class WorkerPools:
 
     def learners_turn(self) -> None:
         if self.shared and not self._engines_asleep:
-            self.engines.run("sleep")
-            results(self.learners.call("wake"))
+            self.engines.run(ENGINE.sleep)
+            results(self.learners.call(LEARNER.wake))
             self._engines_asleep = True
 
     def engines_turn(self) -> None:
         if self._engines_asleep:
-            results(self.learners.call("sleep"))
-            self.engines.run("wake")
+            results(self.learners.call(LEARNER.sleep))
+            self.engines.run(ENGINE.wake)
             self._engines_asleep = False
 
     def retire_engines(self, failure: Exception) -> bool:
@@ -46,7 +55,7 @@ class WorkerPools:
         except RunError:  # the failure was the engines'
             for engine in self.engines.workers:
                 engine.kill()
-            results(self.learners.call("wake"))
+            results(self.learners.call(LEARNER.wake))
         self.shared = self._engines_asleep = False
         return True
 
@@ -55,7 +64,7 @@ class WorkerPools:
         self.weight_sync.publish(version)
 
     def usage(self) -> Usage:
-        meters, peaks = self.engines.run("read_meter"), results(self.learners.call("peak_memory"))
+        meters, peaks = self.engines.run(RUNNER.read_meter), results(self.learners.call(LEARNER.peak_memory))
         passes = sum(meter.response_passes for meter in meters)
         return Usage(
             engine_seconds=fmean(meter.busy_seconds for meter in meters),
@@ -73,13 +82,13 @@ def open_pools(config: Config, placement: Placement, spec: EngineSpec, logs: Pat
         store = cluster.store()
         shared = len(learners), store, needs_reference(config), str(Path.cwd())
         starting = [
-            learner.call("start", LearnerSpec(config, spec.path, placement.device, rank, *shared))
+            learner.call(SHELL.start, LearnerSpec(config, spec.path, placement.device, rank, *shared))
             for rank, learner in enumerate(learners)
         ]
         # vLLM sizes its cache by watching the GPU's memory, so nothing else may be allocating there.
         if placement.shared and placement.device == "cuda":
             results(starting)
-            results([learner.call("sleep") for learner in learners])
+            results([learner.call(LEARNER.sleep) for learner in learners])
         roles = _roles("engine", placement.engines, logs)
         with closing(EnginePool(cluster.worker, roles, spec, config.cluster.max_restarts)) as engines:
             results(starting)

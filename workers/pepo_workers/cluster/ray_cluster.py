@@ -58,7 +58,7 @@ class _Actor(Shell):
     def _settle(self, model: str) -> None:
         import ray
 
-        address, self.node = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
+        address, self.node_id = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
         for key, path in (("run.dir", self._role.logs.parent), ("model.path", Path(model))):
             if not path.is_dir():
                 raise UserError(f"{key}: the node {address} cannot see {path}; all nodes must share it")
@@ -76,7 +76,7 @@ class RayWorker:
         self.role, self._actor, self._cluster = role, actor, cluster
         self._calls: dict[Future[Any], tuple[str, int]] = {}  # each open call's method, and when it began
 
-    def call(self, method: str, *args: Any) -> Future[Any]:
+    def call(self, method: Any, *args: Any, **_: Any) -> Future[Any]:
         outcome: Future[Any] = Future()
         with self._cluster.lock:
             if self._cluster.closed.is_set():

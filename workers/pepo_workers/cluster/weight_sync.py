@@ -12,7 +12,18 @@ from pepo_rl.errors import RunError
 from pepo_rl.model.dtypes import DTYPES
 from pepo_workers.cluster.engine_pool import EnginePool, Prepare
 from pepo_workers.cluster.learner_pool import LearnerPool
-from pepo_workers.cluster.workers import GRACE_SECONDS, Cluster, EngineLost, Worker, results
+from pepo_workers.cluster.workers import (
+    ENGINE,
+    GRACE_SECONDS,
+    LEARNER,
+    RUNNER,
+    SHELL,
+    Cluster,
+    EngineLost,
+    Method,
+    Worker,
+    results,
+)
 from pepo_workers.placement import Placement
 from pepo_workers.specs import EngineSpec, Link
 from pepo_workers.sync.buckets import sizes
@@ -40,7 +51,7 @@ class WeightSync:
         self._cluster, self._engines, self._learners = cluster, engines, learners
         self._width, self._shared = spec.tensor_parallel, placement.shared
         self._backends = transports(placement, self._width)
-        buckets = learners.workers[0].call("layout").result()
+        buckets = learners.workers[0].call(LEARNER.layout).result()
         self._link = Link("", 0, "", spec.dtype, buckets, keeps=restarts and not placement.shared)
         self._linked: list[Worker] = []
         self._version: int | None = None  # None while the engines hold the weights that they started with
@@ -55,11 +66,11 @@ class WeightSync:
 
     def publish(self, version: int) -> None:
         if self._cluster.in_process:
-            self._engines.run("load", results(self._learners.call("weights"))[0], version)
+            self._engines.run(ENGINE.load, results(self._learners.call(LEARNER.weights))[0], version)
             return
         with self._engines.lock:
             began = time.monotonic()
-            self._with_every_engine(partial(self._transfer, version, "send", self._learners.workers))
+            self._with_every_engine(partial(self._transfer, version, LEARNER.send, self._learners.workers))
             self._version = version
         if not self._timed and self.backend == "nccl":
             self._timed = True
@@ -67,7 +78,7 @@ class WeightSync:
 
     def _with_every_engine(self, collective: Prepare) -> None:
         with self._engines.lock:
-            self._engines.run("ping")  # one that died while idle is replaced alone
+            self._engines.run(RUNNER.ping)  # one that died while idle is replaced alone
             try:
                 collective(self._engines.workers)
             except EngineLost as loss:  # a broadcast that broke off leaves the other engines half loaded
@@ -77,16 +88,16 @@ class WeightSync:
         if self._version is None:
             return
         if self._shared:  # while engines generate, the learners rest at the last sync
-            self._transfer(self._version, "send", self._learners.workers, engines)
+            self._transfer(self._version, LEARNER.send, self._learners.workers, engines)
         else:  # from the first learner's copy: its own weights may be some updates further on
-            self._transfer(self._version, "resend", self._learners.workers[:1], engines)
+            self._transfer(self._version, LEARNER.resend, self._learners.workers[:1], engines)
 
     def _transfer(
-        self, version: int, how: str, learners: Sequence[Worker], engines: Sequence[Worker]
+        self, version: int, how: Method[[], list[int]], learners: Sequence[Worker], engines: Sequence[Worker]
     ) -> None:
         if self._linked != list(engines):
             self._connect(engines)
-        receiving = [engine.call("receive", version) for engine in engines]
+        receiving = [engine.call(ENGINE.receive, version) for engine in engines]
         replies = self._join(engines, receiving, [learner.call(how) for learner in learners])
         # Against one sender's checksums, which also finds learners that differ.
         verify(self._link, sent=next(filter(None, replies[len(engines) :])), received=replies[: len(engines)])
@@ -101,10 +112,10 @@ class WeightSync:
         if not (routes := self._routes(engines)):
             return "an engine has no learner on its node"
         senders, receivers = routes
-        joining = [engine.call("connect", *receivers[engine]) for engine in engines]
+        joining = [engine.call(ENGINE.connect, *receivers[engine]) for engine in engines]
         # Only the first sends between pools of their own, where the rest may be busy with an update.
         learners = self._learners.workers[: None if self._shared else 1]
-        offering = [learner.call("connect", senders.get(rank)) for rank, learner in enumerate(learners)]
+        offering = [learner.call(LEARNER.connect, senders.get(rank)) for rank, learner in enumerate(learners)]
         if not self._linked:  # later, a learner may be busy for longer
             self._refuse_to_hang(joining + offering)
         return next(filter(None, self._join(engines, joining, offering)), None)
@@ -131,7 +142,9 @@ class WeightSync:
             return senders, {engine: (link, 1 + first) for engine, first in firsts.items()}
         audiences = {0: list(engines)}
         if self.backend == "memory":  # a node's first learner serves its engines
-            nodes = self._join(engines, [e.call("node") for e in engines], self._learners.call("node"))
+            nodes = self._join(
+                engines, [e.call(SHELL.node) for e in engines], self._learners.call(SHELL.node)
+            )
             theirs, ours, audiences = nodes[: len(engines)], nodes[len(engines) :], {}
             if not set(theirs) <= set(ours):
                 return None

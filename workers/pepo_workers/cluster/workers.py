@@ -2,15 +2,24 @@
 
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar, cast
 
 from pepo_rl.errors import RunError, UserError
 from pepo_rl.imports import quick_imports
+
+if TYPE_CHECKING:
+    from pepo_workers.engines.protocol import Engine
+    from pepo_workers.engines.runner import EngineRunner
+    from pepo_workers.learner.learner import Learner
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Method = Callable[Concatenate[Any, P], T]
 
 _CLASSES = {
     "engine": "pepo_workers.engines.runner:EngineRunner",
@@ -22,6 +31,19 @@ _MEMORY_ADVICE = {
 }
 _OUT_OF_MEMORY = ("out of memory", "memoryerror", "allocate memory", "free memory", "cache memory")
 GRACE_SECONDS = 20
+
+
+class _Names:
+    def __getattr__(self, name: str) -> str:
+        return name
+
+
+# `worker.call(LEARNER.apply, …)` is type-checked against the class, but sends only the name. So the driver
+# imports neither DeepSpeed nor vLLM.
+ENGINE = cast("type[Engine]", _Names())
+RUNNER = cast("type[EngineRunner]", _Names())
+LEARNER = cast("type[Learner]", _Names())
+SHELL = cast("type[Shell]", _Names())
 
 
 class WorkerLost(RunError):
@@ -77,7 +99,7 @@ class Role:
 class Worker(Protocol):
     role: Role
 
-    def call(self, method: str, *args: Any) -> Future[Any]:
+    def call(self, method: Method[P, T], *args: P.args, **_: P.kwargs) -> Future[T]:
         """The first call is `start`, with the spec. A future fails only with a UserError or a RunError."""
 
     def kill(self) -> None: ...
@@ -98,18 +120,20 @@ class Shell:
     def __init__(self, role: Role) -> None:
         self._role = role
         self.target: Any = None
-        self.node = ""  # workers with the same one can map each other's memory
+        self.node_id = ""
+
+    def start(self, spec: object) -> None:
+        with quick_imports():
+            make = resolve_name(_CLASSES[self._role.kind])
+        self.target = make(spec)
+
+    def node(self) -> str:
+        """Workers with the same one can map each other's memory."""
+        return self.node_id
 
     def run(self, method: str, *args: Any) -> Any:
         try:
-            if method == "start":
-                with quick_imports():
-                    make = resolve_name(_CLASSES[self._role.kind])
-                self.target = make(*args)
-                return None
-            if method == "node":
-                return self.node
-            return getattr(self.target, method)(*args)
+            return getattr(self if method in ("start", "node") else self.target, method)(*args)
         except (UserError, RunError):
             raise
         except Exception as error:
@@ -121,7 +145,7 @@ class Shell:
             raise self._role.failed(cause, starting=method == "start") from error
 
 
-def results(futures: Sequence[Future[Any]]) -> list[Any]:
+def results(futures: Sequence[Future[T]]) -> list[T]:
     """Raises soon after the first failure: the others may be stuck in a collective with it."""
     _, waiting = wait(futures, return_when=FIRST_EXCEPTION)
     # A failure breaks its peers' connections, and their errors can arrive before news of it.

@@ -5,6 +5,7 @@ ahead instead. Every running response gains a token a pass, and ends as recent o
 some have, each is expected to reach its limit.
 """
 
+import bisect
 from collections import deque
 from collections.abc import Collection, Sequence
 from itertools import islice
@@ -39,7 +40,10 @@ class Admission:
         self.has_room = True  # nothing waits, and another response could start
 
     def add(self, request: Request) -> None:
-        self._waiting += ((request, sample) for sample in range(len(request.seeds)))
+        if request.follows is None:
+            self._waiting += ((request, sample) for sample in range(len(request.seeds)))
+        else:  # a later turn keeps its episode's place, so it starts while its cache is still there
+            bisect.insort(self._waiting, (request, 0), key=lambda entry: entry[0].origin)
         self.unbegun[request.key] = self._last = request
         self._passes_to_wait, self.has_room = 0, False
 

@@ -105,7 +105,11 @@ class TransformersEngine:
             self._open[request.key] = [
                 _Response(request, np.random.default_rng(seed)) for seed in request.seeds
             ]
-            self._waiting += self._open[request.key]
+            if request.follows is None:
+                self._waiting += self._open[request.key]
+            else:  # a later turn goes first, and reads its whole episode again
+                self._waiting.extendleft(self._open[request.key])
+                self.meter.recomputed_tokens += request.seen
             self._unbegun[request.key] = request
 
     def step(self) -> list[Finished]:

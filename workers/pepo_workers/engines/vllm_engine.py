@@ -96,7 +96,8 @@ class VllmEngine:
         finished = []
         for output in outputs:
             key, sample = map(int, output.request_id.split("/"))
-            _, completions = self._open[key]
+            request, completions = self._open[key]
+            self.meter.recomputed_tokens += max(request.seen - (output.num_cached_tokens or 0), 0)
             completions[sample] = completion = _completion(output.outputs[0])
             self._admission.ended(len(completion.response_ids), completion.finish_reason == "stop")
             if len(done := tuple(filter(None, completions))) == len(completions):
@@ -156,7 +157,7 @@ class VllmEngine:
                 logprobs=1,
             )
             prompt = {"prompt_token_ids": request.prompt_ids.tolist()}
-            self.llm.add_request(f"{request.key}/{sample}", prompt, params, priority=1 + request.key)
+            self.llm.add_request(f"{request.key}/{sample}", prompt, params, priority=1 + request.origin)
 
     def _advance(self) -> list[Any]:
         if not self.llm.has_unfinished_requests():  # stepping on would wait for ever

@@ -1,0 +1,71 @@
+"""A tiny random model that calls tools: each of some tokens spells a whole call, and many end a turn."""
+
+import json
+
+from tests.tiny import END, EOS, tiny_model, tiny_tokenizer
+
+# Like Qwen3's, it rewrites earlier turns: only the last keeps its text.
+TEMPLATE = (
+    "{{ bos_token }}{% for tool in tools or [] %}{{ tool.function.name }}<|end|>{% endfor %}"
+    "{% for m in messages %}{{ m.role[0] }}:"
+    "{% if m.role != 'assistant' or loop.revindex < 3 %}{{ m.content }}"
+    "{% endif %}{% for call in m.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>"
+    "{% endfor %}<|end|>{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+)
+SOURCE = '''
+import asyncio, os, random, time
+
+def add(a: int, b: int) -> int:
+    """Adds two numbers."""
+    return a + b
+
+async def odd(kind: str) -> str:
+    """Misbehaves.
+
+    Args:
+        kind: How.
+    """
+    if kind == "raises":
+        raise KeyError("no")
+    return "<|end|>"
+
+def counted(response, problem, messages):
+    assert messages[-1]["role"] == "assistant" and messages[: len(problem.messages)] == problem.messages
+    return float((len(response) + len(messages)) % 2)
+
+class Echo:
+    def __init__(self, problem):
+        self.left, self.heard = 1 + problem["answer"].count("6"), []
+        assert problem.question
+
+    async def step(self, text):
+        self.heard.append(text)
+        return f"{len(text)}/{random.randrange(10)}" if len(self.heard) <= self.left else None
+
+class Game(Echo):
+    def reward(self):
+        return float(sum(map(len, self.heard)) % 2)
+
+class Broken(Game):
+    def step(self, text):
+        return 1 / 0
+'''
+
+
+def call(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+CALLS = [call("add", a=a, b=7) for a in range(24)]
+CALLS += [call("odd", kind="raises"), call("odd", kind="control"), call("none"), "<tool_call>{</tool_call>"]
+
+
+def save_talker(folder):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.add_tokens(CALLS)
+    stops = [EOS, END, *range(len(tokenizer), 352)]
+    tokenizer.add_tokens([f"<|stop {number}|>" for number in stops[2:]], special_tokens=True)
+    tiny_model(vocab_size=352, eos_token_id=stops).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
