@@ -10,8 +10,9 @@ kind=$1
 shift
 cd "$(dirname "$0")/.."
 
+engine=${CONTAINER_ENGINE:-docker} # or podman
 image=pepo-rl:$kind
-docker build --file "docker/$kind.Dockerfile" --tag "$image" .
+"$engine" build --build-arg TORCH_INDEX --file "docker/$kind.Dockerfile" --tag "$image" .
 flags=(--rm --init --env HF_TOKEN --volume pepo-rl_cache:/home/pepo/.cache)
 if [[ $kind == cuda ]]; then
   flags+=(--shm-size 16g --gpus all --ulimit memlock=-1)
@@ -29,8 +30,8 @@ inside='
   fi
   cd runs/repeat/model
   sha256sum ./*.safetensors'
-first=$(docker run "${flags[@]}" "$image" sh -c "$inside" sh run.steps=3 data.eval=null "$@")
-second=$(docker run "${flags[@]}" "$image" sh -c "$inside" sh run.steps=3 data.eval=null "$@")
+first=$("$engine" run "${flags[@]}" "$image" sh -c "$inside" sh run.steps=3 data.eval=null "$@")
+second=$("$engine" run "${flags[@]}" "$image" sh -c "$inside" sh run.steps=3 data.eval=null "$@")
 
 printf 'First run:\n%s\nSecond run:\n%s\n' "$first" "$second"
 if [[ -z $first || $first != "$second" ]]; then

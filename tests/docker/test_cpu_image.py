@@ -1,108 +1,136 @@
-"""The CPU image with no Docker engine: its Dockerfile's own steps, in a clean Debian root, as root.
+"""The CPU image, built and run by Podman on a Debian base that is made here, so no registry is needed.
 
-It needs debootstrap and bubblewrap, 4 GB of disk and the network. TORCH_INDEX replaces that build argument,
-and the host's PIP_CERT and PIP_FIND_LINKS are passed on.
+It needs root, podman, runc, catatonit and debootstrap, and 8 GB of disk. Only the build has the network.
+The host's PIP_CERT, and any torch wheel in its PIP_FIND_LINKS, are put in the base.
 """
 
-import json
 import os
-import shlex
 import shutil
 import subprocess
+import time
 from pathlib import Path
-from string import Template
 
 import pytest
 
+from pepo_rl.runs.folder import RunFolder
+from tests.reference import assert_matches_plain_torch
+from tests.workshop import build_workshop, tiny_words
+
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(3600)]
+
 ROOT = Path(__file__).parents[2]
+IMAGE = "pepo-rl:cpu"
+SETTINGS = """
+[containers]
+netns = "none"
+default_ulimits = ["nofile=4096:4096", "nproc=4096:4096"]
+volumes = ["{workshop}:{workshop}:ro"]
+[engine]
+runtime = "runc"
+cgroup_manager = "cgroupfs"
+events_logger = "none"
+pull_policy = "never"
+tmp_dir = "{home}/state"
+"""
 
 
-class Image:
-    def __init__(self, root):
-        self.root, self.user, self.folder, self.arguments = root, None, "/", {}
-        self.environment = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
-
-    def build(self, dockerfile):
-        lines = [line for line in dockerfile.read_text().splitlines() if line and not line.startswith("#")]
-        for step in "\n".join(lines).replace("\\\n", "").splitlines():
-            instruction, _, rest = step.partition(" ")
-            words = [
-                Template(word).safe_substitute(self.arguments | self.environment)
-                for word in shlex.split(rest)
-            ]
-            match instruction:
-                case "FROM":
-                    assert rest == "debian:bookworm-slim"
-                    subprocess.run(["debootstrap", "--variant=minbase", "bookworm", self.root], check=True)
-                case "ARG":
-                    name, _, default = words[0].partition("=")
-                    self.arguments[name] = os.environ.get(name, default) if name == "TORCH_INDEX" else default
-                case "ENV":
-                    self.environment |= dict(word.split("=", 1) for word in words)
-                case "COPY":
-                    self._copy(words[0], self.root / words[1].lstrip("/"))
-                case "RUN":
-                    self._step(rest)
-                case "USER":
-                    self.user = rest.split(":")
-                case "WORKDIR":
-                    self.folder = rest
-                case _:
-                    assert instruction in ("VOLUME", "CMD") and json.loads(rest)
-
-    def run(self, *command):
-        """As the image's user, with no network."""
-        user = ["setpriv", f"--reuid={self.user[0]}", f"--regid={self.user[1]}", "--clear-groups"]
-        environment = self.environment | {"HOME": "/home/pepo"}
-        whole = [*self._container(), "--unshare-net", *user, *command]
-        return subprocess.run(whole, env=environment, stdout=subprocess.PIPE, text=True)
-
-    def _step(self, command):
-        pip = {name: os.environ[name] for name in ("PIP_CERT", "PIP_FIND_LINKS") if name in os.environ}
-        mounts = ["--ro-bind", "/etc/resolv.conf", "/etc/resolv.conf"]
-        for name, path in pip.items():
-            if os.path.exists(path):
-                mounts += ["--ro-bind", path, f"/mnt/{name}"]
-                pip[name] = f"/mnt/{name}"
-        environment = self.environment | self.arguments | pip
-        subprocess.run([*self._container(), *mounts, "sh", "-c", command], env=environment, check=True)
-
-    def _container(self):
-        return [
-            *(shutil.which("bwrap"), "--bind", self.root, "/", "--dev", "/dev", "--proc", "/proc"),
-            *("--perms", "1777", "--tmpfs", "/dev/shm", "--ro-bind", "/sys", "/sys"),
-            *("--ro-bind", "/etc/hosts", "/etc/hosts", "--unshare-pid", "--die-with-parent"),
-            *("--cap-add", "ALL", "--chdir", self.folder),
-        ]
-
-    def _copy(self, source, target):
-        admitted = [line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line[:1] == "!"]
-        context = [path for pattern in admitted for path in ROOT.glob(pattern)]
-        assert source == "." or ROOT / source in context
-        for path in context if source == "." else [ROOT / source]:
-            copy = target / (path.relative_to(ROOT) if source == "." else path.name)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            if path.is_dir():
-                shutil.copytree(path, copy, ignore=shutil.ignore_patterns("__pycache__"))
-            else:
-                shutil.copy(path, copy)
+def podman(*words, check=True):
+    return subprocess.run(["podman", *map(str, words)], stdout=subprocess.PIPE, text=True, check=check)
 
 
-@pytest.mark.cluster
-@pytest.mark.timeout(3600)
-def test_the_steps_install_a_pepo_whose_doctor_passes_for_a_user_with_no_network(tmp_path):
-    if os.geteuid() or not (shutil.which("debootstrap") and shutil.which("bwrap")):
-        pytest.skip("needs root, debootstrap and bubblewrap")
-    image = Image(tmp_path / "root")
-    try:
-        image.build(ROOT / "docker" / "cpu.Dockerfile")
-        assert image.run("id", "--user", "--name").stdout == "pepo\n"
-        assert image.run("touch", "runs/file", ".cache/file").returncode == 0
-        assert "submit" in image.run("ray", "job", "--help").stdout
-        assert image.run("python3", "-c", "import ray.dashboard.optional_deps, pepo_launch").returncode == 0
-        doctor = image.run("pepo", "doctor", "reward=code")
-        print(doctor.stdout)
-        assert doctor.returncode == 0
-        assert "PEPO_IMAGE=pepo-rl:cpu" in doctor.stdout and "pass sandbox" in doctor.stdout
-    finally:
-        shutil.rmtree(image.root, ignore_errors=True)
+def import_base(root):
+    subprocess.run(["debootstrap", "--variant=minbase", "bookworm", root], check=True)
+    (root / "opt/host").mkdir()
+    settings = "[global]\nfind-links = /opt/host\n"
+    if certificates := os.environ.get("PIP_CERT"):
+        shutil.copy(certificates, root / "opt/host/certificates.pem")
+        settings += "cert = /opt/host/certificates.pem\n"
+    for wheel in Path(os.environ.get("PIP_FIND_LINKS", root)).glob("torch-2.13.0*cp311*.whl"):
+        shutil.copy(wheel, root / "opt/host")
+    (root / "etc/pip.conf").write_text(settings)
+    archive = shutil.make_archive(root, "tar", root)
+    podman(
+        "import",
+        "--change",
+        "ENV PATH=/usr/sbin:/usr/bin:/sbin:/bin",
+        archive,
+        "docker.io/library/debian:bookworm-slim",
+    )
+
+
+@pytest.fixture(scope="module")
+def workshop(tmp_path_factory):
+    """Builds the image. Every container sees this folder, which holds a tiny model and its problems."""
+    if os.geteuid() or not all(map(shutil.which, ("podman", "runc", "catatonit", "debootstrap"))):
+        pytest.skip("needs root, podman, runc, catatonit and debootstrap")
+    home = tmp_path_factory.mktemp("podman")
+    workshop = build_workshop(home / "workshop")
+    subprocess.run(["chmod", "--recursive", "a+rX", workshop], check=True)
+    (home / "containers.conf").write_text(SETTINGS.format(home=home, workshop=workshop))
+    # Podman refuses a runroot of more than 50 characters.
+    runroot = f"/run/pepo-test-{os.getpid()}"
+    (home / "storage.conf").write_text(
+        f'[storage]\ndriver = "overlay"\ngraphroot = "{home}/images"\nrunroot = "{runroot}"'
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CONTAINERS_CONF", str(home / "containers.conf"))
+        patch.setenv("CONTAINERS_STORAGE_CONF", str(home / "storage.conf"))
+        patch.setenv("BUILDAH_ISOLATION", "chroot")
+        try:
+            import_base(home / "base")
+            podman(
+                "build",
+                "--build-arg=TORCH_INDEX",
+                f"--file={ROOT}/docker/cpu.Dockerfile",
+                f"--tag={IMAGE}",
+                ROOT,
+            )
+            yield workshop
+        finally:
+            podman("rm", "--all", "--force", check=False)
+            podman("rmi", "--all", "--force", check=False)
+            shutil.rmtree(runroot, ignore_errors=True)
+
+
+def test_the_doctor_passes_as_the_images_user_with_no_network(workshop):
+    def run(*command):
+        return podman(
+            "run", "--rm", "--init", "--shm-size=4g", "--security-opt=seccomp=unconfined", IMAGE, *command
+        ).stdout
+
+    assert run("id", "--user", "--name") == "pepo\n" and run("ls", "/sys/class/net") == "lo\n"
+    assert "submit" in run("ray", "job", "--help")
+    report = run("pepo", "doctor", "reward=code")
+    assert f"PEPO_IMAGE={IMAGE}" in report and "pass sandbox" in report
+
+
+def test_a_stopped_container_saves_and_another_resumes_from_its_volume(workshop):
+    words = tiny_words(workshop, "runs/mine", "run.steps=40", "checkpoint.every=0", "learner.lr=1e-4")
+    flags = ["--init", "--shm-size=4g", "--volume=runs:/home/pepo/runs", IMAGE, "pepo", "train", *words]
+    podman("run", "--detach", "--name=first", *flags)
+    run = RunFolder(
+        Path(podman("volume", "inspect", "--format={{.Mountpoint}}", "runs").stdout.strip(), "mine")
+    )
+    while not (run.metrics_file.exists() and run.metrics()):
+        assert "first" in podman("ps", "--format={{.Names}}").stdout, podman("logs", "first").stdout
+        time.sleep(0.1)
+    podman("stop", "--time=120", "first")
+    before = run.metrics()
+    assert len(before) < 40 and [path.name for path in run.checkpoints.iterdir()] == [
+        f"step-{len(before):06d}"
+    ]
+    podman("run", "--rm", *flags)
+    assert run.metrics()[: len(before)] == before and run.facts()["status"] == "finished"
+    assert_matches_plain_torch(run)
+
+
+def test_the_script_repeats_a_seed_in_two_containers(workshop):
+    left_out = ("run.dir", "advantage.cache_dir", "cluster.mode")
+    words = [word for word in tiny_words(workshop, "", "run.steps=3") if not word.startswith(left_out)]
+    done = subprocess.run(
+        [ROOT / "docker/repeat.sh", "cpu", *words],
+        env=os.environ | {"CONTAINER_ENGINE": "podman"},
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    assert done.returncode == 0 and done.stdout.endswith("The weights are identical.\n")

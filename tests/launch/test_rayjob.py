@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from pepo_launch.compose import load_config
+from tests.shared_data import shared_file
 
 FILES, JOB = yaml.safe_load_all((resources.files("pepo_launch") / "rayjob.yaml").read_text())
 CLUSTER = JOB["spec"]["rayClusterSpec"]
@@ -26,11 +27,10 @@ def closed(schema):
     return schema
 
 
-@pytest.mark.skipif(
-    "KUBERAY_CRD" not in os.environ, reason="set KUBERAY_CRD to KubeRay's ray.io_rayjobs.yaml"
-)
 def test_it_fits_kuberays_schema():
-    crd = yaml.safe_load(Path(os.environ["KUBERAY_CRD"]).read_text())["spec"]
+    crd = yaml.safe_load(
+        Path(os.environ.get("KUBERAY_CRD") or shared_file("ray.io_rayjobs.yaml")).read_text()
+    )["spec"]
     [version] = [v for v in crd["versions"] if f"{crd['group']}/{v['name']}" == JOB["apiVersion"]]
     validator = jsonschema.Draft4Validator(closed(version["schema"]["openAPIV3Schema"]))
     assert JOB["kind"] == crd["names"]["kind"]
