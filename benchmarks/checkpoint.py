@@ -6,8 +6,8 @@ from pathlib import Path
 
 from benchmarks.memory import micro_batch
 from benchmarks.work import MODEL
-from pepo_launch.compose import load_config
-from pepo_rl.model_files import locate_model
+from pepo_launch.settings.compose import load_config
+from pepo_rl.model.files import locate_model
 from pepo_workers.learner.learner import Learner
 from pepo_workers.specs import LearnerSpec
 

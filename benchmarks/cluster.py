@@ -18,12 +18,12 @@ from safetensors.torch import save_file
 
 from benchmarks import synthetic
 from benchmarks.simulated_workers import SimulatedCluster
-from pepo_launch.compose import load_config
-from pepo_rl.model_files import ModelFiles
-from pepo_workers.cost import CostModel, Workload
-from pepo_workers.hardware import CARDS, NODE_GPUS, Hardware
-from pepo_workers.inputs import load_inputs
-from pepo_workers.planner import place
+from pepo_launch.settings.compose import load_config
+from pepo_rl.model.files import ModelFiles
+from pepo_workers.jobs.inputs import load_inputs
+from pepo_workers.planning.cost import CostModel, Workload
+from pepo_workers.planning.hardware import CARDS, NODE_GPUS, Hardware
+from pepo_workers.planning.planner import place
 
 _MEANS = (
     "step_seconds rollout_seconds train_seconds sync_seconds engine_idle learner_idle kv_peak response_length"

@@ -10,13 +10,13 @@ from statistics import median
 from typing import Any
 
 from benchmarks.work import GROUP, Work
-from pepo_launch.compose import load_config
+from pepo_launch.settings.compose import load_config
 from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.records import Prompt, Request, Sampling
 from pepo_rl.step.sampler import training_sampling
 from pepo_workers.engines.protocol import Engine
 from pepo_workers.engines.runner import start_engine
-from pepo_workers.inputs import load_inputs, settle
+from pepo_workers.jobs.inputs import load_inputs, settle
 from pepo_workers.specs import EngineSpec
 
 DRAFT_TOKENS = 3

@@ -18,10 +18,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from pepo_rl.errors import UserError
 from pepo_rl.model import probe
+from pepo_rl.model.files import ModelFiles
 from pepo_rl.model.loading import load_model, skeleton
 from pepo_rl.model.packing import pack
 from pepo_rl.model.policy import load_policy
-from pepo_rl.model_files import ModelFiles
 from pepo_rl.records import Family, Request, Sampling
 from pepo_workers.engines.transformers_engine import TransformersEngine
 from pepo_workers.specs import EngineSpec

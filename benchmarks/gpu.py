@@ -21,18 +21,18 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks import call, synthetic
 from benchmarks.processes import process_cluster
-from pepo_launch.compose import load_config
+from pepo_launch.settings.compose import load_config
 from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.model.flops import training_flops
 from pepo_rl.model.packing import pack
 from pepo_rl.records import Family, MicroBatch
 from pepo_workers.cluster.pools import WorkerPools, open_pools
 from pepo_workers.cluster.weight_sync import transports
-from pepo_workers.cost import CostModel, Workload
-from pepo_workers.footprint import Footprint
-from pepo_workers.hardware import GIB, Hardware, local_hardware, measured_core
-from pepo_workers.inputs import Inputs, load_inputs
-from pepo_workers.planner import FULL, place
+from pepo_workers.jobs.inputs import Inputs, load_inputs
+from pepo_workers.planning.cost import CostModel, Workload
+from pepo_workers.planning.footprint import Footprint
+from pepo_workers.planning.hardware import GIB, Hardware, local_hardware, measured_core
+from pepo_workers.planning.planner import FULL, place
 
 _LEFT_OUT = [
     "vLLM: its speed, its sleep and drafted tokens. The step uses the far slower transformers engine",

@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 
 from pepo_rl.records import Problem, Prompt, Verdict
-from pepo_rl.rewards.child import Child
 from pepo_rl.rewards.pool import RewardPool
 from pepo_rl.rewards.settings import RewardConfig
+from pepo_rl.system.child import Child
 
 
 def read(path: Path) -> list[dict[str, Any]]:

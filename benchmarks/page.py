@@ -18,7 +18,7 @@ import yaml
 from playwright.sync_api import sync_playwright
 
 from pepo_rl.config import Config
-from pepo_rl.model_files import locate_model
+from pepo_rl.model.files import locate_model
 from pepo_rl.runs.folder import FORMAT, RunFolder
 from pepo_rl.runs.rollouts import SCHEMA
 
@@ -37,7 +37,7 @@ from pathlib import Path
 from pepo_rl.page.report import write_page
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.rollouts import read_rollouts
-from pepo_rl.token_text import run_tokenizer
+from pepo_rl.model.token_text import run_tokenizer
 path, began = Path(sys.argv[1]), time.process_time()
 {work}
 print(time.process_time() - began, re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.work import GROUP, MODEL, RATE, TEMPERATURE, Work
-from pepo_launch.compose import load_config
+from pepo_launch.settings.compose import load_config
 from pepo_rl.data.corpus import load_corpus
 from pepo_rl.data.prompts import PromptRenderer
-from pepo_rl.model_files import ModelFiles, locate_model
+from pepo_rl.model.files import ModelFiles, locate_model
 
 MODES = ("generate", "static", "continuous", "vllm")  # how it generates
 _PACKAGE = Path(".venv-trl")  # holds TRL alone

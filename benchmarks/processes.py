@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from pepo_workers.cluster.environment import redirect_output, scratch_folder, worker_environment
-from pepo_workers.cluster.workers import Role, Shell
+from pepo_workers.cluster.workers import Role, WorkerHost
 
 
 class ProcessWorker:
@@ -56,12 +56,12 @@ class ProcessWorker:
 def _serve(role: Role, variables: Mapping[str, str], pipe: Connection) -> None:
     os.environ.update(variables)
     redirect_output(role.log_file)
-    shell, lock = Shell(role), threading.Lock()
+    host, lock = WorkerHost(role), threading.Lock()
     threads = ThreadPoolExecutor(2 if role.kind == "engine" else 1)  # as a Ray actor has
 
     def answer(number: int, method: str, args: tuple[Any, ...]) -> None:
         try:
-            reply = number, None, shell.run(method, *args)
+            reply = number, None, host.run(method, *args)
         except Exception as error:
             reply = number, error, None
         with lock:

@@ -89,7 +89,7 @@ class Saboteur:
 
 def main(plan: str, *words: str) -> int:
     from pepo_launch.cli import main as pepo
-    from pepo_launch.words import given
+    from pepo_launch.settings.overrides import given
     from pepo_rl.runs.checkpointer import Checkpointer
     from pepo_rl.step.sampler import Sampler
     from pepo_workers.cluster.learner_pool import LearnerPool

@@ -11,11 +11,11 @@ import numpy as np
 from scipy.special import ndtr
 
 from pepo_rl.records import Completion, Floats, Ids, MicroBatch, PackedRow, Request, Sums
-from pepo_workers.cluster.workers import Role, Shell
-from pepo_workers.cost import CostModel
+from pepo_workers.cluster.workers import Role, WorkerHost
 from pepo_workers.engines.admission import Admission, Progress
 from pepo_workers.engines.protocol import Finished, Meter
 from pepo_workers.engines.runner import EngineRunner
+from pepo_workers.planning.cost import CostModel
 from pepo_workers.specs import EngineSpec
 
 _STRETCH = 0.1  # seconds of passes that an engine takes at once, unless a response ends
@@ -217,13 +217,13 @@ def _size(row: PackedRow) -> tuple[int, int]:
 
 class ThreadWorker:
     def __init__(self, role: Role, cluster: "SimulatedCluster") -> None:
-        self.role, self._cluster, self.shell = role, cluster, Shell(role)
+        self.role, self._cluster, self.host = role, cluster, WorkerHost(role)
         self._threads = ThreadPoolExecutor(2 if role.kind == "engine" else 1)  # as a Ray actor has
 
     def call(self, method: str, *args: Any) -> Future[Any]:
         if method == "start":
             return self._threads.submit(self._start, *args)
-        return self._threads.submit(self.shell.run, method, *args)
+        return self._threads.submit(self.host.run, method, *args)
 
     def kill(self) -> None:
         raise AssertionError("a simulated worker is never lost")
@@ -232,9 +232,9 @@ class ThreadWorker:
         cluster = self._cluster
         if self.role.kind == "engine":
             engine = SimulatedEngine(spec, cluster.cost, cluster.lengths, cluster.admits)
-            self.shell.target = cluster.runners[self.role.index] = EngineRunner(spec, lambda _: engine)
+            self.host.target = cluster.runners[self.role.index] = EngineRunner(spec, lambda _: engine)
         else:
-            self.shell.target = SimulatedLearner(cluster.cost, cluster.ranks)
+            self.host.target = SimulatedLearner(cluster.cost, cluster.ranks)
 
 
 class SimulatedCluster:

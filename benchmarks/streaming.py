@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from pepo_launch.compose import load_config
+from pepo_launch.settings.compose import load_config
 from pepo_rl.algorithm.rules import CreditRule
 from pepo_rl.rewards.pool import RewardPool
-from pepo_rl.runs.clock import Clock
-from pepo_rl.step.creditor import Creditor
+from pepo_rl.step.credit_assignment import CreditAssigner
 from pepo_rl.step.generation import Generator
 from pepo_rl.step.sampler import Sampler
+from pepo_rl.step.timer import StepTimer
 from pepo_rl.step.updates import Updates
 from pepo_workers.cluster.pools import open_pools
-from pepo_workers.inputs import load_inputs, settle
+from pepo_workers.jobs.inputs import load_inputs, settle
 from tests.tiny import save_tiny
 
 STEPS = 2
@@ -59,15 +59,17 @@ def streaming_gain(scratch: Path) -> dict[str, Any]:
                 inputs.config, learner=replace(inputs.config.learner, updates_per_step=updates_per_step)
             )
             credit, began = (
-                Creditor(config, CreditRule(config.credit), pools.learners, None),
+                CreditAssigner(config, CreditRule(config.credit), pools.learners, None),
                 time.perf_counter(),
             )
-            updates = Updates(config, pools.learners, Clock(), lambda row, tokens: 0.0, step)
-            for groups in Sampler(config, inputs.corpus.draw, generator, Clock(), stream=stream).groups(step):
+            updates = Updates(config, pools.learners, StepTimer(), lambda row, tokens: 0.0, step)
+            for groups in Sampler(config, inputs.corpus.draw, generator, StepTimer(), stream=stream).groups(
+                step
+            ):
                 updates.feed(credit(groups))
             pools.sync(step)
             seconds[updates_per_step, stream].append(time.perf_counter() - began)
-            lengths += [len(rollout.response_ids) for group in updates.groups for rollout in group.rollouts]
+            lengths += [len(rollout.response_ids) for rollout in updates.result().rollouts]
     result: dict[str, Any] = {"length_median": float(np.median(lengths)), "length_max": max(lengths)}
     for count in (1, 8):
         waiting, streaming = (fmean(seconds[count, stream][-STEPS:]) for stream in (False, True))

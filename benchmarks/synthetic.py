@@ -12,12 +12,12 @@ from transformers import AutoConfig
 from pepo_rl.algorithm.rules import CreditRule
 from pepo_rl.rewards.pool import RewardPool
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.runs.stop import Stop
-from pepo_workers import job
+from pepo_rl.system.signals import Stop
 from pepo_workers.cluster import pools
 from pepo_workers.cluster.workers import Cluster
 from pepo_workers.doctor.tiny import EOS, tiny_tokenizer
-from pepo_workers.inputs import Inputs
+from pepo_workers.jobs import training as job
+from pepo_workers.jobs.inputs import Inputs
 
 SHAPES = {  # hidden size, intermediate size, layers, heads, key heads, head size and vocabulary
     "qwen3_1_7b": (2048, 6144, 28, 16, 8, 128, 151_936),

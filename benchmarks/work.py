@@ -11,7 +11,7 @@ from typing import Any
 from pepo_rl.data.corpus import load_corpus
 from pepo_rl.data.prompts import PromptRenderer
 from pepo_rl.data.settings import DataConfig
-from pepo_rl.model_files import ModelFiles, locate_model
+from pepo_rl.model.files import ModelFiles, locate_model
 from pepo_rl.runs.folder import RunFolder
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

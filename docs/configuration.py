@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 
-from pepo_launch.keys import Key, all_keys
-from pepo_rl.settings_diff import decisive
+from pepo_launch.settings.schema import Key, all_keys
+from pepo_rl.settings.diff import decisive
 
 INTRODUCTION = """\
 <!-- Written by docs/configuration.py. Edit the schema, pepo_rl/config.py, and run that again. -->

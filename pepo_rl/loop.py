@@ -1,69 +1,30 @@
 """The step loop."""
 
 from pepo_rl.config import Config
-from pepo_rl.errors import Stopped
-from pepo_rl.evaluation.evaluator import Evaluator
 from pepo_rl.protocols import Pools
-from pepo_rl.runs.checkpointer import Checkpointer
-from pepo_rl.runs.clock import Clock
-from pepo_rl.runs.recorder import Recorder
-from pepo_rl.runs.stop import Stop
-from pepo_rl.step.creditor import Creditor
+from pepo_rl.runs.supervisor import Supervisor
 from pepo_rl.step.drift import step_mismatch
-from pepo_rl.step.sampler import Sampler
-from pepo_rl.step.updates import Flops, Updates
+from pepo_rl.step.stages import Stages
 
 
-def train(
-    config: Config,
-    *,
-    done: int,
-    pools: Pools,
-    sampler: Sampler,
-    credit: Creditor,
-    evaluator: Evaluator,
-    recorder: Recorder,
-    checkpointer: Checkpointer,
-    clock: Clock,
-    flops: Flops,
-    stop: Stop,
-) -> None:
-    updates: Updates | None
-    try:
-        while True:
-            updates = None
-            with stop.at_once():
-                evaluations = evaluator.if_due(done)
-                pools.usage()  # what came before the step is not counted in it
-            recorder.scores(done, evaluations)
-            if evaluations:
-                checkpointer.if_best(done)
-            if done == config.run.steps:
-                return
-            step = done + 1
-            clock.start_step()
-            updates = Updates(config, pools.learners, clock, flops, step)
-            # A step can be given up until its first update, as the learners still hold the last one's state.
-            for groups in stop.between(sampler.groups(step), unless=updates.begun):
-                with clock.span("sync"):
+def train(config: Config, pools: Pools, stages: Stages, run: Supervisor) -> None:
+    timer = stages.timer
+    with run.saving_if_interrupted():
+        run.evaluate_if_due()
+        for step in range(run.steps_done + 1, config.run.steps + 1):
+            timer.start_step()
+            updates = stages.updates(step)
+            # Groups arrive as they are generated and graded, so training overlaps generation.
+            for groups in run.interruptible(stages.sampler.groups(step), until=updates.begun):
+                with timer.span("sync"):
                     pools.learners_turn()
-                with clock.span("credit"):
-                    credited = credit(groups)
+                with timer.span("credit"):
+                    credited = stages.assign_credit(groups)
                 updates.feed(credited)
-            with clock.span("sync"):
+            trained = updates.result()
+            with timer.span("sync"):
                 pools.sync(version=step)
-            with clock.span("probe"):
-                rollouts = [rollout for group in updates.groups for rollout in group.rollouts]
-                mismatch = step_mismatch(updates.sums, rollouts, pools, config, step)
-            recorder.step(step, updates, mismatch, pools.usage(), clock.end_step())
-            checkpointer.if_due(done := step)
-    except Stopped:
-        sampler.close()
-        pools.engines.abandon()
-        checkpointer.save(done)
-        raise
-    except Exception as failure:
-        sampler.close()
-        if not (updates and updates.begun()):
-            checkpointer.rescue(done, failure)
-        raise
+            with timer.span("probe"):
+                mismatch = step_mismatch(trained.sums, trained.rollouts, pools, config, step)
+            run.end_step(trained, mismatch, pools.usage(), timer.end_step())
+            run.evaluate_if_due()

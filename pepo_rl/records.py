@@ -1,4 +1,4 @@
-"""What flows through a step, in the order of its stages: from a problem to the sums of its loss."""
+"""What flows through a step, in the order of its stages: from a problem to a trained step."""
 
 from __future__ import annotations
 
@@ -232,6 +232,26 @@ class Sums:
 
     def __add__(self, other: Sums) -> Sums:
         return Sums(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+
+@dataclass(frozen=True)
+class Update:
+    loss: float
+    grad_norm: float | None  # None where nothing was applied
+    lr: float | None
+
+
+@dataclass(frozen=True, eq=False)
+class TrainedStep:
+    step: int
+    groups: Sequence[CreditedGroup]
+    updates: Sequence[Update]
+    sums: Sums
+    flops: float  # of the learners' useful work
+
+    @property
+    def rollouts(self) -> list[Rollout]:
+        return [rollout for group in self.groups for rollout in group.rollouts]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from pepo_rl.user_code import forgetting
+from pepo_rl.user_code.loading import forgetting
 from tests.workshop import build_workshop, tiny_words
 
 # Tiny models gain nothing from threads, and a busy machine makes them wait for each other.

@@ -5,7 +5,7 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 
 from pepo_workers.cluster.environment import worker_environment
-from pepo_workers.cluster.workers import Role, Shell
+from pepo_workers.cluster.workers import Role, WorkerHost
 
 _shell = None
 
@@ -13,7 +13,7 @@ _shell = None
 def _prepare(role, variables):
     global _shell
     os.environ.update(variables)
-    _shell = Shell(role)
+    _shell = WorkerHost(role)
 
 
 def _run(method, *args):

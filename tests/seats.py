@@ -9,13 +9,13 @@ import sys
 from pathlib import Path
 from unittest.mock import patch
 
-from pepo_launch.compose import load_config
+from pepo_launch.settings.compose import load_config
 from pepo_workers.cluster import local_ray, pools
 from pepo_workers.cluster.joined_ray import survey
 from pepo_workers.cluster.workers import Role
-from pepo_workers.hardware import Hardware
-from pepo_workers.inputs import model_shape
-from pepo_workers.planner import place
+from pepo_workers.jobs.inputs import model_shape
+from pepo_workers.planning.hardware import Hardware
+from pepo_workers.planning.planner import place
 
 
 def main(model, folder, *words):

@@ -5,8 +5,8 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
 from pepo_launch.cli import main
-from pepo_rl.adapters import whole_model
 from pepo_rl.errors import UserError
+from pepo_rl.model.adapters import whole_model
 from tests import families
 from tests.reference import load, sampling_error, saved_rows
 

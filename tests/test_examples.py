@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 import pepo_launch
-from pepo_launch import api, sweep
+from pepo_launch import api
 from pepo_launch.cli import main
+from pepo_launch.sweeps import runner as sweep
 from pepo_rl.runs.folder import RunFolder
 from tests.episodes.talker import save_talker
 from tests.reference import saved_rows

@@ -5,10 +5,10 @@ import json
 
 import pytest
 
-from pepo_launch import cell_configs
-from pepo_launch.cells import expand
 from pepo_launch.cli import main
-from pepo_launch.compose import load_config
+from pepo_launch.settings.compose import load_config
+from pepo_launch.sweeps import cell_configs
+from pepo_launch.sweeps.cells import expand
 from pepo_rl.errors import UserError
 
 
@@ -60,7 +60,9 @@ def test_a_huge_sweep(words):
     ],
 )
 def test_a_misspelt_function_is_named_before_the_data_loads(train, workshop, monkeypatch, capsys, words):
-    monkeypatch.setattr("pepo_workers.inputs.load_corpus", lambda *_, **__: pytest.fail("it loaded the data"))
+    monkeypatch.setattr(
+        "pepo_workers.jobs.inputs.load_corpus", lambda *_, **__: pytest.fail("it loaded the data")
+    )
     train(*words.format(workshop).split(), status=2)
     assert "parrity" in capsys.readouterr().err
 

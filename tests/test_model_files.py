@@ -10,7 +10,7 @@ from tokenizers import normalizers
 
 from pepo_launch.cli import main
 from pepo_rl.data.prompts import PromptRenderer
-from pepo_rl.model_files import ModelFiles
+from pepo_rl.model.files import ModelFiles
 from tests.tiny import BOS, END, save_tiny, tiny_tokenizer
 
 

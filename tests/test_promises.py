@@ -5,6 +5,7 @@ import inspect
 import json
 import shutil
 from dataclasses import fields
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -13,9 +14,9 @@ import pepo_launch
 import pepo_rl
 from pepo_launch.api import Run
 from pepo_launch.cli import COMMANDS, main
-from pepo_launch.compose import load_config
-from pepo_launch.config_files import GROUPS, options
-from pepo_launch.words import KEYS
+from pepo_launch.settings.compose import load_config
+from pepo_launch.settings.config_files import GROUPS, options
+from pepo_launch.settings.overrides import KEYS
 from pepo_rl.analysis import curves, difficulty, heat_map, intervention, position
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.rollouts import SCHEMA, read_rollouts
@@ -56,6 +57,10 @@ def test_commands_and_flags(command, capsys):
     promised = set(PROMISED["commands"][command].split())
     assert status == 0 and promised <= words
     assert {word for word in words if word.startswith("--")} - {"--help"} <= promised
+
+
+def test_the_modules_that_users_copies_of_train_sbatch_run():
+    assert all(map(find_spec, ("pepo_launch.slurm_job", "pepo_launch.ray_nodes")))
 
 
 def test_keys_and_options():

@@ -12,9 +12,9 @@ from pepo_rl.records import Verdict
 from pepo_rl.rewards.pool import RewardPool
 from pepo_rl.runs.checkpoints import newest_checkpoint
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.runs.stop import SIGNALS
-from pepo_rl.step.creditor import Creditor
+from pepo_rl.step.credit_assignment import CreditAssigner
 from pepo_rl.step.generation import Generator
+from pepo_rl.system.signals import SIGNALS
 from pepo_workers.cluster.learner_pool import LearnerPool
 from tests.reference import assert_matches_plain_torch, saved_rows, saved_tensors
 
@@ -132,10 +132,10 @@ def test_a_run_whose_output_cannot_be_written_finishes(tiny_run, tmp_path, redir
 @pytest.mark.parametrize(
     ("method_words", "owner", "method", "fatal", "saved"),
     [
-        ("method=pepo", Creditor, "__call__", 3, 2),
+        ("method=pepo", CreditAssigner, "__call__", 3, 2),
         ("method=pepo", Generator, "start", 3, 2),
         ("method=pespo advantage.first_pass=0", Generator, "start", 3, 2),
-        ("method=pespo advantage.first_pass=0", Creditor, "__call__", 3, None),  # the tracker has moved
+        ("method=pespo advantage.first_pass=0", CreditAssigner, "__call__", 3, None),  # the tracker has moved
         ("learner.updates_per_step=2", LearnerPool, "accumulate", 4, None),  # and here the weights
     ],
 )

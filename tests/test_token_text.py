@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from pepo_rl.config import Config, ModelConfig
 from pepo_rl.errors import UserError
+from pepo_rl.model.token_text import run_tokenizer, token_texts
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.token_text import run_tokenizer, token_texts
 
 TEXT = "So √2 ≈ 1.41,\n\tnaïve 数学 😀\u00ad done"
 

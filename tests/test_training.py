@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from safetensors.numpy import load_file
 from transformers import AutoTokenizer
 
-from pepo_launch.compose import load_config
+from pepo_launch.settings.compose import load_config
 from pepo_rl.data.corpus import load_corpus
 from pepo_rl.data.prompts import PromptRenderer
 from pepo_rl.data.settings import DataConfig

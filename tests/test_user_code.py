@@ -3,8 +3,8 @@ import sys
 import pytest
 
 from pepo_rl.errors import UserError
-from pepo_rl.own_imports import own_imports
-from pepo_rl.user_code import forgetting, load_function, source_digest
+from pepo_rl.user_code.imports import own_imports
+from pepo_rl.user_code.loading import forgetting, load_function, source_digest
 
 PROJECT = {
     "mine.py": "import json, near\nfrom pepo_rl import Problem\ndef score():\n    from kit.deep import late",

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pepo_launch.child import training
 from pepo_launch.cli import INTERRUPTED
-from pepo_launch.compose import load_config
-from pepo_launch.settings_file import leaves
-from pepo_launch.values import Values
-from pepo_launch.words import CUSTOM, check_key, escaped, typed
+from pepo_launch.settings.compose import load_config
+from pepo_launch.settings.overrides import CUSTOM, check_key, escaped, typed
+from pepo_launch.settings.python_values import Values
+from pepo_launch.settings.yaml_file import leaves
+from pepo_launch.train_process import training
 from pepo_rl.errors import RunError, UserError
 from pepo_rl.runs.folder import RunFolder
 

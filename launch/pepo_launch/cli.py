@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable
 
 from pepo_rl.errors import Interrupted, RunError, Stopped, UserError
-from pepo_rl.redaction import redacted
-from pepo_rl.terminal import even_if_unheard, open_closed_streams, printable, to_nowhere
+from pepo_rl.system.redaction import redacted
+from pepo_rl.system.terminal import ignore_write_errors, open_closed_streams, printable, to_nowhere
 
 UNFINISHED = os.EX_TEMPFAIL  # 75: the same command goes on
 INTERRUPTED = 130
@@ -45,7 +45,7 @@ def _run(command: str, words: list[str]) -> int:
 def exit_status(program: Callable[[], int]) -> int:
     """Runs it, and turns each ending that is no fault of the code into one message."""
     open_closed_streams()
-    with even_if_unheard("stderr"):
+    with ignore_write_errors("stderr"):
         return _ending(program)
 
 

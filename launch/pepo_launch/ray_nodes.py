@@ -15,9 +15,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from pepo_rl.allowance import count_cores
 from pepo_rl.errors import RunError
-from pepo_rl.runs.stop import signals_blocked, stop_requests
+from pepo_rl.system.resources import count_cores
+from pepo_rl.system.signals import signals_blocked, stop_requests
 from pepo_workers.cluster.ray_session import OBJECT_STORE_BYTES, own_head, ray_environment
 from pepo_workers.cluster.reaper import reaped_scratch
 

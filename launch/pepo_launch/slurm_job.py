@@ -1,4 +1,7 @@
-"""What train.sbatch runs on a job's first node. The exit status 75 asks the script to requeue the job."""
+"""What train.sbatch runs on a job's first node. The exit status 75 asks the script to requeue the job.
+
+Users keep copies of that script, so this module and `ray_nodes` must keep their names.
+"""
 
 import os
 import signal
@@ -7,16 +10,16 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from pepo_launch.cells import expand
-from pepo_launch.child import ends_within, pass_on, training
 from pepo_launch.cli import UNFINISHED, exit_status
-from pepo_launch.command_line import CommandLine
-from pepo_launch.compose import load_config
 from pepo_launch.ray_nodes import ray_head
+from pepo_launch.settings.command_line import CommandLine
+from pepo_launch.settings.compose import load_config
+from pepo_launch.sweeps.cells import expand
+from pepo_launch.train_process import ends_within, pass_on, training
 from pepo_rl.config import Config
 from pepo_rl.errors import RunError, UserError
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.runs.stop import stop_requests
+from pepo_rl.system.signals import stop_requests
 
 _LAST_SECONDS = 10  # of the 30 that Slurm usually leaves between SIGTERM and SIGKILL
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from pepo_rl.algorithm.loss import OBJECTIVES
 from pepo_rl.config import Config, LossConfig
 from pepo_rl.errors import UserError
-from pepo_rl.user_code import load_function, source_digest, split_logged
+from pepo_rl.user_code.loading import load_function, source_digest, split_logged
 
 INPUTS = (
     *("logprobs", "old_logprobs", "engine_logprobs", "reference_logprobs"),

@@ -14,7 +14,7 @@ from pepo_rl.algorithm.credit import BATCH_RULES, ROLLOUT_RULES
 from pepo_rl.config import CreditConfig
 from pepo_rl.errors import UserError
 from pepo_rl.records import Floats, Logged, Rollout
-from pepo_rl.user_code import load_function, logged_numbers, split_logged
+from pepo_rl.user_code.loading import load_function, logged_numbers, split_logged
 
 _USAGE = ". It is called as rule(rollout, advantage): rollout.entropies is a NumPy array, advantage a float"
 

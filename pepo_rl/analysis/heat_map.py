@@ -15,9 +15,9 @@ from pepo_rl.analysis.measures import proximal, relative
 from pepo_rl.analysis.saved import Step, read_steps
 from pepo_rl.config import CreditConfig
 from pepo_rl.errors import UserError
+from pepo_rl.model.token_text import run_tokenizer, token_texts
 from pepo_rl.records import Rollout
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.token_text import run_tokenizer, token_texts
 
 _IDEAL_TOKENS = 250  # more than two windows, and less than a page
 _COLUMNS, _LINES = 60, 60  # of each panel, on a page

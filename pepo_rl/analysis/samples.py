@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from pepo_rl.analysis.saved import read_steps
 from pepo_rl.errors import UserError
+from pepo_rl.model.token_text import run_tokenizer, token_texts
 from pepo_rl.records import Rollout
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.token_text import run_tokenizer, token_texts
 
 _PROBLEMS = 3
 

@@ -20,8 +20,8 @@ from pepo_rl.data.vetting import Facts, Part, vet
 from pepo_rl.errors import UserError
 from pepo_rl.records import Floats, Prompt
 from pepo_rl.rewards.settings import parts_of
-from pepo_rl.terminal import printable
-from pepo_rl.user_code import source_digest
+from pepo_rl.system.terminal import printable
+from pepo_rl.user_code.loading import source_digest
 
 
 @dataclass(frozen=True, eq=False)

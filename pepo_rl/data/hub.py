@@ -17,7 +17,7 @@ from urllib.parse import quote
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
 
 from pepo_rl.errors import UserError
-from pepo_rl.redaction import redacted
+from pepo_rl.system.redaction import redacted
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from pepo_rl.errors import UserError
 from pepo_rl.records import Problem
 from pepo_rl.rewards.settings import BUILT_IN, verifier_of
 from pepo_rl.rewards.suites import SUITE_COLUMNS
-from pepo_rl.terminal import printable
+from pepo_rl.system.terminal import printable
 
 _REPORTED = ("difficulty", "platform")  # an evaluation is broken down by these
 _TOTALS = ("total", "totals", "subtotal", "grand total")

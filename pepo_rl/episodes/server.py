@@ -20,10 +20,10 @@ from typing import Any
 from pepo_rl.config import Config
 from pepo_rl.episodes.tools import episode_digests, load_environment, load_tools
 from pepo_rl.errors import UserError
-from pepo_rl.redaction import redacted
-from pepo_rl.rewards.child import inherited_socket
 from pepo_rl.rewards.sandbox import Failed, Sandbox
-from pepo_rl.user_code import finite_number
+from pepo_rl.system.child import inherited_socket
+from pepo_rl.system.redaction import redacted
+from pepo_rl.user_code.loading import finite_number
 
 TOOL_CHARACTERS = 10_000
 _MESSAGE_CHARACTERS = 1_000_000

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pepo_rl.config import RolloutConfig
 from pepo_rl.errors import UserError
 from pepo_rl.records import Message
-from pepo_rl.user_code import load_function, source_digest
+from pepo_rl.user_code.loading import load_function, source_digest
 
 
 class ToolCall(NamedTuple):

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 
-from pepo_rl.futures import awaited
 from pepo_rl.records import Completion, Request
+from pepo_rl.system.futures import awaited
 
 Submit = Callable[[Sequence[Request]], list[Future[tuple[Completion, ...]]]]
 

@@ -21,9 +21,9 @@ import psutil
 from pepo_rl.config import Config
 from pepo_rl.episodes.tools import episode_digests
 from pepo_rl.errors import RunError, UserError
-from pepo_rl.futures import event_loop
 from pepo_rl.records import Status
-from pepo_rl.rewards.child import Child, start_module
+from pepo_rl.system.child import Child, start_module
+from pepo_rl.system.futures import event_loop
 
 _MOST_AT_ONCE = 1024  # tools, and as many environments
 _LONGEST_REPLY = 1 << 24  # bytes

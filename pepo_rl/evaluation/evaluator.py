@@ -5,14 +5,14 @@ import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from urllib.parse import quote
 
 from pepo_rl.config import Config
 from pepo_rl.errors import RunError
 from pepo_rl.evaluation.scores import Score, summarise
-from pepo_rl.records import Order, Prompt, Rollout, Sampling
+from pepo_rl.records import Order, Problem, Prompt, Rollout, Sampling
 from pepo_rl.rewards.health import FAILED, VerdictWatch, failure_score
 from pepo_rl.runs.files import replacing
+from pepo_rl.runs.folder import samples_file
 from pepo_rl.seeds import derive_seed
 from pepo_rl.step.generation import Generator
 
@@ -27,8 +27,8 @@ _EPISODE_COLUMNS = ("turns", "tool_calls", "tool_errors", "messages")
 @dataclass(frozen=True)
 class Evaluation:
     score: Score
-    answers: list[str | None]  # by problem, as are the groups
-    groups: list[tuple[Rollout, ...]]
+    problems: list[Problem]
+    groups: list[tuple[Rollout, ...]]  # one for each problem
 
 
 def protocol(name: str, config: Config) -> tuple[int, Sampling]:
@@ -113,18 +113,20 @@ class Evaluator:
             for problem in problems
         ]
         score = summarise(name, groups, labels, self._config.credit.success_threshold or 0.0)
-        return Evaluation(score, [problem.answer for problem in problems], groups)
+        return Evaluation(score, problems, groups)
 
 
 def write_samples(folder: Path, evaluations: Sequence[Evaluation]) -> None:
     """Every graded sample, in one JSONL file per set."""
     for evaluation in evaluations:
-        path = folder / f"{quote(evaluation.score.name, safe='')}.jsonl"
+        path = samples_file(folder, evaluation.score.name)
         with replacing(path) as draft, draft.open("w") as file:
-            for answer, group in zip(evaluation.answers, evaluation.groups, strict=True):
+            for problem, group in zip(evaluation.problems, evaluation.groups, strict=True):
                 for rollout in group:
                     row = {column: getattr(rollout, column) for column in _SAMPLE_COLUMNS}
-                    row |= {"answer": answer, "tokens": len(rollout.response_ids)}
+                    row |= {"answer": problem.answer, "tokens": len(rollout.response_ids)}
+                    row |= {"question": problem.messages[-1]["content"]}
+                    row |= {"success_part": rollout.success_part} if rollout.success_part else {}
                     row |= {"parts": rollout.parts} if rollout.parts else {}
                     if episode := rollout.episode:
                         row |= {name: getattr(episode, name) for name in _EPISODE_COLUMNS}

@@ -8,7 +8,7 @@ from typing import Any
 
 from pepo_rl.evaluation.history import History
 from pepo_rl.evaluation.results import LeftOut
-from pepo_rl.settings_diff import decisive, open_key
+from pepo_rl.settings.diff import decisive, open_key
 
 SetBy = Callable[[str], Mapping[str, Any]]  # the settings that a method implies
 

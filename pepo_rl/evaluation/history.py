@@ -14,7 +14,7 @@ from pepo_rl.evaluation.published import UNTRAINED
 from pepo_rl.records import Floats
 from pepo_rl.runs.changes import fingerprints_in
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.settings_diff import DEFAULTS, flatten
+from pepo_rl.settings.diff import DEFAULTS, flatten
 
 _NEEDED = {"method": str, "seed": int, "model.path": str, "run.steps": int}
 _OF_AN_UNTRAINED_MODEL = (

@@ -7,7 +7,7 @@ from typing import Any
 from pepo_rl.config import Config
 from pepo_rl.runs.changes import find_changes, fingerprints_in
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.settings_diff import chosen, digest
+from pepo_rl.settings.diff import chosen, digest
 
 _THE_EVALUATIONS_OWN = ("seed", "model.path", "data.eval", "eval.", "run.steps")
 # Where one of these differs, so may the holdout's fingerprint, although the file is the same.

@@ -11,7 +11,7 @@ from typing import Any
 from pepo_rl.evaluation.grouping import as_text
 from pepo_rl.evaluation.published import MEAN
 from pepo_rl.evaluation.report import Report, Row
-from pepo_rl.terminal import printable
+from pepo_rl.system.terminal import printable
 
 LEGEND = (
     "Final accuracy in percent, or 100 times the mean reward where scores are not 0 or 1: mean ± sample "

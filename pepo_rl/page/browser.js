@@ -8,10 +8,12 @@ const STATUSES = {
 };
 const TOKENS_DRAWN_AT_ONCE = 4000;
 
-const sampled = byId("problems").textContent.split("\n").filter(Boolean).map((line) => JSON.parse(line));
+const embeddedLines = byId("problems").textContent.split("\n").filter(Boolean).map((line) => JSON.parse(line));
+const sampled = embeddedLines.filter((entry) => entry.set === undefined);
 const browsing = { run: null, ofRun: [], ofStep: [], problem: null, repaint: () => {} };
 
-function browse(run, index) {
+// `wanted` holds the address's choices. Where one is absent, the choice stays near the last one.
+function browse(run, index, wanted) {
   const own = sampled.filter((entry) => entry.run === index);
   const problems = own.filter((entry) => entry.packed);
   const steps = [...new Set(problems.map((problem) => problem.step))].sort((a, b) => a - b);
@@ -20,10 +22,12 @@ function browse(run, index) {
   byId("sampled").replaceChildren(whatIsShown(run, problems, steps), ...notes);
   byId("browser").hidden = !steps.length;
   if (!steps.length) return;
-  const before = byId("step").value;
+  const before = wanted.get("step") ?? byId("step").value;
   byId("step").replaceChildren(...steps.map((step) => new Option(step)));
   byId("step").value = steps.map(String).includes(before) ? before : steps.at(-1);
-  showStep();
+  const colouring = [...byId("colouring").elements].find(({ value }) => value === wanted.get("colour"));
+  (colouring ?? byId("colouring").elements[0]).checked = true;
+  showStep(wanted.get("problem"));
 }
 
 function whatIsShown(run, problems, steps) {
@@ -42,7 +46,7 @@ function whatIsShown(run, problems, steps) {
   );
 }
 
-function showStep() {
+function showStep(wanted) {
   const step = Number(byId("step").value);
   const before = browsing.problem;
   const problems = browsing.ofRun.filter((problem) => problem.step === step).sort((a, b) => a.group - b.group);
@@ -52,7 +56,7 @@ function showStep() {
     ` · ${mixed ? `${p.source} · ` : ""}${p.id}`;
   browsing.ofStep = problems;
   byId("problem").replaceChildren(...problems.map((problem, at) => new Option(label(problem), at)));
-  const same = problems.findIndex((problem) => problem.id === before?.id && problem.source === before.source);
+  const same = problems.findIndex((p) => (wanted ? `${p.group + 1}` === wanted : p.id === before?.id && p.source === before.source));
   byId("problem").value = same >= 0 ? same : Math.max(problems.findIndex((problem) => problem.signal), 0);
   showProblem();
 }
@@ -72,7 +76,7 @@ async function showProblem() {
     byId(`${name}-on`).setAttribute("aria-disabled", selectedIndex === length - 1);
   }
   byId("responses").setAttribute("aria-busy", true);
-  const { prompt, responses } = await unpacked(problem.packed);
+  const { prompt, answer, responses } = await unpacked(problem.packed);
   if (problem !== browsing.problem) return; // another was chosen meanwhile
 
   const { settings } = browsing.run;
@@ -86,7 +90,7 @@ async function showProblem() {
   });
   const articles = responses.map((response, at) => {
     const text = response.text && html("p", { class: "text", tabindex: 0 }, response.text);
-    return html("article", {}, heading(response, threshold), text, views[at].box);
+    return html("article", { "data-response": response.sample + 1 }, heading(response, threshold, answer), text, views[at].box);
   });
   browsing.repaint = () => {
     const colouring = COLOURINGS[byId("colouring").querySelector(":checked").value];
@@ -102,8 +106,27 @@ async function showProblem() {
   byId("origin").textContent = `${problem.id}, from ${problem.source}`;
   byId("responses-title").textContent = responsesTitle(problem);
   byId("responses").replaceChildren(...articles);
+  markResponse();
   byId("responses").setAttribute("aria-busy", false);
 }
+
+function markResponse() {
+  const chosen = address.read().get("response");
+  for (const article of byId("responses").children) {
+    article.classList.toggle("chosen", article.dataset.response === chosen);
+    if (article.dataset.response === chosen) article.scrollIntoView({ block: "nearest" });
+  }
+}
+
+function remember(response = null) {
+  const { run, problem } = browsing;
+  const colour = byId("colouring").querySelector(":checked").value;
+  const place = problem ? { step: problem.step, problem: problem.group + 1 } : { step: null, problem: null };
+  address.change({ run: run.name, ...place, response, colour });
+}
+
+const verdictBadge = (success, text) =>
+  html("span", { class: success ? "reward success" : "reward" }, `${success ? "✓" : "✗"} ${text}`);
 
 function responsesTitle({ shown, responses, signal }) {
   const count = counted(responses, "response");
@@ -112,9 +135,10 @@ function responsesTitle({ shown, responses, signal }) {
   return signal ? `${count}, the best first` : `${count}, none with an advantage`;
 }
 
-function heading(response, threshold) {
+function heading(response, threshold, answer) {
   const success = ("deciding" in response ? (response.deciding ?? -Infinity) : response.score) > threshold;
   const facts = [
+    answer && `expected ${answer}`,
     response.score !== response.reward && `score ${number(response.score)} before its penalty`,
     ...(response.parts ?? []).map(([name, value]) => `${name} ${number(value)}`),
     `advantage ${signed(response.advantage)}`,
@@ -125,23 +149,31 @@ function heading(response, threshold) {
     STATUSES[response.status],
     response.detail && `verifier's note: ${response.detail}`,
   ];
-  return html(
-    "h4",
-    {},
-    html("span", { class: success ? "reward success" : "reward" }, `${success ? "✓" : "✗"} reward ${number(response.reward)}`),
-    ...facts.map((fact) => fact && html("span", {}, fact)),
-  );
+  const name = html("button", { type: "button", title: "Put this response in the address" }, `Response ${response.sample + 1}`);
+  name.addEventListener("click", () => {
+    remember(response.sample + 1);
+    markResponse();
+  });
+  return html("h4", {}, name, verdictBadge(success, `reward ${number(response.reward)}`), ...spans(facts));
 }
 
 for (const [name, show] of [["step", showStep], ["problem", showProblem]]) {
   const select = byId(name);
-  select.addEventListener("change", show);
+  const choose = () => {
+    show();
+    remember();
+  };
+  select.addEventListener("change", choose);
   for (const [button, stride] of [["back", -1], ["on", 1]]) {
     byId(`${name}-${button}`).addEventListener("click", () => {
       if (!select.options[select.selectedIndex + stride]) return;
       select.selectedIndex += stride;
-      show();
+      choose();
     });
   }
 }
-byId("colouring").addEventListener("change", () => browsing.repaint());
+byId("colouring").addEventListener("change", () => {
+  browsing.repaint();
+  remember(address.read().get("response"));
+});
+darkMode.addEventListener("change", () => browsing.repaint());

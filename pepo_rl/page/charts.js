@@ -1,6 +1,6 @@
 // Line charts. A point is [first step, last step, mean, standard deviation or null, runs].
 
-const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#222222"]; // Okabe and Ito's
+const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "currentColor"]; // Okabe and Ito's
 const DASHES = ["none", "7 3", "2 2", "8 3 2 3"];
 const FRAME = { width: 300, height: 180, left: 50, right: 286, top: 10, bottom: 146 };
 

@@ -12,7 +12,7 @@ function proximalEntropy(entropies, at, { window, tau }) {
   return 1 / sum;
 }
 
-// `measure` puts a token on a scale whose 0 is white, and `spelt` names a place on that scale.
+// `measure` puts a token on a scale whose 0 is uncoloured, and `spelt` names a place on that scale.
 const COLOURINGS = {
   entropy: {
     measure: (response, at) => response.entropies[at],
@@ -36,14 +36,19 @@ const COLOURINGS = {
     stops: [-1, -0.5, 0, 0.5, 1],
     meaning: () =>
       "Final advantage Â, after the credit rule: training makes orange tokens more likely and blue ones less, " +
-      "and gives white ones no credit.",
+      "and gives uncoloured ones no credit.",
   },
 };
 
-// From −1 to 1. Dark text stays readable at both ends.
+const darkMode = matchMedia("screen and (prefers-color-scheme: dark)");
+
+// From −1 to 1, with the page's own colour at 0. Text stays readable at both ends.
 function shade(strength) {
-  const end = strength < 0 ? [86, 160, 228] : [243, 140, 30];
-  return `rgb(${end.map((channel) => Math.round(255 + (channel - 255) * Math.min(Math.abs(strength), 1)))})`;
+  const [less, paper, more] = darkMode.matches
+    ? [[25, 95, 165], [22, 25, 29], [160, 80, 0]]
+    : [[86, 160, 228], [255, 255, 255], [243, 140, 30]];
+  const [end, share] = [strength < 0 ? less : more, Math.min(Math.abs(strength), 1)];
+  return `rgb(${end.map((channel, at) => Math.round(paper[at] + (channel - paper[at]) * share))})`;
 }
 
 // For each response, a token's colour by its place; and the key. One scale ends at their 99th percentile.

@@ -14,8 +14,9 @@ const svg = (tag, attributes = {}, ...children) =>
   filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
 function table(header, rows, isNumber = () => false) {
+  const attributes = (column) => ({ class: isNumber(column) ? "number" : "", "data-column": header?.[column] ?? "" });
   const row = (tag, cells) =>
-    html("tr", {}, ...cells.map((cell, column) => html(tag, isNumber(column) ? { class: "number" } : {}, cell)));
+    html("tr", {}, ...cells.map((cell, column) => html(tag, attributes(column), cell)));
   const body = html("tbody", {}, ...rows.map((cells) => row("td", cells)));
   return html("table", {}, header && html("thead", {}, row("th", header)), body);
 }
@@ -31,6 +32,8 @@ function number(value, digits = 3) {
 
 const signed = (value, digits) => (value > 0 ? "+" : "") + number(value, digits);
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+const percent = (share) => `${(100 * share).toFixed(1)}%`;
+const spans = (texts) => texts.filter(Boolean).map((text) => html("span", {}, text));
 const clamped = (value, low, high) => Math.max(low, Math.min(high, value));
 
 // One tip serves every chart and token. `place` gives the rectangle that it describes, which scrolling moves.

@@ -1,15 +1,22 @@
 """Puts data in the page so that it stays data."""
 
+import base64
 import json
+import zlib
 from dataclasses import asdict, is_dataclass
 from typing import Any
 
-from pepo_rl.terminal import printable
+from pepo_rl.system.terminal import printable
 
 
 def embedded(value: Any) -> str:
     """One line of ASCII JSON that cannot end its script element, with control characters spelt out."""
     return json.dumps(_spelt(value), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c") + "\n"
+
+
+def deflated(text: str) -> str:
+    """As the page's `unpacked` reads it."""
+    return base64.b64encode(zlib.compress(text.encode(), 4)).decode()
 
 
 def _spelt(value: Any) -> Any:

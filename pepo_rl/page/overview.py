@@ -12,6 +12,7 @@ from pepo_rl.evaluation.results import LeftOut, read_runs, why_unscored
 from pepo_rl.evaluation.tables import LEGEND, as_cells
 from pepo_rl.page.curves import Chart, charts
 from pepo_rl.page.health import Finding, findings
+from pepo_rl.page.held_out import Headline, headlines
 from pepo_rl.page.timing import Timing, timing
 from pepo_rl.runs.folder import RunFolder
 
@@ -28,7 +29,7 @@ class Run:
     evaluation: bool  # of a model, with no training
     steps: int
     saved_steps: int
-    accuracies: list[tuple[str, list[tuple[int, float]]]]  # by set: the first and the latest, by step
+    headlines: list[Headline]
     mean_rewards: list[str]  # the sets for which those are no shares
     findings: list[Finding]
     timing: Timing | None
@@ -50,8 +51,8 @@ class Overview:
 
 def read_overview(
     top: Path, set_by: SetBy, baseline: Choice | None
-) -> tuple[Overview, dict[int, tuple[RunFolder, list[int]]]]:
-    """Also the runs that saved rollouts, by their place in the overview: one seed of each group first."""
+) -> tuple[Overview, list[History], dict[int, tuple[RunFolder, list[int]]]]:
+    """Also the runs; and those that saved rollouts, by their place in the overview: one seed of each group first."""
     runs, damaged = read_runs([str(top)])
     if not runs:
         raise UserError(f"no run can be read; {damaged[0].path}: {damaged[0].reason}")
@@ -76,7 +77,7 @@ def read_overview(
     )
     rank = {run: place for group in groups for place, run in enumerate(group.runs)}
     order = sorted(range(len(runs)), key=lambda i: rank.get(runs[i], len(rank)))
-    return overview, {i: (runs[i].folder, saved[i]) for i in order if saved[i]}
+    return overview, runs, {i: (runs[i].folder, saved[i]) for i in order if saved[i]}
 
 
 def _run(run: History, top: Path, saved: int, points: int) -> Run:
@@ -87,10 +88,7 @@ def _run(run: History, top: Path, saved: int, points: int) -> Run:
         evaluation=run.is_evaluation,
         steps=run.steps,
         saved_steps=saved,
-        accuracies=[
-            (name, [(int(s.steps[i]), float(s.values[i])) for i in sorted({0, len(s.steps) - 1})])
-            for name, s in run.accuracies.items()
-        ],
+        headlines=headlines(run),
         mean_rewards=sorted(run.mean_rewards),
         findings=findings(run),
         timing=timing(run, points),

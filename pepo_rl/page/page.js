@@ -6,7 +6,6 @@ const overview = JSON.parse(byId("overview").textContent);
 const { runs } = overview;
 const isSweep = runs.length > 1;
 
-const percent = (share) => `${(100 * share).toFixed(1)}%`;
 const duration = (seconds) => (seconds < 0.005 ? "under 0.01 s" : `${seconds.toFixed(seconds < 10 ? 2 : 1)} s`);
 const progress = (run) => (run.evaluation ? "evaluation" : `${run.steps} of ${run.settings["run.steps"]}`);
 
@@ -34,17 +33,16 @@ function showResults() {
 }
 
 function showRuns() {
-  const sets = [...new Set(runs.flatMap((run) => run.accuracies.map(([name]) => name)))];
+  const sets = [...new Set(runs.flatMap((run) => run.headlines.map(({ name }) => name)))];
   const rows = runs.map((run, index) => {
     const link = html("a", { href: "#health" }, run.name);
-    link.addEventListener("click", () => showRun(index));
-    const accuracies = new Map(run.accuracies);
+    link.addEventListener("click", () => chooseRun(index));
     const change = (name) => {
-      const points = accuracies.get(name) ?? [];
-      const step = points.at(-1)?.[0];
+      const points = run.headlines.find((headline) => headline.name === name)?.scores ?? [];
+      const step = points.at(-1)?.step;
       const stale = points.length && !run.evaluation && step !== run.steps;
       const rewarded = run.mean_rewards.includes(name);
-      const values = points.map(([, value]) => (rewarded ? value.toFixed(3) : percent(value)));
+      const values = points.map(({ accuracy: value }) => (rewarded ? value.toFixed(3) : percent(value)));
       return (rewarded ? "mean reward " : "") + values.join(" → ") + (stale ? ` at step ${step}` : "");
     };
     const warnings = run.findings.filter(({ level }) => level === "warning").map(({ title }) => title);
@@ -113,15 +111,29 @@ function showTiming({ timing }) {
   byId("stage-chart").replaceChildren(drawChart(timing.chart, names, lastStepOf([timing.chart])), legend);
 }
 
-function showRun(index) {
+function showRun(index, wanted) {
   const run = runs[index];
   tip.hide();
   byId("run").value = index;
   for (const label of document.querySelectorAll(".of-run")) label.textContent = isSweep ? `of ${run.name}` : "";
+  showHeadlines(run);
+  showHeldOut(index);
   showHealth(run);
   showTiming(run);
-  browse(run, index);
+  browse(run, index, wanted);
   byId("settings-table").replaceChildren(table(["key", "value"], Object.entries(run.settings)));
+}
+
+function chooseRun(index) {
+  showRun(index, new URLSearchParams({ colour: byId("colouring").querySelector(":checked").value }));
+  remember();
+}
+
+function followAddress() {
+  const wanted = address.read();
+  const named = runs.findIndex((run) => run.name === wanted.get("run"));
+  byId("step").value = "";
+  showRun(named >= 0 ? named : (sampled.find((entry) => entry.packed)?.run ?? 0), wanted);
 }
 
 showHeader();
@@ -130,5 +142,7 @@ showRuns();
 showCurves();
 byId("run-choice").hidden = !isSweep;
 byId("run").append(...runs.map((run, index) => new Option(run.name, index)));
-byId("run").addEventListener("change", () => showRun(Number(byId("run").value)));
-showRun(sampled.find((entry) => entry.packed)?.run ?? 0);
+byId("run").addEventListener("change", () => chooseRun(Number(byId("run").value)));
+addEventListener("popstate", followAddress);
+followAddress();
+if (address.read().has("step")) byId("rollouts").scrollIntoView();

@@ -1,8 +1,6 @@
 """A step's saved rollouts, one problem at a time, in the form that the page's script unpacks."""
 
-import base64
 import json
-import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,8 +14,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from tokenizers import Tokenizer
 
-from pepo_rl.terminal import printable
-from pepo_rl.token_text import token_texts
+from pepo_rl.model.token_text import token_texts
+from pepo_rl.page.markup import deflated
+from pepo_rl.system.terminal import printable
 
 _WITH_SIGNAL_FIRST = 3
 _LONGEST_LABEL = 200
@@ -67,7 +66,9 @@ def pack(rows: Sequence[pa.RecordBatch], tokenizer: Tokenizer, shown: int) -> Pr
     kept = ranked[: (shown + 1) // 2] + ranked[len(ranked) - shown // 2 :]
     prompt = printable("".join(token_texts(tokenizer, _value(rows[0], "prompt_ids"))))
     responses = ",".join(_json(_response(row, tokenizer)) for row in kept)  # one at a time, as they are large
-    content = f'{{"prompt":{_json(prompt)},"responses":[{responses}]}}'
+    answer = _value(rows[0], "answer") if "answer" in rows[0].schema.names else None
+    answer = answer and printable(answer[:_LONGEST_LABEL])
+    content = f'{{"prompt":{_json(prompt)},"answer":{_json(answer)},"responses":[{responses}]}}'
     return Problem(
         group=_value(rows[0], "group"),
         id=str(_value(rows[0], "problem_id"))[:_LONGEST_LABEL],
@@ -76,7 +77,7 @@ def pack(rows: Sequence[pa.RecordBatch], tokenizer: Tokenizer, shown: int) -> Pr
         signal=any(_value(row, "advantage") for row in rows),
         responses=len(rows),
         shown=shown,
-        packed=base64.b64encode(zlib.compress(content.encode(), 4)).decode(),
+        packed=deflated(content),
     )
 
 

@@ -11,13 +11,14 @@ from string import Template
 from pepo_rl.errors import UserError
 from pepo_rl.evaluation.grouping import SetBy
 from pepo_rl.evaluation.report import Choice
+from pepo_rl.page.held_out import held_out_lines
 from pepo_rl.page.markup import embedded
 from pepo_rl.page.overview import Overview, read_overview
 from pepo_rl.page.sampling import sample_lines
 
 MAX_BYTES = 12_000_000
 
-_SCRIPTS = ("elements.js", "charts.js", "colouring.js", "tokens.js", "browser.js", "page.js")
+_SCRIPTS = ("elements", "address", "charts", "colouring", "tokens", "browser", "held_out", "page")
 
 
 def write_page(path: Path, set_by: SetBy = lambda method: {}, baseline: Choice | None = None) -> Path:
@@ -26,7 +27,7 @@ def write_page(path: Path, set_by: SetBy = lambda method: {}, baseline: Choice |
     Only a sweep needs `set_by`. Without it the settings that its methods imply get columns of their own.
     """
     path = path.expanduser()
-    overview, saved = read_overview(path, set_by, baseline)
+    overview, runs, saved = read_overview(path, set_by, baseline)
     head, tail = _frame(overview)
     if (room := MAX_BYTES - len(head) - len(tail)) < 0:
         raise UserError(f"{path} holds {len(overview.runs):,} runs, too many for one page; name a part of it")
@@ -36,6 +37,8 @@ def write_page(path: Path, set_by: SetBy = lambda method: {}, baseline: Choice |
         try:
             with draft.open("wb") as page:
                 page.write(head)
+                for line in held_out_lines(runs, room // 3):
+                    room -= page.write(line.encode())
                 page.writelines(line.encode() for line in sample_lines(saved, room))
                 page.write(tail)
                 page.flush()
@@ -50,7 +53,7 @@ def write_page(path: Path, set_by: SetBy = lambda method: {}, baseline: Choice |
 
 def _frame(overview: Overview) -> tuple[bytes, bytes]:
     """The page before and after its rollouts."""
-    style, script = _source("page.css"), "\n".join(map(_source, _SCRIPTS))
+    style, script = _source("page.css"), "\n".join(_source(f"{name}.js") for name in _SCRIPTS)
     policy = f"default-src 'none'; img-src data:; style-src {_hash(style)}; script-src {_hash(script)}"
     parts = {"policy": policy, "style": style, "script": script, "overview": embedded(overview)}
     head, tail = (Template(half).substitute(parts) for half in _source("page.html").split("$problems"))

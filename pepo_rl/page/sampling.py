@@ -7,10 +7,10 @@ import pyarrow as pa
 from tokenizers import Tokenizer, models
 
 from pepo_rl.errors import UserError
+from pepo_rl.model.token_text import run_tokenizer
 from pepo_rl.page.markup import embedded
 from pepo_rl.page.problems import StepFile, pack
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.token_text import run_tokenizer
 
 _RESPONSES_PER_STEP = 32  # fewer steps are shown, sooner than fewer responses than this in each,
 _FEWEST_STEPS = 3  # but not fewer steps than this

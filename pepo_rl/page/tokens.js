@@ -49,7 +49,7 @@ function drawTokens(response, label, credit, deferred) {
   const box = html("div", { class: "text plain", role: "group", "aria-label": label, "aria-describedby": "keys" });
   const inserted = (at) => response.inserted?.[at] ?? ""; // by a tool or the environment, before a later turn
   let elements = [];
-  let colourOf = () => "white";
+  let colourOf = () => "transparent";
 
   const paint = (colouring) => {
     colourOf = colouring;

@@ -11,7 +11,7 @@ from typing import Any
 from pepo_rl.errors import UserError
 from pepo_rl.records import Problem, Response, Verdict
 from pepo_rl.rewards.conventions import trl_arguments, turns_of, verl_arguments
-from pepo_rl.user_code import finite_number, load_function
+from pepo_rl.user_code.loading import finite_number, load_function
 
 _VERL = {"solution_str", "ground_truth", "data_source", "extra_info"}
 

@@ -8,16 +8,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
-from pepo_rl.allowance import count_cores, main_memory
 from pepo_rl.data.questions import has_tests, with_code_names
 from pepo_rl.errors import UserError
-from pepo_rl.futures import after
 from pepo_rl.records import Prompt, Response, Verdict
 from pepo_rl.rewards.parts import combined
 from pepo_rl.rewards.process import RewardProcess, twice
 from pepo_rl.rewards.requests import Call, Loaded
 from pepo_rl.rewards.serving import Job, Jobs, serve, serve_async
 from pepo_rl.rewards.settings import BUILT_IN, VERIFIERS, Part, RewardConfig, function_name, parts_of
+from pepo_rl.system.futures import after
+from pepo_rl.system.resources import count_cores, main_memory
 
 _MOST_DEFAULT_WORKERS = 32
 _WORKER_BYTES = 128 << 20

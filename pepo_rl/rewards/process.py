@@ -11,10 +11,10 @@ from typing import Any
 
 from pepo_rl.errors import RunError, UserError
 from pepo_rl.records import Verdict
-from pepo_rl.rewards.child import Child, describe_exit, start_module
-from pepo_rl.rewards.clock import TICK, Clock
 from pepo_rl.rewards.requests import Call, Loaded
 from pepo_rl.rewards.settings import RewardConfig
+from pepo_rl.system.child import Child, describe_exit, start_module
+from pepo_rl.system.process_clock import TICK, ProcessClock
 
 _LOAD_SECONDS = 600  # a custom reward may load a model of its own
 
@@ -74,7 +74,7 @@ class RewardProcess:
     def receive(self, seconds: float, unless: Callable[[], object] | None = None) -> Any:
         """The next reply. None as soon as `unless` holds."""
         with self._connected() as (child, connection):
-            clock = Clock(child.process.pid)
+            clock = ProcessClock(child.process.pid)
             while not connection.poll(TICK):
                 if self._closing.is_set():
                     raise CancelledError

@@ -15,10 +15,10 @@ from subprocess import TimeoutExpired
 from typing import Any
 
 from pepo_rl.errors import UserError
-from pepo_rl.rewards.child import Child, describe_exit
-from pepo_rl.rewards.clock import TICK, Clock
 from pepo_rl.rewards.seccomp import compiled_filter
 from pepo_rl.rewards.settings import RewardConfig
+from pepo_rl.system.child import Child, describe_exit
+from pepo_rl.system.process_clock import TICK, ProcessClock
 
 _MOST_THREADS = 64
 _START_SECONDS = 60
@@ -48,7 +48,7 @@ class Program:
 
     def line(self, seconds: float, beside: "Program | None" = None) -> bytes:
         """Its next line. Time that it spends waiting on the program `beside` it counts."""
-        clock, searched = Clock(self.pid, *([beside.pid] if beside else [])), 0
+        clock, searched = ProcessClock(self.pid, *([beside.pid] if beside else [])), 0
         while (end := self._received.find(b"\n", searched)) < 0:
             searched = len(self._received)
             if not self._receive(clock, seconds):
@@ -59,7 +59,7 @@ class Program:
 
     def output(self, seconds: float) -> bytes:
         """What it printed, once it has ended well."""
-        clock = Clock(self.pid)
+        clock = ProcessClock(self.pid)
         while self._receive(clock, seconds):
             pass
         while self._process.poll() is None:  # it is about to be gone, unless it closed the socket itself
@@ -76,7 +76,7 @@ class Program:
         tail = os.pread(self._stderr, 1000, max(os.fstat(self._stderr).st_size - 1000, 0))
         return tail.decode(errors="replace").strip().rpartition("\n")[2]
 
-    def _receive(self, clock: Clock, seconds: float) -> bool:
+    def _receive(self, clock: ProcessClock, seconds: float) -> bool:
         """Waits for more, and is false at the end."""
         waiting = select.poll()
         waiting.register(self._channel, select.POLLIN)
@@ -90,7 +90,7 @@ class Program:
             raise Failed("it returned more than reward.output_mib")
         return bool(data)
 
-    def _check(self, clock: Clock, seconds: float) -> None:
+    def _check(self, clock: ProcessClock, seconds: float) -> None:
         if self._process.poll() is None and clock.read() > seconds:
             raise Failed(f"it ran for more than {seconds:g} s")
         if clock.threads > _MOST_THREADS:

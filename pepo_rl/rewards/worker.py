@@ -8,15 +8,15 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from pepo_rl.errors import UserError
-from pepo_rl.futures import event_loop
 from pepo_rl.records import Problem, Verdict
-from pepo_rl.redaction import redacted
-from pepo_rl.rewards.child import inherited_socket
 from pepo_rl.rewards.custom_reward import CustomReward
 from pepo_rl.rewards.extraction import after_reasoning
 from pepo_rl.rewards.requests import Call, Loaded
 from pepo_rl.rewards.settings import VERIFIERS, RewardConfig
-from pepo_rl.user_code import source_digest
+from pepo_rl.system.child import inherited_socket
+from pepo_rl.system.futures import event_loop
+from pepo_rl.system.redaction import redacted
+from pepo_rl.user_code.loading import source_digest
 
 _DETAIL_CHARACTERS = 300
 

@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from pepo_rl.config import Config
-from pepo_rl.redaction import redacted
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.settings_diff import DEFAULTS, decisive, digest
+from pepo_rl.settings.diff import DEFAULTS, decisive, digest
+from pepo_rl.system.redaction import redacted
 
 # Keys that name files, and the input whose fingerprint tells whether they are still the same files.
 _FILE_KEYS = {

@@ -7,12 +7,13 @@ from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import quote
 
 import yaml
 
 from pepo_rl.config import Config
 from pepo_rl.errors import UserError
-from pepo_rl.settings_diff import chosen, digest
+from pepo_rl.settings.diff import chosen, digest
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,11 @@ SECTIONS = "model data reward advantage credit loss rollout learner eval run che
 
 def step_name(step: int) -> str:
     return f"step-{step:06d}"
+
+
+def samples_file(folder: Path, name: str) -> Path:
+    """The graded samples of the evaluation set of that name."""
+    return folder / f"{quote(name, safe='')}.jsonl"
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ import yaml
 
 from pepo_rl.config import Config
 from pepo_rl.errors import RunError, UserError
-from pepo_rl.redaction import redacted
 from pepo_rl.runs.changes import find_changes, fingerprints_in
 from pepo_rl.runs.checkpoints import saved_checkpoints
 from pepo_rl.runs.files import replacing, write_json
@@ -22,7 +21,8 @@ from pepo_rl.runs.folder import FORMAT, MACHINE_NOTE, RunFolder
 from pepo_rl.runs.lock import locked
 from pepo_rl.runs.resume import steps_done
 from pepo_rl.runs.software import revision, versions
-from pepo_rl.settings_diff import decisive, flatten
+from pepo_rl.settings.diff import decisive, flatten
+from pepo_rl.system.redaction import redacted
 
 log = logging.getLogger(__name__)
 

@@ -3,6 +3,9 @@
 flock alone does not do: on Lustre it may be missing or hold within one node, and NFS can keep a dead node's.
 So the holder also keeps changing a lease file. A contender that cannot see the holder's process watches that
 file, timed by its own clock alone, and takes over once it has stood still.
+
+filelock's SoftFileLease differs in two ways that matter: it takes over from a suspended run on the same
+host, and it counts a copy of a live run's folder as held.
 """
 
 import errno

@@ -14,9 +14,9 @@ from typing import Any
 
 from pepo_rl.config import Config
 from pepo_rl.errors import UserError
-from pepo_rl.redaction import redacted
 from pepo_rl.runs.files import write_json
 from pepo_rl.runs.folder import RunFolder
+from pepo_rl.system.redaction import redacted
 
 log = logging.getLogger(__name__)
 

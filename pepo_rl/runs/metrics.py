@@ -5,24 +5,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from pepo_rl.records import Episode, Usage
-from pepo_rl.step.updates import Updates
+from pepo_rl.records import Episode, TrainedStep, Usage
 
 
 def step_metrics(
-    step: int,
-    updates: Updates,
+    trained: TrainedStep,
     mismatch: float,
     usage: Usage,
     seconds: Mapping[str, float],
     peak_flops: float,
 ) -> dict[str, Any]:
-    groups = updates.groups
-    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    step, groups, rollouts = trained.step, trained.groups, trained.rollouts
     discarded = [flat for group in groups for flat in group.replaced]
     tokens = sum(len(rollout.response_ids) for rollout in rollouts)
     discarded_tokens = sum(len(rollout.response_ids) for group in discarded for rollout in group.rollouts)
-    applied = [update for update in updates.done if update.grad_norm is not None]
+    applied = [update for update in trained.updates if update.grad_norm is not None]
     training_seconds = seconds["train_seconds"] + seconds["apply_seconds"]
     scored = [rollout for rollout in rollouts if rollout.status != "unscored"] or rollouts
     sources = _means("reward", ((rollout.source, rollout.reward) for rollout in scored))
@@ -30,16 +27,16 @@ def step_metrics(
         "step": step,
         "reward": fmean(rollout.reward for rollout in scored),
         "score": fmean(rollout.score for rollout in scored),
-        "loss": fmean(update.loss for update in updates.done),
+        "loss": fmean(update.loss for update in trained.updates),
         "grad_norm": fmean(update.grad_norm or 0.0 for update in applied) if applied else None,
         "lr": applied[-1].lr if applied else None,
         "updates": len(applied),
         "entropy": sum(float(rollout.entropies.sum()) for rollout in rollouts) / tokens,
         "response_tokens": tokens,
-        "trained_tokens": updates.sums.tokens,
+        "trained_tokens": trained.sums.tokens,
         "response_length": tokens / len(rollouts),
         "truncated": fmean(rollout.finish_reason == "length" for rollout in rollouts),
-        "clipped": updates.sums.clipped_tokens / max(updates.sums.tokens, 1),
+        "clipped": trained.sums.clipped_tokens / max(trained.sums.tokens, 1),
         "groups_without_signal": fmean(not group.advantages.any() for group in groups),
         "groups_refilled": len(discarded),
         "verifier_timeouts": sum(rollout.status == "timeout" for rollout in rollouts),
@@ -47,8 +44,8 @@ def step_metrics(
         "logprob_mismatch": mismatch,
         "staleness": step - 1 - min(rollout.policy_version for rollout in rollouts),
         "tokens_per_second": (tokens + discarded_tokens) / seconds["step_seconds"],
-        "learner_flops": updates.flops,
-        "mfu": updates.flops / (training_seconds * peak_flops) if training_seconds else None,
+        "learner_flops": trained.flops,
+        "mfu": trained.flops / (training_seconds * peak_flops) if training_seconds else None,
         "engine_idle": max(0.0, 1 - usage.engine_seconds / seconds["step_seconds"]),
         "learner_idle": 1 - (training_seconds + seconds["score_seconds"]) / seconds["step_seconds"],
         "recomputed_tokens": usage.recomputed_tokens,
@@ -59,7 +56,7 @@ def step_metrics(
         **_episode_metrics([rollout.episode for rollout in rollouts if rollout.episode]),
         **(sources if len(sources) > 1 else {}),
         **_means("reward_part", (part for rollout in rollouts for part in rollout.parts.items())),
-        **_means("custom", [*updates.sums.logged, *(pair for group in groups for pair in group.logged)]),
+        **_means("custom", [*trained.sums.logged, *(pair for group in groups for pair in group.logged)]),
     }
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from pepo_rl.config import Config
 from pepo_rl.evaluation.evaluator import Evaluation, write_samples
-from pepo_rl.records import Usage
+from pepo_rl.records import TrainedStep, Usage
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.lock import check_lease
 from pepo_rl.runs.loggers import Loggers
@@ -18,7 +18,6 @@ from pepo_rl.runs.metrics import step_metrics
 from pepo_rl.runs.progress import Progress
 from pepo_rl.runs.rollouts import write_rollouts
 from pepo_rl.runs.writer import Writer
-from pepo_rl.step.updates import Updates
 
 log = logging.getLogger(__name__)
 
@@ -33,16 +32,15 @@ class Recorder:
 
     def step(
         self,
-        step: int,
-        updates: Updates,
+        trained: TrainedStep,
         mismatch: float,
         usage: Usage,
         seconds: Mapping[str, float],
     ) -> None:
-        metrics = step_metrics(step, updates, mismatch, usage, seconds, self._peak_flops)
+        metrics = step_metrics(trained, mismatch, usage, seconds, self._peak_flops)
         every = self._config.run.save_rollouts_every
-        if every and step % every == 0:
-            self._writer.submit(write_rollouts, self._folder.rollouts_file(step), updates.groups)
+        if every and trained.step % every == 0:
+            self._writer.submit(write_rollouts, self._folder.rollouts_file(trained.step), trained.groups)
         self._writer.submit(self._write_metrics, metrics)
         self._progress.show(metrics)
 

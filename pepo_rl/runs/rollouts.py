@@ -38,9 +38,10 @@ SCHEMA = pa.schema(
         "sampled": pa.list_(pa.bool_()),
         "tool_calls": pa.int32(),
         "tool_errors": pa.int32(),
+        "answer": pa.string(),
     }
 )
-_OPTIONAL = {"parts", "success_part", "sampled", "tool_calls", "tool_errors"}  # not in the first release
+_OPTIONAL = set(SCHEMA.names[SCHEMA.names.index("parts") :])  # the first release did not write them
 _PER_TOKEN = ("logprobs", "entropies", "token_advantages")
 
 
@@ -55,6 +56,7 @@ class SavedRollout:
 def write_rollouts(path: Path, groups: Sequence[CreditedGroup]) -> None:
     rows = [
         _spread(vars(rollout) | {"update": group.update, "advantage": advantage, "token_advantages": credit})
+        | {"answer": group.prompt.problem.answer}
         for group in groups
         for rollout, advantage, credit in zip(
             group.rollouts, group.advantages, group.token_advantages, strict=True

@@ -16,12 +16,12 @@ from pepo_rl.episodes.episode import Transcript, play
 from pepo_rl.episodes.session import Session, World
 from pepo_rl.episodes.turns import LaterTurns
 from pepo_rl.errors import RunError
-from pepo_rl.futures import awaited, event_loop
 from pepo_rl.protocols import Engines
 from pepo_rl.records import Completion, Episode, Ids, Order, Request, Response, Rollout, Verdict
 from pepo_rl.rewards.health import FAILED, failure_score
 from pepo_rl.rewards.pool import RewardPool
 from pepo_rl.seeds import derive_seed
+from pepo_rl.system.futures import awaited, event_loop
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from pepo_rl.config import Config
 from pepo_rl.records import Group, Order, Prompt, Rollout, Sampling
 from pepo_rl.rewards.health import VerdictWatch
-from pepo_rl.runs.clock import Clock
 from pepo_rl.seeds import derive_seed
 from pepo_rl.step.generation import Generator
+from pepo_rl.step.timer import StepTimer
 
 Draw = Callable[[int, int, int], list[Prompt]]  # (step, count, refill round)
 Pending = dict[Future[tuple[Rollout, ...]], Order]
@@ -27,9 +27,9 @@ def update_of(group: int, config: Config) -> int:
 
 class Sampler:
     def __init__(
-        self, config: Config, draw: Draw, generator: Generator, clock: Clock, *, stream: bool
+        self, config: Config, draw: Draw, generator: Generator, timer: StepTimer, *, stream: bool
     ) -> None:
-        self._config, self._draw, self._generator, self._clock = config, draw, generator, clock
+        self._config, self._draw, self._generator, self._timer = config, draw, generator, timer
         self._stream = stream and not config.rollout.refill_rounds
         self._watch = VerdictWatch(config.reward)
         self._started: dict[int, Pending] = {}
@@ -45,16 +45,13 @@ class Sampler:
             if ahead not in self._started:
                 self._started[ahead] = self._start(ahead, range(count), self._draw(ahead, count, 0), 0)
         pending = self._started.pop(step)
-        assert len(pending) == count, "the last update would wait for ever, and pass its gradient on"
+        assert len(pending) == count, "every update must get all of its groups"
         arrived: list[Group] = []
         for groups in self._arrivals(pending) if self._stream else [self._refilled(step, self._all(pending))]:
             arrived += groups
             if len(arrived) == count:  # before they are trained on, so that the last step can still be saved
                 self._watch.observe(r for kept in arrived for g in (kept, *kept.replaced) for r in g.rollouts)
             yield groups
-
-    def close(self) -> None:
-        self._generator.close()
 
     def _start(self, step: int, places: Sequence[int], prompts: Sequence[Prompt], refill: int) -> Pending:
         config = self._config
@@ -73,12 +70,12 @@ class Sampler:
         ]
         pending = dict(zip(self._generator.start(orders), orders, strict=True))
         for future, order in pending.items():
-            future.add_done_callback(self._clock.begin(f"step {step} group {order.group}"))
+            future.add_done_callback(self._timer.begin(f"step {step} group {order.group}"))
         return pending
 
     def _arrivals(self, pending: Pending) -> Iterator[list[Group]]:
         while pending:
-            with self._clock.span("rollout"):
+            with self._timer.span("rollout"):
                 done, _ = wait(pending, return_when=FIRST_COMPLETED)
             groups = [self._group(pending.pop(future), future.result()) for future in done]
             yield sorted(groups, key=lambda group: group.index)

@@ -3,54 +3,47 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from pepo_rl.algorithm.loss import denominator
 from pepo_rl.algorithm.schedule import decay
 from pepo_rl.config import Config
 from pepo_rl.errors import RunError
 from pepo_rl.protocols import Learners
-from pepo_rl.records import CreditedGroup, PackedRow, Sums
-from pepo_rl.runs.clock import Clock
+from pepo_rl.records import CreditedGroup, PackedRow, Sums, TrainedStep, Update
 from pepo_rl.step.batching import Anchors, in_loss, micro_batches, trained
 from pepo_rl.step.drift import check_mismatch
 from pepo_rl.step.sampler import update_of
 from pepo_rl.step.scoring import rollout_logprobs
+from pepo_rl.step.timer import StepTimer
 
 Flops = Callable[[PackedRow, int], float]  # (row, tokens that reach the head)
 
 
-@dataclass(frozen=True)
-class Update:
-    loss: float
-    grad_norm: float | None  # None where nothing was applied
-    lr: float | None
-
-
 class Updates:
-    def __init__(self, config: Config, learners: Learners, clock: Clock, flops: Flops, step: int) -> None:
-        self._config, self._learners, self._clock, self._count_flops = config, learners, clock, flops
+    def __init__(self, config: Config, learners: Learners, timer: StepTimer, flops: Flops, step: int) -> None:
+        self._config, self._learners, self._timer, self._count_flops = config, learners, timer, flops
         self._step = step
         self._sizes = Counter(update_of(group, config) for group in range(config.rollout.prompts_per_step))
         self._arrived: dict[int, list[CreditedGroup]] = defaultdict(list)
         self._sent = 0  # of the current update's groups
         self._current = Sums()
         self._anchors: Anchors = {}
-        self.done: list[Update] = []
-        self.sums = Sums()
-        self.flops = 0.0
+        self._done: list[Update] = []
+        self._sums = Sums()
+        self._flops = 0.0
 
-    @property
-    def groups(self) -> list[CreditedGroup]:
-        return sorted((g for groups in self._arrived.values() for g in groups), key=lambda g: g.index)
+    def result(self) -> TrainedStep:
+        """Once every group has been fed."""
+        groups = sorted((g for groups in self._arrived.values() for g in groups), key=lambda g: g.index)
+        return TrainedStep(self._step, groups, self._done, self._sums, self._flops)
 
     def feed(self, groups: Sequence[CreditedGroup]) -> None:
-        """Trains on all that it can. A later update's groups wait for the weights that they must meet."""
+        """Trains on all that it can. A later update's groups wait until the earlier updates are applied."""
         for group in groups:
             self._arrived[group.update].append(group)
         if self._config.loss.anchor == "learner":  # then these are all of the step's groups
             self._anchors = self._score([group for group in groups if group.update > 1])
-        while (update := len(self.done) + 1) in self._sizes:
+        while (update := len(self._done) + 1) in self._sizes:
             members = self._arrived[update]
             whole = len(members) == self._sizes[update]
             if whole or self._fills_ranks(members[self._sent :]):
@@ -58,26 +51,26 @@ class Updates:
                 self._sent = len(members)
             if not whole:
                 return
-            self.done.append(self._apply(members))
+            self._done.append(self._apply(members))
             self._sent, self._current = 0, Sums()
 
     def begun(self) -> bool:
-        return bool(self.done)
+        return bool(self._done)
 
     @property
     def _moved(self) -> bool:
-        return any(update.grad_norm is not None for update in self.done)
+        return any(update.grad_norm is not None for update in self._done)
 
     def _fills_ranks(self, groups: Sequence[CreditedGroup]) -> bool:
         return sum(bool(trained(group, self._config.loss)) for group in groups) >= self._learners.ranks
 
     def _score(self, groups: Sequence[CreditedGroup]) -> Anchors:
         members = [[rollout for rollout, _ in trained(group, self._config.loss)] for group in groups]
-        with self._clock.span("score"):
+        with self._timer.span("score"):
             return rollout_logprobs(self._learners, list(filter(None, members)), self._config)
 
     def _accumulate(self, groups: Sequence[CreditedGroup]) -> None:
-        with self._clock.span("pack"):
+        with self._timer.span("pack"):
             rounds = micro_batches(
                 groups,
                 self._config.loss,
@@ -87,9 +80,9 @@ class Updates:
                 version=None if self._moved else self._step - 1,
             )
             batches = [batch for batches in rounds for batch in batches if batch.row.members]
-            self.flops += sum(self._count_flops(batch.row, len(batch.advantages)) for batch in batches)
+            self._flops += sum(self._count_flops(batch.row, len(batch.advantages)) for batch in batches)
         if rounds:
-            with self._clock.span("train"):
+            with self._timer.span("train"):
                 self._current += self._learners.accumulate(rounds)
 
     def _apply(self, groups: Sequence[CreditedGroup]) -> Update:
@@ -98,14 +91,14 @@ class Updates:
             return Update(0.0, None, None)
         if not math.isfinite(sums.loss):
             raise RunError(
-                f"step {self._step}, update {len(self.done) + 1}: the loss is {sums.loss}, "
+                f"step {self._step}, update {len(self._done) + 1}: the loss is {sums.loss}, "
                 "so it was not applied; a lower learner.lr may help"
             )
         if sums.compared_tokens:
             check_mismatch(sums.mismatch / sums.compared_tokens, sums.compared_tokens, config, self._step)
-        self.sums += sums
+        self._sums += sums
         lengths = [len(r.response_ids) for group in groups for r in group.rollouts if in_loss(r, config.loss)]
         count = denominator(lengths, config.rollout.max_new_tokens, config.loss)
-        with self._clock.span("apply"):
-            grad_norm, lr = self._learners.apply(count, decay(self._step, len(self.done) + 1, config))
+        with self._timer.span("apply"):
+            grad_norm, lr = self._learners.apply(count, decay(self._step, len(self._done) + 1, config))
         return Update(sums.loss / count, grad_norm, lr)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from pepo_launch.compose import load_config
+from pepo_launch.settings.compose import load_config
 from pepo_rl.algorithm.advantage import GROUP_ADVANTAGES, length_penalty, standardised
 from pepo_rl.algorithm.rules import CreditRule
 from pepo_rl.algorithm.tracker import Tracker, adaptive_forgetting

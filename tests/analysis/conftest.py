@@ -7,7 +7,7 @@ import yaml
 
 from pepo_launch.cli import main
 from pepo_rl.config import Config
-from pepo_rl.records import CreditedGroup, Rollout
+from pepo_rl.records import CreditedGroup, Problem, Prompt, Rollout
 from pepo_rl.runs.files import write_json
 from pepo_rl.runs.folder import FORMAT, RunFolder
 from pepo_rl.runs.rollouts import write_rollouts
@@ -45,7 +45,8 @@ def made_up(tmp_path):
             for group, responses in enumerate(prompts):
                 rollouts = tuple(_rollout(group, i, *response) for i, response in enumerate(responses))
                 credit = tuple(rollout.logprobs for rollout in rollouts)
-                groups.append(CreditedGroup(None, group, 1, rollouts, np.zeros(len(rollouts)), credit))
+                prompt = Prompt(Problem("p", [], None), None, group, "")
+                groups.append(CreditedGroup(prompt, group, 1, rollouts, np.zeros(len(rollouts)), credit))
             write_rollouts(folder.rollouts_file(step), groups)
         return folder
 

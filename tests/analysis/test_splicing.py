@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from pepo_launch.compose import load_config
+from pepo_launch.settings.compose import load_config
 from pepo_rl.analysis import splicing
 from pepo_rl.analysis.splicing import Criterion, Splicer
 from pepo_rl.records import Request, Sampling
 from pepo_workers.cluster.pools import open_engine_pools
-from pepo_workers.inputs import load_inputs, settle
+from pepo_workers.jobs.inputs import load_inputs, settle
 from tests.tiny import plain_scores, tiny_model
 
 STOPS = (68, 132, 146)  # so that each model ends some responses, one of them at its first token

@@ -23,14 +23,15 @@ import pytest
 import torch
 
 import pepo_launch
-from pepo_launch import api, sweep
-from pepo_launch.cells import expand
+from pepo_launch import api
 from pepo_launch.cli import COMMANDS, main
-from pepo_launch.command_line import MULTIRUN
 from pepo_launch.commands import analyze
-from pepo_launch.compose import load_config
-from pepo_launch.launcher import launcher_settings
-from pepo_launch.words import given
+from pepo_launch.settings.command_line import MULTIRUN
+from pepo_launch.settings.compose import load_config
+from pepo_launch.settings.overrides import given
+from pepo_launch.sweeps import runner as sweep
+from pepo_launch.sweeps.cells import expand
+from pepo_launch.sweeps.launcher import launcher_settings
 from tests.docs.manual import command_lines, pepo_words, python_examples
 from tests.workshop import tiny_words
 

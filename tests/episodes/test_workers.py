@@ -8,7 +8,7 @@ import pytest
 from pepo_rl.config import Config, RolloutConfig
 from pepo_rl.episodes.workers import CallFailed, Workers
 from pepo_rl.errors import RunError
-from pepo_rl.futures import event_loop
+from pepo_rl.system.futures import event_loop
 
 SOURCE = """
 import os, pathlib, time

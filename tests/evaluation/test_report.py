@@ -13,7 +13,7 @@ from markdown_it import MarkdownIt
 from scipy import stats
 
 from pepo_launch.cli import main
-from pepo_launch.compose import load_config
+from pepo_launch.settings.compose import load_config
 from pepo_rl.evaluation.published import BENCHMARKS, UNTRAINED, papers_scores
 
 PAPER = json.loads(Path(__file__).with_name("paper_results.json").read_text())["rows"]

@@ -4,7 +4,7 @@ from statistics import fmean
 
 import pytest
 
-from pepo_launch.compose import load_config
+from pepo_launch.settings.compose import load_config
 from pepo_rl.evaluation.evaluator import protocol
 from pepo_rl.evaluation.scores import pass_at_k, summarise
 from pepo_rl.records import Rollout

@@ -14,8 +14,8 @@ from datasets import Dataset
 
 import pepo_launch
 from pepo_launch.cli import main
-from pepo_launch.values import Values
-from pepo_rl.user_code import forgetting, load_function, source_digest
+from pepo_launch.settings.python_values import Values
+from pepo_rl.user_code.loading import forgetting, load_function, source_digest
 from tests.rewards.grading import descendants
 from tests.workshop import REWARDS
 
@@ -65,7 +65,7 @@ def saved(function):
 def test_a_function_has_one_name_in_every_process_until_it_is_edited():
     source = "WORDS = {'a', 'b', 'c'}\ndef one(): return 1\ndef f(r, p): return one() + len(WORDS)"
     script = (
-        "import sys, pathlib; from pepo_launch.values import Values\n"
+        "import sys, pathlib; from pepo_launch.settings.python_values import Values\n"
         "exec(compile('\\n' * 3 + sys.argv[1], '/tmp/ipykernel_7/8.py', 'exec'))\n"
         "print(Values().named('reward.function', f, pathlib.Path('inputs')))"
     )

@@ -64,7 +64,7 @@ def test_faults_that_no_run_would_notice_fail_their_own_checks(examine, quick, t
 
 
 def test_wrong_entropies_and_a_lost_optimizer_state_fail(examine, quick, monkeypatch):
-    from pepo_workers import job
+    from pepo_workers.jobs import training as job
 
     open_pools = job.open_pools
     monkeypatch.setattr(

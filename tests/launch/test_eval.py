@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from pepo_launch.cli import main
-from pepo_launch.console import show_messages
-from pepo_launch.eval_settings import for_evaluation
+from pepo_launch.output.console import show_messages
+from pepo_launch.settings.evaluation import for_evaluation
 from pepo_rl.runs.folder import RunFolder
 
 HERE = [

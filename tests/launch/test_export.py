@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pepo_launch.cli import main
 from pepo_rl.runs.folder import RunFolder
-from pepo_workers import export
+from pepo_workers.jobs import export
 from tests.reference import load, sampling_error, saved_rows
 from tests.tiny import TEMPLATE, save_tiny
 
@@ -118,5 +118,6 @@ def test_mistakes_are_named_and_nothing_is_written(run, workshop, tmp_path, caps
 
 
 def test_it_loads_neither_ray_nor_deepspeed():
-    code = "import sys, pepo_workers.export; sys.exit(bool({'ray', 'deepspeed', 'vllm'} & set(sys.modules)))"
+    code = "import sys, pepo_workers.jobs.export;"
+    code += "sys.exit(bool({'ray', 'deepspeed', 'vllm'} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -6,8 +6,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from pepo_launch.cli import main
-from pepo_launch.compose import load_config, saved_config
-from pepo_workers.footprint import Footprint
+from pepo_launch.settings.compose import load_config, saved_config
+from pepo_workers.planning.footprint import Footprint
 
 # The shapes of the paper's models: hidden, intermediate, layers, heads and vocabulary.
 SHAPES = {

@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 import yaml
 
-from pepo_launch.compose import load_config
+from pepo_launch.settings.compose import load_config
 from tests.shared_data import shared_file
 
 FILES, JOB = yaml.safe_load_all((resources.files("pepo_launch") / "rayjob.yaml").read_text())

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from pepo_launch.cli import main
-from pepo_launch.compose import load_config
-from pepo_launch.config_files import options
+from pepo_launch.settings.compose import load_config
+from pepo_launch.settings.config_files import options
 from pepo_rl.runs.folder import RunFolder
 
 PAPER = {

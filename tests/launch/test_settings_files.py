@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from pepo_launch.cells import expand
 from pepo_launch.cli import main
-from pepo_launch.command_line import CommandLine
-from pepo_launch.compose import load_config
+from pepo_launch.settings.command_line import CommandLine
+from pepo_launch.settings.compose import load_config
+from pepo_launch.sweeps.cells import expand
 from pepo_rl.runs.folder import RunFolder
 
 

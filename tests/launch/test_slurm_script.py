@@ -7,9 +7,11 @@ from importlib import resources
 
 import pytest
 
-from pepo_launch import child, slurm_array, slurm_job
+from pepo_launch import slurm_job
+from pepo_launch import train_process as child
 from pepo_launch.cli import main
-from pepo_launch.compose import load_config
+from pepo_launch.settings.compose import load_config
+from pepo_launch.sweeps import slurm_array
 from pepo_rl.errors import RunError, UserError
 
 SCRIPT = resources.files("pepo_launch") / "train.sbatch"

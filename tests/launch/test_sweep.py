@@ -11,11 +11,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pepo_launch import child, sweep
-from pepo_launch.cells import cell_name, expand
+from pepo_launch import train_process as child
 from pepo_launch.cli import main
-from pepo_launch.compose import load_config
-from pepo_launch.config_files import options
+from pepo_launch.settings.compose import load_config
+from pepo_launch.settings.config_files import options
+from pepo_launch.sweeps import runner as sweep
+from pepo_launch.sweeps.cells import cell_name, expand
 from pepo_rl.errors import UserError
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.rollouts import read_rollouts

@@ -24,7 +24,10 @@ def show(chromium):
     tab, faults, opened = chromium.new_page(), [], set()
     for event in ("console", "pageerror", "dialog"):
         tab.on(event, lambda fault: faults.append(fault))
-    tab.on("request", lambda request: request.url in opened or faults.append(request.url))
+    tab.on(
+        "request",
+        lambda request: request.url in opened or request.url == "about:blank" or faults.append(request.url),
+    )
 
     def open_page(path):
         assert main(["report", str(path), "--format", "html"]) == 0

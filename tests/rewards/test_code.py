@@ -9,11 +9,11 @@ import pytest
 
 from pepo_rl.errors import UserError
 from pepo_rl.rewards import suites
-from pepo_rl.rewards.child import Child
 from pepo_rl.rewards.code_reward import same_output
 from pepo_rl.rewards.pool import RewardPool
 from pepo_rl.rewards.pytest_files import prepare
 from pepo_rl.rewards.settings import RewardConfig
+from pepo_rl.system.child import Child
 from tests.rewards.grading import descendants, is_gone, prompt, rows, wait_until
 
 

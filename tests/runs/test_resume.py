@@ -239,9 +239,9 @@ def test_a_key_that_is_newer_than_the_run_had_its_default(train, capsys):
 
 
 def test_a_hub_model_stays_at_the_commit_that_the_run_began_with(train, workshop, monkeypatch):
-    monkeypatch.setattr("pepo_rl.model_files._download", lambda *_: workshop / "model")
+    monkeypatch.setattr("pepo_rl.model.files._download", lambda *_: workshop / "model")
     train(SHORT, "model.path=someone/model")
-    monkeypatch.setattr("pepo_rl.model_files._download", lambda *_: pytest.fail("it asked the hub"))
+    monkeypatch.setattr("pepo_rl.model.files._download", lambda *_: pytest.fail("it asked the hub"))
     assert len(train(SHORT, "model.path=someone/model", "run.steps=2").metrics()) == 2
 
 

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from pepo_rl.redaction import redacted
+from pepo_rl.system.redaction import redacted
 
 TOKENS = {"HF_TOKEN": "hf_" + "h" * 34, "WANDB_API_KEY": "c0ffee" * 6 + "c0de", "RAY_AUTH_TOKEN": "ab12" * 16}
 CARELESS = f"""

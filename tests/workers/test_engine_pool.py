@@ -8,7 +8,7 @@ from pepo_workers.cluster.engine_pool import EnginePool
 from pepo_workers.cluster.inline import inline_cluster
 from pepo_workers.cluster.workers import Role
 from pepo_workers.engines.runner import EngineRunner
-from pepo_workers.placement import Placement
+from pepo_workers.planning.placement import Placement
 from pepo_workers.specs import EngineSpec
 from tests.reference import load
 

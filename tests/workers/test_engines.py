@@ -15,7 +15,7 @@ import torch
 from numpy.testing import assert_allclose
 
 from pepo_rl.errors import RunError, UserError
-from pepo_rl.model_files import ModelFiles
+from pepo_rl.model.files import ModelFiles
 from pepo_rl.records import Request, Sampling
 from pepo_workers.specs import EngineSpec, Link
 from pepo_workers.sync.buckets import plan_buckets

@@ -8,7 +8,7 @@ from benchmarks.processes import process_cluster
 from benchmarks.synthetic import in_place_of_ray
 from pepo_workers.cluster import weight_sync
 from pepo_workers.cluster.pools import WorkerPools
-from pepo_workers.placement import Placement
+from pepo_workers.planning.placement import Placement
 from tests.devices import GPUS
 from tests.reference import assert_matches_plain_torch, sampling_error, saved_rows
 

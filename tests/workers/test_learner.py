@@ -13,9 +13,9 @@ import torch
 from pepo_rl.config import Config, LearnerConfig, LossConfig, ModelConfig
 from pepo_rl.errors import RunError
 from pepo_rl.records import CreditedGroup, Family, Rollout
-from pepo_rl.runs.clock import Clock
 from pepo_rl.step.batching import micro_batches
 from pepo_rl.step.scoring import learner_logprobs
+from pepo_rl.step.timer import StepTimer
 from pepo_rl.step.updates import Updates
 from pepo_workers.cluster.learner_pool import LearnerPool
 from pepo_workers.cluster.workers import results
@@ -220,7 +220,7 @@ def test_a_loss_that_is_not_finite_is_not_applied(learners, model):
     groups, config = make_groups(model), Config(learner=LearnerConfig(updates_per_step=1))
     groups[1].rollouts[0].logprobs[0], config.rollout.prompts_per_step = np.nan, 4
     with learners(1) as pool, pytest.raises(RunError, match="step 1, update 1: the loss is nan"):
-        Updates(config, pool, Clock(), lambda row, tokens: 0, step=1).feed(groups)
+        Updates(config, pool, StepTimer(), lambda row, tokens: 0, step=1).feed(groups)
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from benchmarks.synthetic import describe_model
-from pepo_launch.compose import load_config
+from pepo_launch.settings.compose import load_config
 from pepo_rl.errors import UserError
-from pepo_workers.hardware import CARDS, GIB, Hardware, card_like
-from pepo_workers.inputs import earlier_placement, settle
-from pepo_workers.placement import Placement
-from pepo_workers.planner import place
+from pepo_workers.jobs.inputs import earlier_placement, settle
+from pepo_workers.planning.hardware import CARDS, GIB, Hardware, card_like
+from pepo_workers.planning.placement import Placement
+from pepo_workers.planning.planner import place
 from tests.jobs import ROOT
 
 pytestmark = pytest.mark.usefixtures("vllm_is_installed")

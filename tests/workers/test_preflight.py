@@ -11,14 +11,15 @@ import pytest
 import torch
 
 from benchmarks.synthetic import describe_model
-from pepo_launch.compose import load_config
+from pepo_launch.settings.compose import load_config
 from pepo_rl.errors import RunError, UserError
-from pepo_workers import hardware, job, preflight
 from pepo_workers.cluster import environment, weight_sync
 from pepo_workers.cluster.workers import Role
-from pepo_workers.hardware import CARDS, GIB, Hardware
-from pepo_workers.placement import Placement
-from pepo_workers.planner import place
+from pepo_workers.jobs import training as job
+from pepo_workers.planning import hardware, preflight
+from pepo_workers.planning.hardware import CARDS, GIB, Hardware
+from pepo_workers.planning.placement import Placement
+from pepo_workers.planning.planner import place
 from pepo_workers.specs import Link
 
 

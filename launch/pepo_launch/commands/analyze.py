@@ -25,15 +25,15 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pepo_launch import eval_settings
-from pepo_launch.compose import load_config, saved_config, set_by
-from pepo_launch.console import show_messages
-from pepo_launch.words import given
+from pepo_launch.output.console import show_messages
+from pepo_launch.settings.compose import load_config, saved_config, set_by
+from pepo_launch.settings.evaluation import for_intervention, for_sampling
+from pepo_launch.settings.overrides import given
 from pepo_rl.config import Config, CreditConfig
-from pepo_rl.config_checks import check_config
 from pepo_rl.errors import UserError
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.terminal import printable
+from pepo_rl.settings.checks import check_config
+from pepo_rl.system.terminal import printable
 
 log = logging.getLogger(__name__)
 
@@ -164,9 +164,9 @@ def _sampled_folder(asked: _Asked) -> RunFolder:
         raise UserError(f"{asked.analysis} needs a run's folder, or model.path=... and data.eval=...")
     if asked.steps is not None:
         raise UserError("--steps chooses among a run's saved steps, and no run was named")
-    config, subject = eval_settings.for_sampling(asked.words)
+    config, subject = for_sampling(asked.words)
 
-    from pepo_workers.analysis_job import sample_rollouts
+    from pepo_workers.jobs.analysis import sample_rollouts
 
     return sample_rollouts(config, subject)
 
@@ -184,10 +184,10 @@ def _heat_map(
 def _intervention(asked: _Asked) -> None:
     if len(asked.paths) != 1:
         raise UserError("intervention needs one CHECKPOINT: a run, a run's checkpoint, or a model")
-    config, checkpoint = eval_settings.for_intervention(asked.paths[0], asked.words, asked.measure)
+    config, checkpoint = for_intervention(asked.paths[0], asked.words, asked.measure)
 
     from pepo_rl.analysis import intervention
-    from pepo_workers.analysis_job import run_intervention
+    from pepo_workers.jobs.analysis import run_intervention
 
     folder, points = run_intervention(config, checkpoint)
     _save(_stem(asked, folder.path), points, lambda: [intervention.draw(points)])

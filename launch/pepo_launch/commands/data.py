@@ -9,7 +9,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pepo_launch.few_keys import with_settings
+from pepo_launch.settings.subset import with_settings
 from pepo_rl.config import Config, ModelConfig
 from pepo_rl.data.problems import SourceReader
 from pepo_rl.data.questions import has_tests
@@ -17,7 +17,7 @@ from pepo_rl.data.settings import DataConfig
 from pepo_rl.data.sources import check_sources, settle
 from pepo_rl.errors import UserError
 from pepo_rl.rewards.settings import names_a_reward
-from pepo_rl.terminal import printable
+from pepo_rl.system.terminal import printable
 
 if TYPE_CHECKING:
     from pepo_rl.data.prompts import PromptRenderer
@@ -114,7 +114,7 @@ def _reward(typed: dict[str, str], data: DataConfig) -> str:
 
 def _renderer(model: ModelConfig, prefill: str | None) -> "PromptRenderer":
     from pepo_rl.data.prompts import PromptRenderer
-    from pepo_rl.model_files import ModelFiles, locate_model
+    from pepo_rl.model.files import ModelFiles, locate_model
 
     folder = Path(model.path).expanduser()
     if not folder.is_dir():  # one that holds only a tokenizer will do

@@ -21,14 +21,14 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from pepo_launch.command_line import CommandLine
-from pepo_launch.compose import load_config
-from pepo_launch.console import show_messages
+from pepo_launch.output.console import show_messages
+from pepo_launch.settings.command_line import CommandLine
+from pepo_launch.settings.compose import load_config
 from pepo_rl.config import Config
 from pepo_rl.errors import UserError
-from pepo_rl.redaction import redacted
 from pepo_rl.runs.software import revision, versions
-from pepo_rl.terminal import printable
+from pepo_rl.system.redaction import redacted
+from pepo_rl.system.terminal import printable
 
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "GLOO_SOCKET_IFNAME", "NCCL_", "OMP_NUM_THREADS", "PEPO_IMAGE")
 
@@ -51,9 +51,9 @@ def main(argv: list[str]) -> int:
     from transformers.utils.logging import disable_progress_bar
 
     from pepo_workers.doctor.examination import Outcome, examine, try_sandbox
-    from pepo_workers.inputs import find_hardware, model_shape
-    from pepo_workers.planner import place
-    from pepo_workers.preflight import check_memory
+    from pepo_workers.jobs.inputs import find_hardware, model_shape
+    from pepo_workers.planning.planner import place
+    from pepo_workers.planning.preflight import check_memory
 
     hardware, model = find_hardware(asked), None
     _show("devices", ", ".join(_devices()))
@@ -108,7 +108,7 @@ def _shared_memory() -> str:
 def _devices() -> Iterator[str]:
     import torch
 
-    from pepo_rl.allowance import count_cores
+    from pepo_rl.system.resources import count_cores
 
     yield f"{count_cores()} core(s) with {torch.backends.cpu.get_cpu_capability()}"
     yield f"CUDA {torch.version.cuda}" if torch.version.cuda else "torch built without CUDA"

@@ -11,12 +11,12 @@ saves every graded sample under run.dir. For example:
 
 import logging
 
-from pepo_launch.columns import aligned
-from pepo_launch.command_line import CommandLine, print_settings
-from pepo_launch.console import show_messages
-from pepo_launch.eval_settings import evaluation_words, for_evaluation
+from pepo_launch.output.columns import aligned
+from pepo_launch.output.console import show_messages
+from pepo_launch.settings.command_line import CommandLine, print_settings
+from pepo_launch.settings.evaluation import evaluation_words, for_evaluation
 from pepo_rl.data.sources import find_files, on_hub, settle
-from pepo_rl.terminal import printable
+from pepo_rl.system.terminal import printable
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def main(argv: list[str]) -> int:
             find_files(source, "eval")
 
     from pepo_rl.evaluation.score_sheet import score_sheet  # these are slow, and a mistake should not wait
-    from pepo_workers.evaluation_job import run_evaluation
+    from pepo_workers.jobs.evaluation import run_evaluation
 
     folder, scores = run_evaluation(config, subject)
     rows, notes = score_sheet(config, subject, scores)

@@ -8,9 +8,9 @@ Writes a run's policy to the new folder OUT, for transformers and vLLM. LoRA ada
 
 from pathlib import Path
 
-from pepo_launch.console import show_messages
+from pepo_launch.output.console import show_messages
 from pepo_rl.errors import UserError
-from pepo_rl.terminal import printable
+from pepo_rl.system.terminal import printable
 
 
 def main(argv: list[str]) -> int:
@@ -24,7 +24,7 @@ def main(argv: list[str]) -> int:
         raise UserError(f"there is no folder {source}")
     show_messages()
 
-    from pepo_workers.export import export  # loads torch
+    from pepo_workers.jobs.export import export  # loads torch
 
     print(printable(f"Exported {export(source, out)} to {out}"))
     return 0

@@ -6,13 +6,13 @@ network. They go to Hugging Face's cache, which HF_HOME moves; the nodes that tr
   pepo fetch recipe=qwen3_4b
 """
 
-from pepo_launch.command_line import CommandLine, print_settings
-from pepo_launch.compose import load_config
-from pepo_launch.console import show_messages
+from pepo_launch.output.console import show_messages
+from pepo_launch.settings.command_line import CommandLine, print_settings
+from pepo_launch.settings.compose import load_config
 from pepo_rl.data.settings import Role
 from pepo_rl.data.sources import check_sources, find_files, on_hub, settle
-from pepo_rl.model_files import locate_model
-from pepo_rl.terminal import printable
+from pepo_rl.model.files import locate_model
+from pepo_rl.system.terminal import printable
 
 _ROLES: tuple[Role, ...] = ("train", "eval")
 

@@ -11,7 +11,7 @@ from statistics import fmean
 
 import numpy as np
 
-from pepo_launch.few_keys import with_settings
+from pepo_launch.settings.subset import with_settings
 from pepo_rl.config import Config
 from pepo_rl.data.columns import Row, as_typed, find_cells, find_id
 from pepo_rl.data.questions import QuestionReader, with_code_names
@@ -21,7 +21,7 @@ from pepo_rl.errors import UserError
 from pepo_rl.records import Problem, Prompt, Response, Verdict
 from pepo_rl.rewards.pool import RewardPool
 from pepo_rl.rewards.settings import RewardConfig, names_a_reward, verifier_of
-from pepo_rl.terminal import printable
+from pepo_rl.system.terminal import printable
 
 _REWARD_KEYS = [f"reward.{field.name}" for field in fields(RewardConfig) if field.name != "name"]
 _KEYS = ["reward", *_REWARD_KEYS, "data.answer_column", "data.prompt_column"]

@@ -12,24 +12,32 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pepo_launch.cell_configs import CellConfigs
-from pepo_launch.cells import Sweep, expand
-from pepo_launch.command_line import CommandLine, print_settings
-from pepo_launch.compose import load_config
-from pepo_launch.console import show_messages
-from pepo_launch.launcher import launcher_settings
-from pepo_rl.allowance import count_cores
+from pepo_launch.output.console import show_messages
+from pepo_launch.settings.command_line import CommandLine, print_settings
+from pepo_launch.settings.compose import load_config
+from pepo_launch.sweeps.cell_configs import CellConfigs
+from pepo_launch.sweeps.cells import Sweep, expand
+from pepo_launch.sweeps.launcher import launcher_settings
 from pepo_rl.config import Config
 from pepo_rl.data.sources import check_sources
 from pepo_rl.errors import UserError
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.terminal import printable
-from pepo_workers.hardware import CARDS, GIB, NODE_GPUS, Hardware, card_like, local_hardware, measured_core
-from pepo_workers.placement import Placement
-from pepo_workers.planner import FULL, place
+from pepo_rl.system.resources import count_cores
+from pepo_rl.system.terminal import printable
+from pepo_workers.planning.hardware import (
+    CARDS,
+    GIB,
+    NODE_GPUS,
+    Hardware,
+    card_like,
+    local_hardware,
+    measured_core,
+)
+from pepo_workers.planning.placement import Placement
+from pepo_workers.planning.planner import FULL, place
 
 if TYPE_CHECKING:
-    from pepo_workers.footprint import Disk, Footprint
+    from pepo_workers.planning.footprint import Disk, Footprint
 
 _MOST_GPUS = 65_536
 
@@ -123,12 +131,12 @@ def _plan_run(config: Config, arguments: argparse.Namespace) -> _Plan:
     hardware = _hardware(arguments.gpus, arguments.gpu, arguments.gpu_gib)
 
     # These load torch, which a misspelt key should not wait for.
-    from pepo_launch.plan_time import RunTime
+    from pepo_launch.commands.plan_time import RunTime
     from pepo_rl.model.architecture import context_length
     from pepo_rl.model.probe import probe
-    from pepo_workers.cost import CostModel, Workload
-    from pepo_workers.footprint import Footprint
-    from pepo_workers.inputs import earlier_placement, for_tier, model_shape, outgrows_quickstart
+    from pepo_workers.jobs.inputs import earlier_placement, for_tier, model_shape, outgrows_quickstart
+    from pepo_workers.planning.cost import CostModel, Workload
+    from pepo_workers.planning.footprint import Footprint
 
     model = model_shape(config.model.path)
     config, placement = place(config, hardware, model, earlier_placement(RunFolder.of(config), config))
@@ -212,8 +220,8 @@ def _batch(config: Config, footprint: Footprint) -> Iterator[str]:
 
 
 def _memory(config: Config, placement: Placement, footprint: Footprint, gpu: int | None) -> Iterator[str]:
-    from pepo_workers.footprint import PROCESS_OVERHEAD
-    from pepo_workers.preflight import memory_needs
+    from pepo_workers.planning.footprint import PROCESS_OVERHEAD
+    from pepo_workers.planning.preflight import memory_needs
 
     learner, engine = footprint.learner(), footprint.engine(gpu)
     yield (

@@ -5,16 +5,16 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from pepo_launch.columns import aligned
-from pepo_launch.compose import overridden, saved_config
-from pepo_launch.console import show_messages
-from pepo_launch.words import given
+from pepo_launch.output.columns import aligned
+from pepo_launch.output.console import show_messages
+from pepo_launch.settings.compose import overridden, saved_config
+from pepo_launch.settings.overrides import given
 from pepo_rl.analysis.replay import changed_since, compare, step_to_replay
 from pepo_rl.analysis.saved import read_checked
 from pepo_rl.config import Config
 from pepo_rl.errors import UserError
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.terminal import printable
+from pepo_rl.system.terminal import printable
 
 log = logging.getLogger(__name__)
 

@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
-from pepo_launch.compose import set_by
+from pepo_launch.settings.compose import set_by
 from pepo_rl.evaluation.report import build_report
 from pepo_rl.evaluation.results import read_runs
 from pepo_rl.evaluation.tables import FORMATS
-from pepo_rl.terminal import printable
+from pepo_rl.system.terminal import printable
 
 
 def main(argv: list[str]) -> int:

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pepo_rl.errors import UserError
-from pepo_rl.imports import quick_imports
-from pepo_rl.terminal import even_if_unheard, printable
+from pepo_rl.system.startup import quick_imports
+from pepo_rl.system.terminal import ignore_write_errors, printable
 
 if TYPE_CHECKING:
     from pepo_rl.runs.folder import RunFolder
@@ -26,23 +26,23 @@ log = logging.getLogger(__name__)
 
 def main(argv: list[str]) -> int:
     if {"-h", "--help"} & set(argv):
-        from pepo_launch.keys import all_keys, look_up
+        from pepo_launch.settings.schema import all_keys, look_up
 
         words = [word for word in argv if not word.startswith("-")]
         print(*(look_up(words) if words else [__doc__, *all_keys()]), sep="\n")
         return 0
-    with even_if_unheard("stdout"):
+    with ignore_write_errors("stdout"):
         return _train(argv)
 
 
 def _train(argv: list[str]) -> int:
     # These load Hydra and Arrow, which help should not wait for.
-    from pepo_launch.command_line import CommandLine, print_settings
-    from pepo_launch.compose import load_config
-    from pepo_launch.console import show_messages
-    from pepo_launch.sweep import run_sweep
+    from pepo_launch.output.console import show_messages
+    from pepo_launch.settings.command_line import CommandLine, print_settings
+    from pepo_launch.settings.compose import load_config
+    from pepo_launch.sweeps.runner import run_sweep
     from pepo_rl.data.sources import check_sources
-    from pepo_rl.runs.stop import Stop
+    from pepo_rl.system.signals import Stop
 
     show_messages()
     line = CommandLine(argv)
@@ -54,7 +54,9 @@ def _train(argv: list[str]) -> int:
     check_sources(config.data)
 
     with Stop() as stop, stop.at_once(), quick_imports():
-        from pepo_workers.job import run_job  # loads torch, which a misspelt key should not wait for
+        from pepo_workers.jobs.training import (
+            run_job,  # loads torch, which a misspelt key should not wait for
+        )
 
     folder = run_job(config)
     print(printable(summary(folder)), flush=True)

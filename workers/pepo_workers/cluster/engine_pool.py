@@ -11,8 +11,8 @@ from pepo_rl.records import Completion, Floats, Ids, Request
 from pepo_workers.cluster.workers import (
     ENGINE,
     GRACE_SECONDS,
+    HOST,
     RUNNER,
-    SHELL,
     EngineLost,
     Method,
     P,
@@ -39,10 +39,10 @@ class EnginePool:
         """Returns while the engines are still starting; `wait_until_started` waits for them."""
         self._launch, self._spec, self._max_restarts, self._restarts = launch, spec, max_restarts, 0
         self.workers = [launch(role) for role in roles]
-        self._starting = [worker.call(SHELL.start, spec) for worker in self.workers]
+        self._starting = [worker.call(HOST.start, spec) for worker in self.workers]
         self.prepare: Prepare = lambda _: None  # gives fresh engines the current weights
         self.lock = threading.RLock()  # held while engines are called or replaced
-        self._books = threading.Lock()  # held, briefly, for what follows
+        self._state_lock = threading.Lock()  # held, briefly, for what follows
         self._outcomes: dict[int, Outcome] = {}
         self._shares: list[dict[int, Request]] = [{} for _ in roles]  # what a replacement must be given
         self._reports = [Report([], 0, True, 0)] * len(roles)  # the latest of each engine
@@ -68,7 +68,7 @@ class EnginePool:
         outcomes: list[Outcome] = [Future() for _ in requests]
         dealt: list[list[Request]] = [[] for _ in self.workers]
         with self.lock:
-            with self._books:
+            with self._state_lock:
                 if self._failure:
                     raise self._failure
                 if not self._outcomes:
@@ -111,9 +111,9 @@ class EnginePool:
                 self.workers[index] = self._launch(self.workers[index].role)
             fresh = [self.workers[index] for index in indices]
             try:
-                results([worker.call(SHELL.start, self._spec) for worker in fresh])
+                results([worker.call(HOST.start, self._spec) for worker in fresh])
                 (prepare or self.prepare)(fresh)
-                with self._books:
+                with self._state_lock:
                     shares = [list(self._shares[index].values()) for index in indices]
                 results(
                     [worker.call(ENGINE.submit, share) for worker, share in zip(fresh, shares, strict=True)]
@@ -126,7 +126,7 @@ class EnginePool:
 
     def abandon(self) -> None:
         """Drops what is being generated."""
-        with self._books:
+        with self._state_lock:
             keys, self._outcomes, self._shares = list(self._outcomes), {}, [{} for _ in self.workers]
         if keys:  # after a failure, an engine may never answer
             wait(
@@ -170,7 +170,7 @@ class EnginePool:
             keys = self.workers[giver].call(RUNNER.give_up, self._reports[taker].tokens_left).result()
         except EngineLost as loss:
             return self.replace([giver], loss)
-        with self._books:
+        with self._state_lock:
             moved = [self._shares[giver].pop(key) for key in keys if key in self._shares[giver]]
             self._shares[taker].update((request.key, request) for request in moved)
         if moved:
@@ -195,13 +195,13 @@ class EnginePool:
                     if self.workers[index] is worker and self._shares[index].keys() & self._outcomes.keys():
                         self.replace([index], loss)
         except BaseException as error:
-            with self._books:
+            with self._state_lock:
                 self._failure, orphans, self._outcomes = self._failure or error, self._outcomes, {}
             for outcome in orphans.values():
                 outcome.set_exception(error)
 
     def _deliver(self, index: int, key: int, completions: tuple[Completion, ...]) -> None:
-        with self._books:
+        with self._state_lock:
             outcome = self._outcomes.pop(key, None)
             if (request := self._shares[index].get(key)) and request.follows is None:
                 self._homes[key] = index

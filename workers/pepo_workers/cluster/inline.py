@@ -12,15 +12,15 @@ from typing import Any
 
 from pepo_rl.errors import RunError, UserError
 from pepo_workers.cluster.environment import environment, redirect_output, scratch_folder, worker_environment
-from pepo_workers.cluster.workers import Role, Shell, WorkerLost
-from pepo_workers.placement import Placement
+from pepo_workers.cluster.workers import Role, WorkerHost, WorkerLost
+from pepo_workers.planning.placement import Placement
 
 _LOGGERS = {"engine": "vllm", "learner": "DeepSpeed"}
 
 
 class InlineWorker:
     def __init__(self, role: Role, stack: ExitStack) -> None:
-        self.role, self._stack, self.shell = role, stack, Shell(role)
+        self.role, self._stack, self.host = role, stack, WorkerHost(role)
 
     def call(self, method: Any, *args: Any, **_: Any) -> Future[Any]:
         future: Future[Any] = Future()
@@ -29,7 +29,7 @@ class InlineWorker:
             future.set_result(None)
             return future
         try:
-            future.set_result(self.shell.run(method, *args))
+            future.set_result(self.host.run(method, *args))
         except WorkerLost as loss:  # its process is ours, so there is no fresh one to be had
             future.set_exception(RunError(str(loss)))
         except (UserError, RunError) as error:
@@ -42,11 +42,11 @@ class InlineWorker:
     def _start(self, spec: Any) -> None:
         """Only start-up and the libraries' loggers are redirected, so a breakpoint keeps its terminal."""
         with _output_to(self.role.log_file):
-            self.shell.run("start", spec)
+            self.host.run("start", spec)
         handler = logging.FileHandler(self.role.log_file)
         logging.getLogger(_LOGGERS[self.role.kind]).handlers = [handler]
         self._stack.callback(handler.close)
-        self._stack.callback(self.shell.run, "close")
+        self._stack.callback(self.host.run, "close")
 
 
 class InlineCluster:

@@ -15,9 +15,9 @@ from pepo_rl.errors import UserError
 from pepo_workers.cluster.environment import environment
 from pepo_workers.cluster.ray_cluster import SEES_EVERY_GPU, RayCluster
 from pepo_workers.cluster.ray_session import DRIVER_ENVIRONMENT, connected
-from pepo_workers.hardware import Hardware, local_card
-from pepo_workers.placement import Placement
-from pepo_workers.rendezvous import serve_store
+from pepo_workers.cluster.rendezvous import serve_store
+from pepo_workers.planning.hardware import Hardware, local_card
+from pepo_workers.planning.placement import Placement
 
 
 def survey(address: str) -> Hardware:

@@ -9,8 +9,8 @@ from pepo_workers.cluster.environment import worker_environment
 from pepo_workers.cluster.ray_cluster import RayCluster
 from pepo_workers.cluster.ray_session import own_head, ray_environment
 from pepo_workers.cluster.reaper import reaped_scratch
-from pepo_workers.hardware import count_gpus
-from pepo_workers.placement import Placement
+from pepo_workers.planning.hardware import count_gpus
+from pepo_workers.planning.placement import Placement
 
 
 @contextmanager

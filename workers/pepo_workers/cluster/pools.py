@@ -17,15 +17,15 @@ from pepo_workers.cluster.local_ray import local_ray
 from pepo_workers.cluster.weight_sync import WeightSync
 from pepo_workers.cluster.workers import (
     ENGINE,
+    HOST,
     LEARNER,
     RUNNER,
-    SHELL,
     Cluster,
     LearnerLost,
     Role,
     results,
 )
-from pepo_workers.placement import Placement
+from pepo_workers.planning.placement import Placement
 from pepo_workers.specs import EngineSpec, LearnerSpec
 
 
@@ -82,7 +82,7 @@ def open_pools(config: Config, placement: Placement, spec: EngineSpec, logs: Pat
         store = cluster.store()
         shared = len(learners), store, needs_reference(config), str(Path.cwd())
         starting = [
-            learner.call(SHELL.start, LearnerSpec(config, spec.path, placement.device, rank, *shared))
+            learner.call(HOST.start, LearnerSpec(config, spec.path, placement.device, rank, *shared))
             for rank, learner in enumerate(learners)
         ]
         # vLLM sizes its cache by watching the GPU's memory, so nothing else may be allocating there.

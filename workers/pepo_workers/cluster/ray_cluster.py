@@ -19,8 +19,8 @@ from pepo_workers.cluster.environment import (
     node_environment,
     redirect_output,
 )
-from pepo_workers.cluster.workers import Role, Shell
-from pepo_workers.placement import Placement
+from pepo_workers.cluster.workers import Role, WorkerHost
+from pepo_workers.planning.placement import Placement
 
 SEES_EVERY_GPU = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 
@@ -45,7 +45,7 @@ def _visible_devices() -> list[str]:
     return list(map(str, ray.get_gpu_ids()))
 
 
-class _Actor(Shell):
+class _Actor(WorkerHost):
     def __init__(self, role: Role, seat: _Seat | None) -> None:
         super().__init__(role)
         self._seat = seat

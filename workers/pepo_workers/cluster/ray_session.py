@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from pepo_rl.errors import RunError
-from pepo_rl.redaction import redacted
-from pepo_rl.runs.stop import signals_blocked
+from pepo_rl.system.redaction import redacted
+from pepo_rl.system.signals import signals_blocked
 from pepo_workers.cluster.environment import environment
 
 OBJECT_STORE_BYTES = 2 << 30  # only token arrays pass through it

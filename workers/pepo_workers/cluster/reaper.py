@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from pepo_rl.runs.stop import signals_blocked
+from pepo_rl.system.signals import signals_blocked
 from pepo_workers.cluster.environment import scratch_folder
 
 _PATIENCE_SECONDS = 10  # a process in uninterruptible sleep outlasts SIGKILL

@@ -15,16 +15,16 @@ from pepo_workers.cluster.learner_pool import LearnerPool
 from pepo_workers.cluster.workers import (
     ENGINE,
     GRACE_SECONDS,
+    HOST,
     LEARNER,
     RUNNER,
-    SHELL,
     Cluster,
     EngineLost,
     Method,
     Worker,
     results,
 )
-from pepo_workers.placement import Placement
+from pepo_workers.planning.placement import Placement
 from pepo_workers.specs import EngineSpec, Link
 from pepo_workers.sync.buckets import sizes
 from pepo_workers.sync.channel import verify
@@ -142,9 +142,7 @@ class WeightSync:
             return senders, {engine: (link, 1 + first) for engine, first in firsts.items()}
         audiences = {0: list(engines)}
         if self.backend == "memory":  # a node's first learner serves its engines
-            nodes = self._join(
-                engines, [e.call(SHELL.node) for e in engines], self._learners.call(SHELL.node)
-            )
+            nodes = self._join(engines, [e.call(HOST.node) for e in engines], self._learners.call(HOST.node))
             theirs, ours, audiences = nodes[: len(engines)], nodes[len(engines) :], {}
             if not set(theirs) <= set(ours):
                 return None

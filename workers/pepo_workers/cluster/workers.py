@@ -10,7 +10,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar, cast
 
 from pepo_rl.errors import RunError, UserError
-from pepo_rl.imports import quick_imports
+from pepo_rl.system.startup import quick_imports
 
 if TYPE_CHECKING:
     from pepo_workers.engines.protocol import Engine
@@ -43,7 +43,7 @@ class _Names:
 ENGINE = cast("type[Engine]", _Names())
 RUNNER = cast("type[EngineRunner]", _Names())
 LEARNER = cast("type[Learner]", _Names())
-SHELL = cast("type[Shell]", _Names())
+HOST = cast("type[WorkerHost]", _Names())
 
 
 class WorkerLost(RunError):
@@ -114,7 +114,7 @@ class Cluster(Protocol):
         """A fresh address at which a process group can meet."""
 
 
-class Shell:
+class WorkerHost:
     """Holds a worker's object in whichever process it lives in, and turns its failures into one message."""
 
     def __init__(self, role: Role) -> None:

@@ -15,14 +15,14 @@ from pepo_rl.data.settings import DataConfig
 from pepo_rl.errors import RunError, UserError
 from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.records import Problem, Prompt
-from pepo_rl.redaction import redacted
 from pepo_rl.rewards.pool import RewardPool
 from pepo_rl.rewards.settings import RewardConfig
+from pepo_rl.system.redaction import redacted
 from pepo_workers.cluster.environment import environment
 from pepo_workers.doctor.evidence import Evidence, Failed, require
 from pepo_workers.doctor.tiny import tiny_model, tiny_tokenizer
-from pepo_workers.hardware import count_gpus
-from pepo_workers.job import run_job
+from pepo_workers.jobs.training import run_job
+from pepo_workers.planning.hardware import count_gpus
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any
 
-from pepo_rl.imports import quick_imports
+from pepo_rl.system.startup import quick_imports
 from pepo_workers.determinism import set_deterministic
 from pepo_workers.engines.protocol import Engine, Finished, Meter, Report
 from pepo_workers.specs import EngineSpec

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from pepo_rl.model_files import ModelFiles
-from pepo_rl.token_text import speller
+from pepo_rl.model.files import ModelFiles
+from pepo_rl.model.token_text import speller
 from pepo_workers.specs import EngineSpec
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pepo_rl.errors import RunError, UserError
-from pepo_rl.model_files import ModelFiles
+from pepo_rl.model.files import ModelFiles
 from pepo_rl.records import Completion, Floats, Ids, Request
 from pepo_workers.engines.admission import Admission, Progress
 from pepo_workers.engines.protocol import Finished, Meter, check_fits

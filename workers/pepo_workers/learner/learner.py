@@ -16,18 +16,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pepo_rl.adapters import trained_updates, write_adapter
 from pepo_rl.algorithm.loss import importance_weights, k3
 from pepo_rl.algorithm.objective import Objective
 from pepo_rl.errors import RunError
+from pepo_rl.model.adapters import trained_updates, write_adapter
 from pepo_rl.model.dtypes import DTYPES
+from pepo_rl.model.files import ModelFiles
 from pepo_rl.model.packing import filler_row
 from pepo_rl.model.policy import load_policy
 from pepo_rl.model.saved_weights import is_saved_as_trained
 from pepo_rl.model.write_weights import write_weights
-from pepo_rl.model_files import ModelFiles
 from pepo_rl.records import Floats, MicroBatch, PackedRow, Sums
-from pepo_rl.user_code import logged_numbers, source_digest
+from pepo_rl.user_code.loading import logged_numbers, source_digest
 from pepo_workers.determinism import avoid_unsuitable_kernels, set_deterministic
 from pepo_workers.learner.peak import matrix_peak
 from pepo_workers.learner.reference import WithReference

@@ -12,9 +12,9 @@ import torch.distributed as dist
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from pepo_rl.allowance import main_memory
-from pepo_workers.hardware import NODE_GPUS
+from pepo_rl.system.resources import main_memory
 from pepo_workers.learner.zero import MOMENTS, Zero
+from pepo_workers.planning.hardware import NODE_GPUS
 from pepo_workers.specs import Bucket
 from pepo_workers.sync.buckets import SHARD_BYTES
 

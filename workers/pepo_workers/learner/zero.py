@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from pepo_rl.config import LearnerConfig
 from pepo_rl.model.dtypes import DTYPES
-from pepo_workers.rendezvous import TIMEOUT, open_store
+from pepo_workers.cluster.rendezvous import TIMEOUT, open_store
 from pepo_workers.specs import REDUCE_BUCKET, state_leaves_device
 
 MOMENTS = ("exp_avg", "exp_avg_sq")

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pepo_rl.model.dtypes import DTYPES
-from pepo_workers.rendezvous import TIMEOUT, open_store
+from pepo_workers.cluster.rendezvous import TIMEOUT, open_store
 from pepo_workers.specs import Bucket, Link
 from pepo_workers.sync.buckets import sizes
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pepo_rl.model.dtypes import DTYPES
-from pepo_workers.rendezvous import open_store
+from pepo_workers.cluster.rendezvous import open_store
 from pepo_workers.specs import Link
 from pepo_workers.sync.buckets import sizes
 

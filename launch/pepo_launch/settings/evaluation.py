@@ -1,0 +1,161 @@
+"""From a command's words to the settings of a job that scores a model, which may be a run's."""
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pepo_launch.settings.command_line import CommandLine
+from pepo_launch.settings.compose import load_config, overridden, saved_config
+from pepo_launch.settings.overrides import given, quoted
+from pepo_rl.config import Config
+from pepo_rl.data.settings import DataConfig
+from pepo_rl.errors import UserError
+from pepo_rl.evaluation.published import BENCHMARKS
+from pepo_rl.evaluation.subject import Subject
+from pepo_rl.runs.checkpoints import checkpoint_to_read
+from pepo_rl.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+_SAMPLES = 8  # the paper's difficulty is passes out of 8
+_ONLY_IN_TRAINING = (
+    *("learner.", "loss.", "run.steps", "run.max_staleness"),
+    *("rollout.prompts_per_step", "rollout.group_size", "rollout.refill_rounds"),
+)
+
+
+def evaluation_words(line: CommandLine) -> list[str]:
+    """A file may be that of a training run, so what it says of training is left out."""
+    if line.multirun:
+        raise UserError("pepo eval scores one model, so it takes no -m")
+    if not line.file:
+        return line.words()
+    if line.names_folder:
+        return [f"model.path={quoted(str(line.file.path.parent))}", *line.typed]
+    words, typed = line.words(), given(line.typed)
+    config = load_config(
+        [f"{key}={value}" for key, value in given(words).items() if key in ("model.path", "run.dir")]
+    )
+    model, folder = Path(config.model.path).expanduser().resolve(), RunFolder.of(config)
+    trained = any(RunFolder(path).run_file.is_file() for path in (model, *model.parents[:2]))
+    idle: tuple[str, ...] = ("recipe", "method", "advantage", "credit", *_ONLY_IN_TRAINING) if trained else ()
+    if line.file.saved or (folder.run_file.exists() and "evaluation_of" not in folder.facts()):
+        idle += ("run.dir",)
+    kept = {*typed, "credit.success_threshold"}
+    return _without([key for key in given(words) if key.startswith(idle) and key not in kept], words)
+
+
+def for_evaluation(words: Sequence[str]) -> tuple[Config, Subject]:
+    config, subject = _settings(words)
+    path = subject.run.path.resolve() if subject.run else Path(subject.model)
+    name = re.sub(r"[^\w.-]+", "-", path.name, flags=re.ASCII)[:100]
+    config.run.dir = config.run.dir or f"runs/eval-{name}-{subject.digest(config)}"
+    return config, subject
+
+
+def for_sampling(words: Sequence[str]) -> tuple[Config, Subject]:
+    # The training sampler, unless asked otherwise: a recipe's greedy evaluation would give 8 of a kind.
+    sampler = [] if "eval.temperature" in given(words) else ["eval.temperature=null"]
+    config, subject = _settings([*sampler, *words])
+    if "eval.samples" not in given(words) and config.eval.temperature != 0:
+        config.eval.samples = _SAMPLES
+    config.run.dir = config.run.dir or f"runs/samples-{subject.digest(config)}"
+    return config, subject
+
+
+def for_intervention(checkpoint: str, words: Sequence[str], credit: Mapping[str, Any]) -> tuple[Config, str]:
+    """The base model's settings, and the checkpoint's path: of a live run, the one that is newest now."""
+    config, subject = _settings([*_without(["model.path"], words), f"model.path={checkpoint}"])
+    checkpoint = config.model.path
+    if subject.run and "model.path" not in given(words):
+        config.model.path = subject.model
+    elif given(words).keys() & {"model.path", "recipe"}:
+        config.model.path = load_config(words).model.path
+    else:
+        raise UserError(
+            f"{checkpoint} is not a run, so name its base model with model.path=... or recipe=..."
+        )
+    config.credit = replace(config.credit, **credit)
+    config.run.dir = config.run.dir or f"runs/intervention-{subject.digest(config, checkpoint)}"
+    return config, checkpoint
+
+
+def _settings(words: Sequence[str]) -> tuple[Config, Subject]:
+    """Where model.path is a run, its model or a checkpoint, they start from that run's."""
+    keys = given(words)
+    asked = load_config([f"{key}={keys[key]}" for key in ("model.path", "data.eval") if key in keys])
+    path = Path(asked.model.path).expanduser()
+    if (owner := RunFolder(path.resolve().parent)).model == path.resolve() and owner.run_file.is_file():
+        if owner.facts()["status"] != "finished":  # any model there is from before it was given more steps
+            raise UserError(
+                f"{path} is not up to date, as its run is unfinished; "
+                f"name {owner.path} for the newest checkpoint, or name a checkpoint"
+            )
+        path = owner.path
+    checkpoint = checkpoint_to_read(path)
+    run = checkpoint.run if checkpoint else RunFolder(path)
+    if not run.run_file.is_file():
+        named = {source.name or source.path for source in asked.data.sources("eval")}
+        if "recipe" not in keys and named & {*BENCHMARKS, "livecodebench"}:
+            # The default recipe's short, greedy responses would say nothing about a benchmark.
+            words = ["recipe=paper", *words]
+        config = load_config(words)
+        return config, Subject(config.model.path)
+
+    rules = [key for key in keys if key.partition(".")[0] in ("method", "advantage", "credit")]
+    if of_training := [key for key in rules if key != "credit.success_threshold"]:
+        raise UserError(f"{of_training[0]} is a setting of training, and {run.path} is trained already")
+    if idle := [key for key in keys if key.startswith(_ONLY_IN_TRAINING)]:  # a report would show them as used
+        log.warning("%s is trained already, so these are ignored: %s", run.path, ", ".join(idle))
+        words = _without(idle, words)
+    trained = saved_config(run.settings())
+    steps = checkpoint.step if checkpoint else trained.run.steps
+    if checkpoint:
+        log.info("Evaluating %s", checkpoint.path)
+    base = replace(
+        trained,
+        # These were chosen for that machine.
+        rollout=replace(trained.rollout, workers=None, tensor_parallel=1, gpu_memory=None, draft_tokens=0),
+        learner=replace(trained.learner, workers=None),
+        run=replace(trained.run, dir=None, steps=steps),
+        cluster=replace(trained.cluster, address=None),
+    )
+    if "recipe" in keys:
+        base = _with_protocol(base, load_config([f"recipe={keys['recipe']}"]))
+    config = overridden(base, _without(["recipe"], words))
+    config.model.path = str(checkpoint.path if checkpoint else run.model)
+    _check_holdout(trained.data, config.data)
+    return config, Subject(trained.model.path, steps, run)
+
+
+def _check_holdout(trained: DataConfig, asked: DataConfig) -> None:
+    held_out = trained.holdout if trained.eval == "auto" else 0
+    if asked.eval == "auto" and asked.train == trained.train and asked.holdout > held_out:
+        log.warning(
+            "the run held out %s, so those that data.eval=auto now takes from data.train may have been "
+            "trained on",
+            f"at most {held_out} problems" if held_out else "no problems",
+        )
+
+
+def _without(keys: Sequence[str], words: Sequence[str]) -> list[str]:
+    return [word for word in words if given([word]).keys().isdisjoint(keys)]
+
+
+def _with_protocol(run: Config, recipe: Config) -> Config:
+    """A run's settings with a recipe's evaluation sets, wording, sampler and reward."""
+    sampler = {
+        key: getattr(recipe.rollout, key) for key in ("max_new_tokens", "temperature", "top_p", "top_k")
+    }
+    if recipe.data.eval == "auto":
+        raise UserError(f"recipe={recipe.recipe} names no evaluation sets; leave it out to use the run's own")
+    return replace(
+        run,
+        data=replace(recipe.data, train=run.data.train),
+        reward=recipe.reward,
+        eval=recipe.eval,
+        rollout=replace(run.rollout, **sampler),
+    )

@@ -1,0 +1,86 @@
+"""Every key with its default and meaning, read from the schema and configs/. Help cannot wait for Hydra."""
+
+import ast
+import difflib
+import inspect
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, is_dataclass
+from itertools import pairwise
+from typing import Any
+
+import yaml
+
+from pepo_launch.settings.config_files import option_text, options
+from pepo_rl.config import Config
+from pepo_rl.errors import UserError
+from pepo_rl.settings.diff import flatten, open_key
+
+
+@dataclass(frozen=True)
+class Key:
+    name: str
+    default: str  # as it would be typed
+    meaning: str
+    quickstart: str | None = None  # the default recipe's value, where that differs
+    options: Mapping[str, str] = field(default_factory=dict)  # each with its meaning
+
+    def __str__(self) -> str:
+        first = f"{self.name}={self.default}" + f"  (quickstart: {self.quickstart})" * bool(self.quickstart)
+        options = [f"  {name:21}{meaning}" for name, meaning in self.options.items()]
+        return "\n    ".join([first, self.meaning, *options])
+
+
+def all_keys() -> list[Key]:
+    recipe = yaml.safe_load(option_text("recipe", "quickstart"))
+    sweep = Key("sweep", "NAME", "With -m: a named set of runs.", options=_meanings("sweep"))
+    return [sweep, *_keys(Config(), "", flatten(recipe))]
+
+
+def look_up(words: Sequence[str]) -> list[Key]:
+    """For each word, the key of that name, or else the keys whose name or text has a word that starts so."""
+    keys, wanted = all_keys(), set()
+    names = [key.name for key in keys]
+    for word in words:
+        word = word.partition("=")[0].lstrip("+")
+        word = open_key(word) or word
+        start = re.compile(rf"(?<![a-z]){re.escape(word)}", re.IGNORECASE)
+        found = [word] if word in names else [key.name for key in keys if start.search(_text(key))]
+        if not found:
+            hint = "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(word, names, 1))
+            raise UserError(f"no key matches {word!r}{hint or '; `pepo train --help` lists them all'}")
+        wanted.update(found)
+    return [key for key in keys if key.name in wanted]
+
+
+def _text(key: Key) -> str:
+    return " ".join([key.name, key.meaning, *key.options])
+
+
+def _keys(settings: Any, prefix: str, recipe: Mapping[str, Any]) -> Iterator[Key]:
+    [definition] = ast.parse(inspect.getsource(type(settings))).body
+    assert isinstance(definition, ast.ClassDef)
+    meanings = {
+        ast.unparse(line.target): ast.literal_eval(after.value)
+        for line, after in pairwise(definition.body)
+        if isinstance(line, ast.AnnAssign) and isinstance(after, ast.Expr)
+    }
+    for last, value in vars(settings).items():
+        name = prefix + last
+        if is_dataclass(value):
+            yield from _keys(value, f"{name}.", recipe)
+        else:
+            changed = _typed(recipe[name]) if recipe.get(name, value) != value else None
+            choices = _meanings(name) if name in ("recipe", "method") else {}
+            yield Key(name, _typed(value), meanings[last], changed, choices)
+
+
+def _typed(value: Any) -> str:
+    return value if value and isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def _meanings(group: str) -> dict[str, str]:
+    """An option's meaning is its file's first comment, after Hydra's own."""
+    comments = {name: re.findall(r"(?m)^# (?!@)(.*)", option_text(group, name)) for name in options(group)}
+    return {name: found[0] if found else "" for name, found in comments.items()}

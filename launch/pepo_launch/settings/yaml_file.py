@@ -1,0 +1,144 @@
+"""Reads a YAML file of settings: a user's own, or the config.yaml that a run saved."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+
+from pepo_launch.settings.compose import hydras_errors
+from pepo_launch.settings.config_files import GROUPS
+from pepo_launch.settings.overrides import KEYS, LABELS, check_key, escaped
+from pepo_rl.data.text_files import read_pieces
+from pepo_rl.errors import UserError
+from pepo_rl.runs.folder import MACHINE_NOTE, SECTIONS, RunFolder
+from pepo_rl.settings.diff import OPEN_KEYS, open_key
+
+log = logging.getLogger(__name__)
+
+_MOST_BYTES = 1 << 20
+_MOST_VALUES = 10_000  # aliases can make billions of a small file
+_PATHS = (
+    "model.path",
+    "data.train",
+    "data.eval",
+    "reward.function",
+    "credit.function",
+    "loss.function",
+    "rollout.tools",
+    "rollout.environment",
+)
+
+
+@dataclass(frozen=True)
+class SettingsFile:
+    path: Path
+    values: dict[str, Any]  # by dotted key. A group's choice is under the group's name
+    defaults: list[Any]  # Hydra's list
+    hydra: dict[str, Any]  # by dotted key
+    saved: bool  # by a run, so it holds every key, and no references
+
+
+def read_settings(path: Path) -> SettingsFile:
+    """`path` is the file, or a run's folder."""
+    if path.is_dir():
+        RunFolder(path).settings()  # refuses what is no run, or is damaged
+        path = RunFolder(path).config_file
+    try:
+        text, tree = _parsed(path)
+        saved = all(isinstance(tree.get(name), dict) and len(tree[name]) > 1 for name in SECTIONS.split())
+        if not saved:
+            with hydras_errors():  # its reader takes 1e-6 for a number, and refuses a key that is set twice
+                tree = OmegaConf.to_container(OmegaConf.create(text)) if tree else {}
+        defaults, hydra = tree.pop("defaults", None) or [], tree.pop("hydra", None) or {}
+        if not (isinstance(defaults, list) and isinstance(hydra, dict)):
+            raise UserError("`defaults` must be a list, and `hydra` must hold keys")
+        values = dict(leaves(tree))
+        for key in values:
+            check_key(key, key)
+    except (UserError, OSError, UnicodeError, RecursionError, yaml.YAMLError) as error:
+        cause = getattr(error, "strerror", None) or " ".join(str(error).split())
+        raise UserError(f"{path}: {cause}") from None
+    home = _restore(values, path, text) if saved else path.parent
+    values |= {key: _found(values[key], home) for key in _PATHS if key in values}
+    return SettingsFile(path, escaped(values) if saved else values, defaults, hydra, saved)
+
+
+def leaves(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The settings by dotted key. A source that is written as a dict stays one value."""
+    for last, value in tree.items():
+        key = f"{prefix}{last}"
+        whole = key in KEYS or (open_key(key) and key not in OPEN_KEYS)
+        if isinstance(value, Mapping) and not whole:
+            yield from leaves(value, f"{key}.")
+        elif value is not None or whole or not any(known.startswith(f"{key}.") for known in (*KEYS, *LABELS)):
+            group = key.removesuffix(".name")
+            yield (group if group in GROUPS else key), value
+
+
+def _parsed(path: Path) -> tuple[str, Any]:
+    if not path.is_file():
+        raise UserError("there is no such file")
+    if path.stat().st_size > _MOST_BYTES:
+        raise UserError(f"a file of settings may hold at most {_MOST_BYTES >> 20} MiB")
+    text = "".join(read_pieces(str(path), lambda _: None))
+    tree = yaml.safe_load(text)
+    unread, count = [tree], 0
+    while unread:
+        value = unread.pop()
+        unread += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+        if (count := count + 1) > _MOST_VALUES:
+            raise UserError(f"it holds more than {_MOST_VALUES:,} values")
+    if not isinstance(tree, dict):
+        raise UserError("it must hold settings, as in `learner: {lr: 1.0e-5}`")
+    return text, tree
+
+
+def _restore(values: dict[str, Any], path: Path, text: str) -> Path:
+    """Undoes what belongs to one start on one machine. Returns the folder that the run was started in."""
+    for note in re.findall(rf"(?m)^{MACHINE_NOTE}(.*)", text):
+        for key in note.split():
+            values.pop(key, None)
+    if values.get("rollout.engine") == "vllm" and not find_spec("vllm"):
+        del values["rollout.engine"]
+    if values.get("cluster.address") not in (None, "auto"):
+        log.info("The run's cluster.address is not used again, unless you give it")
+        del values["cluster.address"]
+    folder = RunFolder(path.parent)
+    if folder.inputs.is_dir():  # the folder may have moved
+        values |= {key: _in_inputs(values[key], folder.inputs) for key in _PATHS if key in values}
+    if not (folder.run_file.is_file() and path == folder.config_file):
+        return path.parent
+    values["run.dir"] = str(folder.path)
+    with suppress(LookupError, TypeError):
+        return Path(folder.facts()["starts"][-1]["cwd"])
+    return path.parent
+
+
+def _in_inputs(value: Any, inputs: Path) -> Any:
+    if isinstance(value, dict):
+        return {key: _in_inputs(item, inputs) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_in_inputs(item, inputs) for item in value]
+    _, inside, name = value.rpartition(f"/{inputs.name}/") if isinstance(value, str) else ("", "", "")
+    return str(inputs.absolute() / name) if inside else value
+
+
+def _found(value: Any, home: Path) -> Any:
+    """A relative path that names nothing from here is tried from `home`."""
+    if isinstance(value, dict):
+        return value | {key: _found(value[key], home) for key in ("path", "reward") if key in value}
+    if isinstance(value, list):
+        return [_found(item, home) for item in value]
+    if not isinstance(value, str) or not re.search(r"[./]", value):  # such as a built-in name
+        return value
+    place = value.partition(":")[0]
+    moved = not os.path.lexists(os.path.expanduser(place)) and os.path.lexists(home / place)
+    return os.path.join(home, value) if moved else value

@@ -1,0 +1,1 @@
+"""Expands a sweep into cells, and runs them."""

@@ -1,0 +1,59 @@
+"""The settings of many cells. Hydra takes a tenth of a second, so cells that differ in numbers share it."""
+
+import copy
+import re
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from pepo_launch.settings.compose import composed, hydra_overrides, load_config
+from pepo_launch.settings.overrides import given
+from pepo_rl.config import Config
+from pepo_rl.settings.checks import check_config
+from pepo_rl.settings.diff import DEFAULTS
+
+# What Hydra reads as Python does.
+_WHOLE = re.compile(r"-?(0|[1-9][0-9]*)")
+_NUMBER = re.compile(rf"{_WHOLE.pattern}(\.[0-9]+)?(e[-+]?[0-9]+)?")
+_PATH = re.compile(r"[\w.+-]*(/[\w.+-]+)+", re.ASCII)
+
+
+class CellConfigs:
+    def __init__(self) -> None:
+        # By the words that are no numbers: the first such cell, and the ${references} in its settings.
+        self._first: dict[tuple[Any, ...], tuple[Config, str]] = {}
+
+    def load(self, words: Sequence[str]) -> Config:
+        """What `load_config` gives."""
+        values = given(words)
+        plain = {key: text for key, text in values.items() if _is_plain(key, text)}
+        shape = tuple((key, None if key in plain else text) for key, text in values.items())
+        if shape not in self._first:
+            config = load_config(words)
+            settings = OmegaConf.to_yaml(composed(hydra_overrides(words)))
+            self._first[shape] = config, " ".join(re.findall(r"\$\{.*", settings))
+            return config
+        first, references = self._first[shape]
+        config = copy.deepcopy(first)
+        if any(key.rpartition(".")[2] in references for key in plain) or not _set(config, plain):
+            return load_config(words)
+        check_config(config)
+        return config
+
+
+def _is_plain(key: str, text: str) -> bool:
+    return key in DEFAULTS and bool((_PATH if key == "run.dir" else _NUMBER).fullmatch(text))
+
+
+def _set(config: Config, texts: Mapping[str, str]) -> bool:
+    """Each takes the type that the schema gave the value before it. False where Hydra must judge."""
+    for key, text in texts.items():
+        *groups, name = key.split(".")
+        owner = reduce(getattr, groups, config)
+        kind = type(getattr(owner, name))
+        if not (key == "run.dir" or kind is float or (kind is int and _WHOLE.fullmatch(text))):
+            return False
+        setattr(owner, name, kind(text))
+    return True

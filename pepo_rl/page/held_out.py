@@ -1,0 +1,87 @@
+"""Each evaluation set's score, and its problems with a response from before training and one from after."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pepo_rl.evaluation.history import History
+from pepo_rl.page.markup import deflated, embedded
+from pepo_rl.runs.folder import samples_file
+
+_LONGEST_TEXT = 4000  # characters. A longer text keeps its start and its end
+_SHOWN = ("score", "status", "finish_reason")
+
+
+@dataclass(frozen=True)
+class Headline:
+    name: str
+    scores: list[dict[str, float]]  # the first and the latest
+
+
+def headlines(run: History) -> list[Headline]:
+    lines = {(line["name"], line["step"]): line for line in run.folder.scores()}
+    fields = ("step", "accuracy", "standard_error", "truncated", "problems", "samples")
+    return [
+        Headline(name, [{key: line[key] for key in fields if _is_number(line.get(key))} for line in own])
+        for name in run.accuracies
+        if (own := [lines[name, step] for step in _ends(run, name) if (name, step) in lines])
+    ]
+
+
+def held_out_lines(runs: Sequence[History], room: int) -> Iterator[str]:
+    """A line for each set of each run, with an equal share of the room."""
+    sets = [(place, run, name) for place, run in enumerate(runs) for name in run.accuracies]
+    for place, run, name in sets:
+        steps, threshold = _ends(run, name), run.settings.get("credit.success_threshold") or 0
+        line: dict[str, Any] = {"run": place, "set": name[:200], "steps": steps}
+        try:
+            sides = [_problems(samples_file(run.folder.samples(step), name), threshold) for step in steps]
+        except FileNotFoundError:
+            continue
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            sides, line["damage"] = [{}], repr(error)[:200]
+        problems = [
+            texts | {"sides": [side[key][1] if key in side else None for side in sides]}
+            for key, (texts, _) in sides[-1].items()
+        ]
+        line["total"], share = len(problems), room // len(sets)
+        while len(text := embedded(line | {"packed": deflated(embedded(problems))})) > share and problems:
+            problems = problems[: min(len(problems) * share // len(text), len(problems) * 9 // 10)]
+        if len(text) <= share:
+            yield text
+
+
+def _ends(run: History, name: str) -> list[int]:
+    steps = run.accuracies[name].steps
+    return sorted({int(steps[0]), int(steps[-1])})
+
+
+def _problems(path: Path, threshold: float) -> dict[str, tuple[dict[str, str], dict[str, Any]]]:
+    """By id: the problem's texts; and its first response, with a count of its successes."""
+    problems: dict[str, tuple[dict[str, str], dict[str, Any]]] = {}
+    with path.open(encoding="utf-8") as file:
+        for row in map(partial(json.loads, parse_constant=str), file):
+            part = row.get("success_part")
+            score = row.get("parts", {}).get(part, -math.inf) if part else row["score"]
+            success = score > threshold and row["status"] not in ("error", "timeout", "unscored")
+            if (key := _short(row["problem_id"])) not in problems:
+                side = {name: row[name] for name in _SHOWN} | {"response": _short(row["response"])}
+                side |= {"success": success, "successes": 0, "samples": 0}
+                texts = {name: _short(row.get(name) or "") for name in ("question", "answer")}
+                problems[key] = texts | {"id": key}, side
+            problems[key][1]["successes"] += success
+            problems[key][1]["samples"] += 1
+    return problems
+
+
+def _short(text: str) -> str:
+    half = _LONGEST_TEXT // 2
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}\n[… left out …]\n{text[-half:]}"
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)

@@ -1,0 +1,1 @@
+"""Checks the settings in `pepo_rl/config.py`, and compares those of two runs."""

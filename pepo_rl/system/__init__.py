@@ -1,0 +1,1 @@
+"""Processes, signals, threads and the terminal."""

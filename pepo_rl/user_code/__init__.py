@@ -1,0 +1,1 @@
+"""Loads and fingerprints the user's own functions."""

@@ -1,0 +1,1 @@
+"""Whole jobs: training, evaluation, analysis and export."""

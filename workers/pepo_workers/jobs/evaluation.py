@@ -1,0 +1,115 @@
+"""A job with engines and no learner: an evaluation, or an analysis. Its folder is laid out as a run's is."""
+
+import json
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass, replace
+from typing import Literal
+
+from pepo_rl.config import Config
+from pepo_rl.episodes.session import World
+from pepo_rl.episodes.tools import episode_digests
+from pepo_rl.errors import UserError
+from pepo_rl.evaluation.evaluator import Evaluation, Evaluator, write_samples
+from pepo_rl.evaluation.scores import Score
+from pepo_rl.evaluation.subject import Subject
+from pepo_rl.protocols import Engines
+from pepo_rl.records import Prompt
+from pepo_rl.rewards.pool import RewardPool
+from pepo_rl.runs import lifecycle
+from pepo_rl.runs.files import replacing
+from pepo_rl.runs.folder import RunFolder
+from pepo_rl.step.generation import Generator
+from pepo_workers.cluster import pools
+from pepo_workers.jobs.export import model_folder
+from pepo_workers.jobs.inputs import Inputs, load_inputs, open_rewards, settle
+
+log = logging.getLogger(__name__)
+
+Kind = Literal["evaluation", "analysis"]  # run.json has the job's identity under this name
+
+
+@dataclass(frozen=True)
+class Job:
+    kind: Kind
+    config: Config  # it names the checkpoint, where that of `inputs` names its converted copy
+    inputs: Inputs
+    folder: RunFolder
+    subject: Subject
+    rewards: RewardPool
+    world: World | None
+
+    @contextmanager
+    def running(self, *other_models: str) -> Iterator[None]:
+        """Takes the folder. `other_models` are the fingerprints of any that its results also depend on."""
+        corpus = self.inputs.corpus
+        fingerprints = {"model": self.inputs.model.fingerprint, "reward": corpus.reward_fingerprint}
+        fingerprints |= episode_digests(self.config.rollout)
+        identity = self.subject.digest(self.config, *fingerprints.values(), corpus.fingerprint, *other_models)
+        facts = self.subject.facts(self.config, fingerprints) | {
+            self.kind: identity,
+            "data": corpus.counts,
+            "placement": asdict(self.inputs.placement),
+        }
+        with lifecycle.claimed(self.folder):
+            _check_free(self.folder, self.kind, identity)
+            with lifecycle.running(self.folder, self.config, facts):
+                yield
+
+    def evaluate(self, engines: Engines, sets: Mapping[str, Sequence[Prompt]]) -> list[Evaluation]:
+        generator = Generator(engines, self.rewards, self.inputs.model.decode, self.config, self.world)
+        with closing(generator):
+            return Evaluator(self.config, sets, generator).evaluate()
+
+    def score_model(self) -> list[Evaluation]:
+        """On every set. It saves the graded samples and the scores."""
+        inputs, folder = self.inputs, self.folder
+        with pools.open_engines(self.config, inputs.placement, inputs.engine_spec, folder.logs) as engines:
+            evaluations = self.evaluate(engines, inputs.corpus.evals)
+        write_samples(folder.samples(self.subject.steps), evaluations)
+        self.add_scores([evaluation.score for evaluation in evaluations])
+        return evaluations
+
+    def add_scores(self, scores: Sequence[Score]) -> None:
+        """Each takes the place of an earlier one of its set."""
+        lines = {line["name"]: line for line in self.folder.scores()}
+        lines |= {score.name: {"step": self.subject.steps} | asdict(score) for score in scores}
+        with replacing(self.folder.scores_file) as draft:
+            draft.write_text("".join(json.dumps(line) + "\n" for line in lines.values()))
+
+
+def run_evaluation(config: Config, subject: Subject) -> tuple[RunFolder, list[Score]]:
+    with open_job("evaluation", config, subject) as job, job.running():
+        return job.folder, [evaluation.score for evaluation in job.score_model()]
+
+
+@contextmanager
+def open_job(kind: Kind, config: Config, subject: Subject) -> Iterator[Job]:
+    """Loads and checks its inputs."""
+    folder = RunFolder.of(config)
+    config, placement = settle(config, trains=False)
+    _check_free(folder, kind)
+    # A checkpoint is converted beside the results, where every node of a cluster can read it.
+    with open_rewards(config, trains=False) as rewards, model_folder(config.model.path, folder.path) as path:
+        inputs = load_inputs(replace(config, model=replace(config.model, path=str(path))), placement)
+        if subject.holdout_has_moved(config, inputs.corpus.counts):
+            log.warning("the holdout has changed since the run began, so some of it may have been trained on")
+        rewards.check(inputs.rewards)
+        with inputs.open_world() as world:
+            yield Job(kind, config, inputs, folder, subject, rewards, world)
+
+
+def _check_free(folder: RunFolder, kind: Kind, identity: str | None = None) -> None:
+    """Only this very job, or one of its kind that broke off before it had a result, may be written over."""
+    if not folder.run_file.exists():
+        return
+    facts, advice = folder.facts(), "name a new or empty folder"
+    if "evaluation_of" not in facts:
+        raise UserError(f"run.dir: {folder.path} holds a training run, and an {kind} needs its own; {advice}")
+    if (held := "analysis" if "analysis" in facts else "evaluation") != kind:
+        raise UserError(f"run.dir: {folder.path} holds an {held}, and an {kind} needs its own; {advice}")
+    if identity and facts.get(kind) != identity and folder.scores_file.parent.exists():
+        raise UserError(
+            f"run.dir: {folder.path} holds an {kind} with other settings, weights, data or reward; {advice}"
+        )

@@ -1,0 +1,191 @@
+"""Loads and checks all that a job needs, so that a mistake is named before any engine starts."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pepo_rl.config import Config
+from pepo_rl.data.corpus import Corpus, load_corpus, load_evals
+from pepo_rl.data.prompts import PromptRenderer
+from pepo_rl.episodes.chat import Chat
+from pepo_rl.episodes.session import World
+from pepo_rl.episodes.tools import environment_scores, tool_schemas
+from pepo_rl.episodes.workers import Workers
+from pepo_rl.errors import UserError
+from pepo_rl.model.adapters import whole_model
+from pepo_rl.model.architecture import context_length, shape_of
+from pepo_rl.model.files import ModelFiles, locate_model
+from pepo_rl.model.probe import probe
+from pepo_rl.rewards.pool import RewardPool
+from pepo_rl.runs.folder import RunFolder
+from pepo_rl.runs.resume import steps_done
+from pepo_workers.cluster.joined_ray import survey
+from pepo_workers.planning.hardware import Hardware, local_hardware
+from pepo_workers.planning.placement import Placement
+from pepo_workers.planning.planner import place
+from pepo_workers.specs import EngineSpec
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    config: Config  # with every `auto` decided
+    placement: Placement
+    model: ModelFiles
+    corpus: Corpus
+    chat: Chat | None = None  # where an episode may have several turns
+
+    @property
+    def rewards(self) -> set[str]:
+        """Those that the prompts name, and the reward pool must load."""
+        return self.corpus.rewards - {self.config.rollout.environment}
+
+    @contextmanager
+    def open_world(self) -> Iterator[World | None]:
+        rollout = self.config.rollout
+        if not self.chat:
+            yield None
+            return
+        with closing(Workers(self.config)) as workers:
+            yield World(self.chat, workers, bool(rollout.environment), environment_scores(rollout))
+
+    @property
+    def engine_spec(self) -> EngineSpec:
+        rollout = self.config.rollout
+        assert rollout.gpu_memory is not None
+        return EngineSpec(
+            kind=rollout.engine,
+            path=str(self.model.folder),
+            dtype=self.config.model.dtype,
+            device=self.placement.device,
+            stop_ids=self.model.stop_ids,
+            max_length=self.corpus.longest_prompt + rollout.max_new_tokens,
+            entropy_temperature=rollout.entropy_temperature,
+            max_sequences=rollout.max_sequences,
+            tensor_parallel=rollout.tensor_parallel,
+            gpu_memory=rollout.gpu_memory,
+            cpu_cache_gib=rollout.cpu_cache_gib,
+            sleeps=self.placement.shared,
+            deterministic=self.config.run.deterministic,
+            draft_tokens=rollout.draft_tokens,
+            vllm_args=rollout.vllm_args,
+            recurrent=shape_of(self.model.config).state > 0,
+            beside_learner=self.config.cluster.mode == "inline" and self.placement.learners > 0,
+            stop_strings=tuple(rollout.stop),
+        )
+
+
+def settle(
+    config: Config,
+    earlier: Placement | None = None,
+    model_folder: str | None = None,
+    hardware: Hardware | None = None,
+    *,
+    trains: bool,
+) -> tuple[Config, Placement]:
+    """Decides every `auto`, for the devices found. `earlier` is a resumed run's placement."""
+    hardware = hardware or find_hardware(config)
+    model = model_shape(model_folder or config.model.path) if hardware.gpus and trains else None
+    return place(config, hardware, model, earlier, trains=trains)
+
+
+def find_hardware(config: Config) -> Hardware:
+    return survey(config.cluster.address) if config.cluster.address else local_hardware()
+
+
+def earlier_placement(folder: RunFolder, config: Config) -> Placement | None:
+    """That of the run in this folder, if it has made a step and its engines are to be as wide."""
+    width = config.rollout.tensor_parallel
+    if not (folder.run_file.exists() and steps_done(folder)) or "placement" not in folder.facts():
+        return None
+    if folder.settings()["rollout"]["tensor_parallel"] != width:
+        return None
+    placement = Placement(**folder.facts()["placement"])
+    if placement.device == "cuda" and not placement.gpus:  # the first release did not record them
+        return replace(placement, gpus=placement.gpus_used(width))
+    return placement
+
+
+def model_shape(path: str) -> Any:
+    """The transformers config of a model that can be trained. It fetches no weights."""
+    model = ModelFiles(locate_model(path, weights=False)).config
+    probe(model)
+    return model
+
+
+def for_tier(config: Config, model: Any) -> Config:
+    """A model that cannot be packed gets one response in each micro-batch, so ZeRO's ranks keep in step."""
+    if probe(model).shares_prompts:
+        return config
+    return replace(config, learner=replace(config.learner, max_tokens_per_micro_batch=1))
+
+
+def outgrows_quickstart(config: Config, model: Any) -> str | None:
+    """A warning for a larger model that was left with the default recipe's short responses."""
+    short = (config.recipe, config.rollout.max_new_tokens) == ("quickstart", 48)
+    if not (short and shape_of(model).parameters > 150_000_000):
+        return None
+    return (
+        "recipe=quickstart is sized for a 135M model on a CPU, and cuts responses off at 48 tokens; "
+        "choose a recipe, such as recipe=paper, or set rollout.max_new_tokens"
+    )
+
+
+def open_rewards(config: Config, *, trains: bool) -> RewardPool:
+    """Before the data, which can take minutes to load. Built-in sets may then name more."""
+    sources = config.data.sources("eval")
+    sources += config.data.sources("train") if trains or config.data.eval == "auto" else []
+    return RewardPool(config.reward, [source.reward for source in sources if source.reward], config.run.steps)
+
+
+def load_inputs(config: Config, placement: Placement, model_folder: str | None = None) -> Inputs:
+    """Takes what `settle` returned. `model_folder` is where model.path is known to lie."""
+    model = whole_model(locate_model(model_folder or config.model.path), config.model.dtype)
+    support = probe(model.config) if placement.learners or config.rollout.engine == "transformers" else None
+    config = for_tier(config, model.config) if placement.learners else config
+    model.check_weights()
+    renderer = PromptRenderer(
+        model.tokenizer, config.model.thinking, config.data.prefill, tool_schemas(config.rollout)
+    )
+    several_turns = config.rollout.tools or config.rollout.environment
+    chat = Chat(renderer, model.stop_ids, model.config.model_type) if several_turns else None
+    load = load_corpus if placement.learners else load_evals
+    environment = config.rollout.environment
+    reward = environment if environment and environment_scores(config.rollout) else config.reward.spec
+    corpus = load(
+        config.data, reward=reward, renderer=renderer, seed=config.seed, all_columns=bool(environment)
+    )
+    inputs = Inputs(config, placement, model, corpus, chat)
+
+    context = context_length(model.config)
+    if context and inputs.engine_spec.max_length >= context:
+        raise UserError(
+            f"the longest prompt ({corpus.longest_prompt} tokens) and rollout.max_new_tokens "
+            f"({config.rollout.max_new_tokens}) do not fit in the model's {context} positions; "
+            "lower that, or data.max_prompt_tokens"
+        )
+    if (
+        placement.learners
+        and config.advantage.name == "tracker"
+        and len(corpus.train) < config.rollout.prompts_per_step
+    ):
+        raise UserError(
+            f"the tracker draws distinct prompts, but rollout.prompts_per_step "
+            f"({config.rollout.prompts_per_step}) exceeds the {len(corpus.train)} in data.train"
+        )
+    for note in corpus.notes:
+        log.info("%s", note)
+    if support:
+        log.info("Model: %s; %s", model.config.model_type, support.describe())
+    if warning := outgrows_quickstart(config, model.config):
+        log.warning("%s", warning)
+    if reward == environment:
+        log.info("Reward: the environment's own, in place of any other")
+    elif len(parts := config.reward.parts) > 1:
+        weighted = " + ".join(f"{part.weight:g} × {part.name}" for part in parts)
+        log.info("Reward: %s; %s tells a success (reward.success)", weighted, config.reward.success_part.name)
+    log.info("Engine: %s in %s; %s", config.rollout.engine, config.model.dtype, placement.describe())
+    return inputs

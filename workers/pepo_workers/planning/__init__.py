@@ -1,0 +1,1 @@
+"""Estimates time and memory, and places the workers on the devices."""
