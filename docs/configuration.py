@@ -11,13 +11,13 @@ INTRODUCTION = """\
 <!-- Written by docs/configuration.py. Edit the schema, pepo_rl/config.py, and run that again. -->
 # Configuration
 
-Settings are `key=value` words, and any of them wins over the recipe. The same text is on the command line:
-
 ```sh
 pepo train --help           # every key
 pepo train --help memory    # those that match a word
 pepo train --help recipe    # a group's options
 ```
+
+Settings are `key=value` words, and any of them wins over the recipe. The commands above print this page.
 
 - **Default** is the schema's value, after the paper. With no `recipe=`, **Quickstart**'s values apply.
 - `null` unsets a key, and a list is `[a,b]`. A misspelt key or a value out of range is refused by name.

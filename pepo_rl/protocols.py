@@ -38,7 +38,7 @@ class Learners(Protocol):
         """Copies master weights and optimizer state, and begins to write them."""
 
     def saved(self) -> dict[str, str] | None:
-        """Waits for that, in any thread. Returns the files' checksums, or None if a learner was lost."""
+        """Waits for `save`'s files. Returns their checksums, or None if a learner was lost."""
 
     def export(self, folder: Path) -> None:
         """Writes the policy's weights as a Hugging Face model holds them."""
@@ -60,10 +60,10 @@ class Pools(Protocol):
         """Hands them back, as a sync does too."""
 
     def retire_engines(self, failure: Exception) -> bool:
-        """Hands the devices to the learners for good. False, with nothing done, if the failure is theirs."""
+        """Frees the devices so that the learners can save. Returns False if the learners failed."""
 
     def sync(self, version: int) -> None:
         """Gives every engine the learners' weights, and verifies that."""
 
     def usage(self) -> Usage:
-        """Since the last call."""
+        """What the pools have done since the last call."""

@@ -65,7 +65,7 @@ class Response:
 
 @dataclass(frozen=True)
 class Verdict:
-    """A verifier's word on one response. `timeout` and `error` are its own failures, not wrong answers."""
+    """The reward's result for one response. `timeout` and `error` mean that the reward itself failed."""
 
     score: float
     status: Status
@@ -215,7 +215,7 @@ class MicroBatch:
     weights: Floats  # 1, or 1 / T where each response counts as its mean
     engine_logprobs: Floats
     anchor_logprobs: Floats | None  # None: the learner's own, as no update has moved it yet
-    comparable: NDArray[np.bool_]  # sampled by the very weights that the learner now holds
+    comparable: NDArray[np.bool_]  # sampled with the weights that the learner has now
     entropies: Floats | None = None  # the engine's
 
 
@@ -261,5 +261,5 @@ class Usage:
     engine_seconds: float  # spent generating, as a mean over engines
     recomputed_tokens: int  # of responses that lost their cache, to preemption or to a sync
     kv_peak: float  # the largest share of an engine's cache in use
-    tokens_per_pass: float | None  # that a running response gained: 1 without drafts, None with no pass
+    tokens_per_pass: float | None  # per response: 1 without drafts, None if nothing ran
     peak_memory: int  # bytes, of the fullest learner

@@ -22,7 +22,7 @@ INPUTS = (
 class Outcome(NamedTuple):
     losses: Tensor
     clipped: Tensor  # for each token
-    logged: list[tuple[str, Any]]  # left on the device, as reading one would wait for it
+    logged: list[tuple[str, Any]]  # kept as tensors, as reading one would sync the GPU
 
 
 class Objective:
@@ -49,7 +49,7 @@ class Objective:
 
     def __call__(self, inputs: Mapping[str, Tensor], lengths: Sequence[int]) -> Outcome:
         """`lengths` splits each input into responses."""
-        nothing = inputs["logprobs"][:0]  # so that an idle rank's loss still leads back to the weights
+        nothing = inputs["logprobs"][:0]  # keeps the loss in the graph when a rank has no responses
         losses, clipped = [nothing], [nothing.bool()]
         logged: list[tuple[str, Any]] = []
         split = [inputs[name].split(list(lengths)) for name in self.needs] if lengths else []

@@ -6,7 +6,7 @@ from pepo_rl.config import Config
 
 
 def decay(step: int, update: int, config: Config) -> float:
-    """The rate's factor: 1 until warm-up would end, then falling to reach 0 just after the last update."""
+    """The learning rate's factor. It is 1 during warm-up, then falls to 0 at the end of the run."""
     learner = config.learner
     done = (step - 1) * learner.updates_per_step + update - 1 - learner.warmup_updates
     if learner.schedule == "constant" or done <= 0:

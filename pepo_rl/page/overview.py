@@ -52,7 +52,7 @@ class Overview:
 def read_overview(
     top: Path, set_by: SetBy, baseline: Choice | None
 ) -> tuple[Overview, list[History], dict[int, tuple[RunFolder, list[int]]]]:
-    """Also the runs; and those that saved rollouts, by their place in the overview: one seed of each group first."""
+    """Also the runs, and those that saved rollouts, by their place: one seed of each group first."""
     runs, damaged = read_runs([str(top)])
     if not runs:
         raise UserError(f"no run can be read; {damaged[0].path}: {damaged[0].reason}")

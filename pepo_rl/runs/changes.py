@@ -36,7 +36,7 @@ class Change:
 
     @property
     def moved(self) -> str | None:
-        """The input that this key now looks for in another folder, if nothing else about it has changed."""
+        """If only the folder in this key's path has changed, the name of the input that moved."""
         key = ".".join(self.name.split(".")[:2])  # a source may be written as a dict
         same = not self.is_input and _without_folders(self.was) == _without_folders(self.now)
         return _FILE_KEYS.get(key) if same else None
@@ -61,7 +61,7 @@ def fingerprints_in(facts: Mapping[str, Any]) -> dict[str, str]:
 
 
 def find_changes(folder: RunFolder, config: Config, fingerprints: Mapping[str, str]) -> list[Change]:
-    """A key that is newer than the run had its default. A fingerprint that is newer is no change."""
+    """Keys that the run's version lacked count at their defaults. Fingerprints it lacked are skipped."""
     before, now = decisive(folder.settings()), decisive(redacted(asdict(config)))
     was = {key: DEFAULTS.get(key) for key in now} | before
     recorded = fingerprints_in(folder.facts())

@@ -55,7 +55,7 @@ class Checkpointer:
                 self._writer.submit(self._prune)
 
     def save(self, step: int) -> None:
-        """Unless that step is saved already, or is step 0."""
+        """Saves a checkpoint, unless that step is saved already or is step 0."""
         self._writer.flush()
         if not step or (self._folder.checkpoints / step_name(step)).exists():
             return
@@ -72,7 +72,7 @@ class Checkpointer:
         self._saved_at = time.monotonic()
 
     def rescue(self, step: int, failure: Exception) -> None:
-        """Saves that step, which the learners still hold, if the failure has left them and the disk sound."""
+        """After a failure, saves that step if the learners and the disk still work."""
         saved = not step or (self._folder.checkpoints / step_name(step)).exists()
         if saved or self._writer.failed or (self._single_stream and self._single_stream.visited > step):
             return
@@ -93,7 +93,7 @@ class Checkpointer:
         self._prune()
 
     def _best(self, unsaved: Sequence[int] = ()) -> int | None:
-        """Of the saved steps, by the mean over sets. The earliest wins a tie."""
+        """The saved step with the best mean score over the sets. The earliest wins a tie."""
         steps = {*unsaved, *(checkpoint.step for checkpoint in saved_checkpoints(self._folder))}
         scores = defaultdict(list)
         for score in self._folder.scores():

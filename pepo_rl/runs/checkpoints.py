@@ -91,7 +91,7 @@ def checkpoint_to_read(path: Path) -> Checkpoint | None:
 
 
 def drop_optimizer_state(folder: RunFolder) -> None:
-    """Of a finished run. A manifest changes before its files go, so a kill leaves every checkpoint whole."""
+    """For a finished run. Each manifest is updated first, so a kill leaves every checkpoint valid."""
     for checkpoint in reversed(saved_checkpoints(folder)):
         try:
             manifest = _manifest(checkpoint.path)

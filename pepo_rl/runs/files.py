@@ -21,7 +21,7 @@ def replacing(path: Path) -> Iterator[Path]:
     _remove(draft)
     try:
         yield draft
-        for private in draft.glob("*.safetensors"):  # its library ignores the umask, and so a team's access
+        for private in draft.glob("*.safetensors"):  # safetensors ignores the umask, which locks a team out
             with suppress(OSError):
                 private.chmod(draft.stat().st_mode & 0o666)
         for written in [*draft.rglob("*"), draft] if draft.is_dir() else [draft]:
@@ -44,7 +44,7 @@ def discard(path: Path) -> None:
 
 
 def remove_leftovers(folder: Path) -> None:
-    """Of writes and removals that a kill broke off. Nothing may be writing in the folder."""
+    """Deletes what interrupted writes and removals left behind. Nothing may be writing in the folder."""
     check_lease(folder)
     for path in list(folder.rglob(".*.partial*")):
         _remove(path)

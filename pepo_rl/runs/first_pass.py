@@ -83,7 +83,7 @@ def _read(path: Path, count: int) -> Floats:
 
 def _cache_file(config: Config, corpus: Corpus, model_fingerprint: str) -> Path:
     reward = {key: value for key, value in chosen(asdict(config)).items() if key.startswith("reward.")}
-    reward.pop("reward.function", None)  # its source counts, and not its place
+    reward.pop("reward.function", None)  # the key uses its source code, not its path
     facts = [
         model_fingerprint,
         config.model.thinking,

@@ -85,7 +85,7 @@ def running(
 
 
 def _machine_note(asked: Config, settled: Config) -> str:
-    """So that another machine, given this file, decides them again. They change no result."""
+    """Lists the keys that were chosen for this machine, so that another machine chooses them again."""
     before, after = flatten(asdict(asked)), flatten(asdict(settled))
     keys = [key for key in after.keys() - decisive(after).keys() if before.get(key) != after[key]]
     return f"{MACHINE_NOTE}{' '.join(sorted(keys))}\n" if keys else ""
@@ -109,7 +109,7 @@ def _history(folder: RunFolder, config: Config, fingerprints: Mapping[str, str],
 
 
 def _full_disk(folder: RunFolder, error: BaseException | None) -> str | None:
-    """By the error's text, as safetensors, Arrow and Ray each wrap it in a kind of their own."""
+    """Judged by the message, as safetensors, Arrow and Ray each raise their own exception type."""
     while error and not any(words in str(error) for words in _NO_ROOM):
         error = error.__cause__
     if error is None:

@@ -135,12 +135,14 @@ def _flock(lock: IO[str]) -> bool | None:
 
 
 def _holder_is_alive(leases: _Leases, flocked: bool | None, inode: int) -> bool | None:
-    """None where only watching can tell."""
+    """None if that can be known only by watching its lease."""
     if not leases:
         return None if flocked is False else False
     with suppress(ValueError, KeyError, TypeError):  # its holder may have died while writing it
         holder, here = json.loads(leases[max(leases)].partition(b"\n")[0]), _place()
-        copied = "inode" in holder and holder["inode"] != inode  # then it may live, but in the original
+        copied = (
+            "inode" in holder and holder["inode"] != inode
+        )  # the holder may be alive, but in the original folder
         if holder["born"] and not copied and all(holder[key] == value for key, value in here.items()):
             born = _birth(holder["pid"])
             if born or not _exists(holder["pid"]):
@@ -173,7 +175,7 @@ def _leases(folder: Path) -> _Leases:
 
 
 def _place() -> dict[str, object]:
-    """Where a process id means the same process."""
+    """Identifies the host and the namespace within which process ids are unique."""
     try:
         kernel = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         namespace = os.readlink("/proc/self/ns/pid")

@@ -80,7 +80,7 @@ def rewind(folder: RunFolder, step: int, *, changed: bool = False) -> None:
 
 
 def steps_done(folder: RunFolder) -> int:
-    """Not by metrics.jsonl alone, or removing it would let any settings resume or overwrite the run."""
+    """The last step that left any trace. Deleting metrics.jsonl must not make a run look empty."""
     steps = [0, *(line["step"] for line in folder.metrics()[-1:])]
     if folder.run_file.exists():
         steps += [checkpoint.step for checkpoint in saved_checkpoints(folder)[-1:]]

@@ -13,11 +13,11 @@ from pepo_rl.step.scoring import learner_logprobs
 
 _LIMITS = {"fp32": 0.005, "bf16": 0.1}  # nats per token
 _PROBE_TOKENS = 32  # of one prompt, and of one response
-_ENOUGH_TOKENS = 256  # for a mean that bf16's rounding of a few cannot carry past the limit
+_ENOUGH_TOKENS = 256  # enough that a few of bf16's rounding errors cannot pass the limit
 
 
 def step_mismatch(sums: Sums, rollouts: Sequence[Rollout], pools: Pools, config: Config, step: int) -> float:
-    """From the step's own tokens. Where none met the weights that sampled it, both pools score a probe."""
+    """Uses the tokens trained on before the step's first update. With none, both pools score a probe."""
     mismatch = sums.mismatch / sums.compared_tokens if sums.compared_tokens else _probe(rollouts, pools, 1)[0]
     if not mismatch <= _limit(config):
         mismatch, tokens = _probe(rollouts, pools, _ENOUGH_TOKENS)
@@ -40,7 +40,7 @@ def _limit(config: Config) -> float:
 
 
 def _probe(rollouts: Sequence[Rollout], pools: Pools, wanted: int) -> tuple[float, int]:
-    """The worst engine's mismatch, over responses that have `wanted` tokens if so many can be had."""
+    """The largest mismatch of any engine, and the tokens it was measured on: `wanted`, if possible."""
     totals, tokens = [], 0
     for rollout in rollouts:
         prompt, response = rollout.prompt_ids[-_PROBE_TOKENS:], rollout.response_ids[:_PROBE_TOKENS]

@@ -21,7 +21,7 @@ def training_sampling(config: Config) -> Sampling:
 
 
 def update_of(group: int, config: Config) -> int:
-    """Prompts are drawn in a seeded order, so consecutive groups make a fair update, and finish first."""
+    """The update that trains on this group. Prompts are shuffled, so consecutive groups are unbiased."""
     return group * config.learner.updates_per_step // config.rollout.prompts_per_step + 1
 
 
@@ -87,7 +87,7 @@ class Sampler:
         return Group(order.prompt, order.group, update_of(order.group, self._config), rollouts)
 
     def _refilled(self, step: int, groups: list[Group]) -> list[Group]:
-        """DAPO's dynamic sampling. A group that is still flat after the last round stays."""
+        """DAPO's dynamic sampling. A group whose scores are still equal after the last round is kept."""
         seen = {group.prompt.index for group in groups}
         for refill in range(1, self._config.rollout.refill_rounds + 1):
             flat = [

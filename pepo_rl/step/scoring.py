@@ -15,14 +15,14 @@ def family(rollouts: Sequence[Rollout]) -> Family:
 
 
 def sampled_mask(rollout: Rollout) -> Mask:
-    """Over its `episode_ids`."""
+    """Which of its `episode_ids` the model sampled."""
     return rollout.episode.sampled if rollout.episode else np.ones(len(rollout.response_ids), bool)
 
 
 def rollout_logprobs(
     learners: Learners, groups: Sequence[Sequence[Rollout]], config: Config, reference: bool = False
 ) -> dict[Rollout, Floats]:
-    """Of each one's sampled tokens."""
+    """The learners' logprobs of each rollout's sampled tokens."""
     temperature, tokens = config.rollout.temperature, config.learner.max_tokens_per_micro_batch
     logprobs = learner_logprobs(learners, list(map(family, groups)), temperature, tokens, reference)
     return {groups[g][r]: values[sampled_mask(groups[g][r])] for (g, r), values in logprobs.items()}

@@ -38,7 +38,7 @@ class SingleStream:
         return [self._corpus.train[index] for index in self._drawn[step].tolist()]
 
     def visit(self, groups: Sequence[Group]) -> Floats:
-        """The whole step's advantages, from the values before it. The counts then take in its scores."""
+        """Returns the step's advantages from the old values, then updates the values with its scores."""
         prompts = np.array([group.prompt.index for group in groups])
         rollouts = [group.rollouts[0] for group in groups]
         scores = np.array([tracked_score(rollout) for rollout in rollouts])

@@ -33,7 +33,7 @@ class Updates:
         self._flops = 0.0
 
     def result(self) -> TrainedStep:
-        """Once every group has been fed."""
+        """Call it once every group has been fed."""
         groups = sorted((g for groups in self._arrived.values() for g in groups), key=lambda g: g.index)
         return TrainedStep(self._step, groups, self._done, self._sums, self._flops)
 

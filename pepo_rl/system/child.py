@@ -64,7 +64,7 @@ def start_module(module: str, folder: Path) -> tuple[Child, socket.socket]:
 
 
 def inherited_socket() -> int:
-    """In that process, the other end."""
+    """In the process that `start_module` started, its end of the socket."""
     with contextlib.suppress(OSError):  # short of memory, the kernel should take it, and not the trainer
         Path("/proc/self/oom_score_adj").write_text("1000")
     os.set_inheritable(int(sys.argv[1]), False)

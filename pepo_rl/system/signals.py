@@ -33,7 +33,7 @@ class Stop:
 
     @contextmanager
     def at_once(self, allowed: bool = True) -> Iterator[None]:
-        """For work that can be thrown away."""
+        """Inside this block a signal stops the run immediately, so use it for work that may be lost."""
         self._armed = allowed
         try:
             self._raise_if_due()
@@ -42,7 +42,7 @@ class Stop:
             self._armed = False
 
     def between(self, items: Iterator[T], unless: Callable[[], object]) -> Iterator[T]:
-        """The items. The wait for each can be broken off."""
+        """Yields the items. A signal interrupts the wait for the next one, unless `unless()` holds."""
         while True:
             with self.at_once(not unless()):
                 item = next(items, None)

@@ -16,7 +16,7 @@ def printable(text: str) -> str:
 
 
 def open_closed_streams() -> None:
-    """Or the next files that are opened would take their numbers, and receive what is printed."""
+    """Points closed standard streams at /dev/null. Otherwise later files would take their descriptors."""
     for number, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:
             to_nowhere(number)

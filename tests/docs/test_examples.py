@@ -38,7 +38,7 @@ from tests.workshop import tiny_words
 ONLY_COMPOSED = {
     r"^sbatch |hydra/launcher=": "needs Slurm",
     r"cluster\.address=": "needs a Ray cluster",
-    r"^docker ": "needs Docker",
+    r"^(docker|podman) ": "needs Docker",
     r"^pepo fetch ": "needs the hub",
     r"^pepo (train|analyze) .*\brecipe=": "needs GPUs and the hub",
     r"\brollout\.tools=": "needs a model that knows tools; tests/episodes has one",

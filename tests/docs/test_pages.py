@@ -73,6 +73,12 @@ def test_keys_and_options_exist(page):
             assert key in (*KEYS, *OPEN_KEYS) or is_file or is_report_column, key
 
 
+@each_page
+def test_a_page_opens_with_an_example(page):
+    kinds = [token.type for token in tokens(page, "paragraph_open", "table_open", "fence", "code_block")]
+    assert page.parent.name != "docs" or kinds[0] in ("fence", "code_block")
+
+
 def test_commands_and_flags_in_prose_exist(capsys):
     mentions = {span for page in PAGES for span in spans(page) if re.match(r"pepo [a-z]", span)}
     assert mentions

@@ -42,7 +42,7 @@ class EnginePool:
         self._starting = [worker.call(HOST.start, spec) for worker in self.workers]
         self.prepare: Prepare = lambda _: None  # gives fresh engines the current weights
         self.lock = threading.RLock()  # held while engines are called or replaced
-        self._state_lock = threading.Lock()  # held, briefly, for what follows
+        self._state_lock = threading.Lock()  # guards the fields below
         self._outcomes: dict[int, Outcome] = {}
         self._shares: list[dict[int, Request]] = [{} for _ in roles]  # what a replacement must be given
         self._reports = [Report([], 0, True, 0)] * len(roles)  # the latest of each engine
@@ -86,7 +86,7 @@ class EnginePool:
         return self.run(ENGINE.score, prompt_ids, response_ids)
 
     def run(self, method: Method[P, T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
-        """Every engine's answer. Not for collectives, in which the living would wait for the dead."""
+        """Calls every engine, and replaces lost ones. Not for collectives, which hang on a lost peer."""
         with self.lock:
             if self._failure:
                 raise self._failure
@@ -207,7 +207,7 @@ class EnginePool:
                 self._homes[key] = index
                 if len(self._homes) > _REMEMBERED:
                     self._homes.popitem(last=False)
-            if not self._spec.deterministic:  # there a replacement must run the very same batch
+            if not self._spec.deterministic:  # if deterministic, a replacement reruns the whole batch
                 self._shares[index].pop(key, None)
         if outcome:
             outcome.set_result(completions)

@@ -30,14 +30,14 @@ class InlineWorker:
             return future
         try:
             future.set_result(self.host.run(method, *args))
-        except WorkerLost as loss:  # its process is ours, so there is no fresh one to be had
+        except WorkerLost as loss:  # it runs in the driver, so it cannot be replaced
             future.set_exception(RunError(str(loss)))
         except (UserError, RunError) as error:
             future.set_exception(error)
         return future
 
     def kill(self) -> None:
-        """Its process is ours."""
+        """Does nothing, as the worker runs in the driver's own process."""
 
     def _start(self, spec: Any) -> None:
         """Only start-up and the libraries' loggers are redirected, so a breakpoint keeps its terminal."""

@@ -82,7 +82,7 @@ def _joined(address: str) -> Iterator[None]:
 
 
 def _reach(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
-    """Ray itself would try again for minutes."""
+    """Fails quickly if the address does not answer, where Ray would retry for minutes."""
     host, _, port = address.rpartition(":")
     if "://" in address or not host or not port.isdecimal() or int(port) > 65535:
         raise UserError(f"cluster.address must be auto, or the host:port of a Ray head, not {address!r}")

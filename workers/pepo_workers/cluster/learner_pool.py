@@ -50,11 +50,11 @@ class LearnerPool:
         results(self.call(LEARNER.save, folder.resolve()))
 
     def saved(self) -> dict[str, str] | None:
-        """It asks again and again, as a call that waited would keep the next step's calls from a learner."""
+        """Polls, because a blocking call would hold up the next step's calls to that learner."""
         while True:
             replies = [worker.call(LEARNER.saved) for worker in self.workers]
             while wait(replies, GRACE_SECONDS).not_done:
-                if self._closing:  # so it is not at work, but stuck in a collective that a peer has left
+                if self._closing:  # it is stuck in a collective whose peer has died
                     return None
             errors = [reply.exception() for reply in replies]
             if any(isinstance(error, WorkerLost) and error.gone for error in errors):
@@ -66,7 +66,7 @@ class LearnerPool:
             time.sleep(0.02)
 
     def close(self) -> None:
-        """There will be no more work."""
+        """Marks the pool as closing, so that `saved` stops waiting for a stuck learner."""
         self._closing = True
 
     def restore(self, folder: Path) -> None:

@@ -190,7 +190,10 @@ class RayCluster:
             half = (len(nodes) + 1) // 2
             nodes = nodes[:half] if is_engine else nodes[half:]
         strategy = strategies.NodeAffinitySchedulingStrategy(nodes[role.index % len(nodes)], soft=True)
-        return {"num_cpus": 0.01, "scheduling_strategy": strategy}  # one that asks for nothing goes anywhere
+        return {
+            "num_cpus": 0.01,
+            "scheduling_strategy": strategy,
+        }  # an actor with no resources could land on any node
 
     def _watch(self, minutes: float) -> None:
         while not self.closed.wait(1):  # ticks, not the clock, which runs on while a job is suspended

@@ -183,7 +183,7 @@ def warn_if_slow(link: Link, seconds: float) -> None:
 
 
 def transports(placement: Placement, width: int) -> list[str]:
-    """The best first. NCCL refuses two ranks on one GPU."""
+    """The ways to pass weights, the best first. NCCL refuses two ranks on one GPU."""
     on_gpus = placement.device == "cuda"
     if not placement.shared:
         return ["nccl" if on_gpus else "gloo"]

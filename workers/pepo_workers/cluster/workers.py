@@ -47,7 +47,7 @@ HOST = cast("type[WorkerHost]", _Names())
 
 
 class WorkerLost(RunError):
-    """It died, hung, or broke in a way that a fresh one may not."""
+    """A worker died, hung or raised, and a replacement may succeed."""
 
     gone = False  # its process has ended, so this is a cause and not a peer's symptom
 
@@ -85,7 +85,7 @@ class Role:
         )
 
     def failed(self, cause: str, *, starting: bool) -> RunError:
-        """Running out of memory, or failing to start, would only happen again."""
+        """The error for this failure. Running out of memory or failing to start is not retried."""
         if any(words in cause.lower() for words in _OUT_OF_MEMORY):
             return RunError(self._failure(cause, f"; {_MEMORY_ADVICE[self.kind]}"))
         return RunError(self._failure(cause)) if starting else self.lost(cause, gone=False)
@@ -148,7 +148,7 @@ class WorkerHost:
 def results(futures: Sequence[Future[T]]) -> list[T]:
     """Raises soon after the first failure: the others may be stuck in a collective with it."""
     _, waiting = wait(futures, return_when=FIRST_EXCEPTION)
-    # A failure breaks its peers' connections, and their errors can arrive before news of it.
+    # A dead worker's peers may report their errors first, so wait a little for the real cause.
     deadline = time.monotonic() + GRACE_SECONDS
     while errors := [error for future in futures if future.done() and (error := future.exception())]:
         causes = [error for error in errors if not isinstance(error, WorkerLost) or error.gone]
