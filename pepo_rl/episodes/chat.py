@@ -12,9 +12,11 @@ from pepo_rl.data.prompts import PromptRenderer
 from pepo_rl.episodes.tools import ToolCall
 from pepo_rl.errors import UserError
 from pepo_rl.records import Ids, Message
+from pepo_rl.rewards.extraction import after_reasoning
 
 _QUESTION = {"role": "user", "content": "What is 1 + 1?"}
 _SAID, _OPEN, _CLOSE = (f"mark{secrets.token_hex(12)}" for _ in range(3))  # no text can hold them
+_DEEPEST = 64  # JSON's parser goes deeper than pickle can
 _LLAMA_3 = {
     "start_anchor": "<|start_header_id|>assistant<|end_header_id|>\n\n",
     "fields": {
@@ -52,6 +54,8 @@ class Chat:
                 )
             self._after_turn([{"role": "tool", "name": self._names[0], "content": ""}])
             self._response_template = self._choose_response_template(model_type)
+            tag = re.search(r"<\|?tool_call>", str(self._response_template).replace("\\", ""))
+            self._opener = tag[0] if tag else ""
 
     def between_turns(self, last_id: int, answers: Sequence[Message]) -> Ids:
         """The ids from the end of the model's turn to the start of its next."""
@@ -66,16 +70,21 @@ class Chat:
 
     def tool_calls(self, text: str, opens_reasoning: bool) -> tuple[str, list[ToolCall]]:
         """The calls in a turn, after the words that come with them. Those in its reasoning do not count."""
-        if not self._names:
+        said = after_reasoning(text, opens_reasoning) if self._names else None
+        if said is None or self._opener not in said:
             return text, []
+        # The parser is slow on prose, and quadratic in a run of blanks, so it is given as little as can be.
+        rest = said[said.index(self._opener) :]
         try:
-            message = self._parse("<think>" * opens_reasoning + text, self._response_template)
-            if "<tool_call>" in (content := message.get("content", "")):
+            message = self._parse(re.sub(r"(\s{32})\s{96,}", r"\1", rest), self._response_template)
+            if self._opener and not message.get("tool_calls"):
                 raise ValueError("it does not have the form that was asked for")
+            if _depth(message) > _DEEPEST:
+                raise ValueError("it is nested too deeply")
         except (ValueError, LookupError, TypeError, RecursionError) as error:
             return text, [ToolCall("", {}, f"the call is malformed: {error.__cause__ or error!s:.200}")]
         calls = [self._checked(entry.get("function", entry)) for entry in message.get("tool_calls", ())]
-        return content if calls else text, calls
+        return text.removesuffix(rest).strip() if calls else text, calls
 
     def _checked(self, function: Any) -> ToolCall:
         name = str(function.get("name")) if isinstance(function, dict) else ""
@@ -151,3 +160,8 @@ class Chat:
                 for half in (text[start : (start + end) // 2], text[(start + end) // 2 : end]):
                     ids += self._encode(half, [(0, len(half))])
         return ids
+
+
+def _depth(value: Any) -> int:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return 1 + max(map(_depth, inner), default=0)

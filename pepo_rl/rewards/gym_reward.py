@@ -33,7 +33,9 @@ class GymReward:
         program, requests = self._scorer = self._scorer or self._start()
         token, spoilt = secrets.token_hex(), True
         try:
-            requests.sendall(json.dumps([token, answer, dict(problem.columns)]).encode() + b"\n")
+            requests.sendall(
+                json.dumps([token, answer, problem["task"], problem["pickled"]]).encode() + b"\n"
+            )
             signed, _, reply = program.line(self._seconds).decode(errors="replace").partition(" ")
             if signed != token:
                 raise Failed("the answer disturbed its scorer")

@@ -101,6 +101,9 @@ def _serve(job: dict[str, Any], report: Callable[..., None]) -> None:
 
 def _score_answers(job: dict[str, Any], report: Callable[..., None]) -> None:
     report()
+    import base64
+    import pickle
+
     import reasoning_gym
 
     scorers: dict[str, Callable[..., float]] = {}
@@ -108,12 +111,23 @@ def _score_answers(job: dict[str, Any], report: Callable[..., None]) -> None:
     sys.addaudithook(lambda event, _: events.add(event))
     report()
     with open(job["peer"], "rb") as requests:
-        for token, answer, entry in map(json.loads, requests):
-            if entry["task"] not in scorers:
-                scorers[entry["task"]] = reasoning_gym.get_score_answer_fn(entry["task"])
+        for token, answer, task, pickled in map(json.loads, requests):
+            if task not in scorers:
+                scorers[task] = reasoning_gym.get_score_answer_fn(task)
+            entry = pickle.loads(base64.b64decode(pickled))
+            pays_for_anything = (
+                _scored(scorers[task], "no idea", entry) >= 1
+            )  # as game_of_life_halting's does
             events.clear()
-            try:
-                score = float(scorers[entry["task"]](answer, entry))
-            except Exception:  # some let a malformed answer's error through
-                score = 0.0
+            score = _scored(scorers[task], answer, entry)
+            score = (
+                float(answer.casefold() == str(entry["answer"]).casefold()) if pays_for_anything else score
+            )
             report(f"{token} {json.dumps([score, 'exec' in events])}")
+
+
+def _scored(scorer: Callable[..., float], answer: str, entry: dict[str, Any]) -> float:
+    try:
+        return float(scorer(answer, entry))
+    except Exception:  # some let a malformed answer's error through
+        return 0.0

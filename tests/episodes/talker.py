@@ -13,7 +13,7 @@ TEMPLATE = (
     "{% endfor %}<|end|>{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
 )
 SOURCE = '''
-import asyncio, os, random, time
+import os, random, time
 
 def add(a: int, b: int) -> int:
     """Adds two numbers."""
@@ -28,6 +28,11 @@ async def odd(kind: str) -> str:
     if kind == "raises":
         raise KeyError("no")
     return "<|end|>"
+
+def stuck(a: int, b: int) -> int:
+    os.mkdir(os.environ["MARK"])  # only the first call gets past this
+    os.kill(int(os.environ["DRIVER"]), 15)
+    time.sleep(600)
 
 def counted(response, problem, messages):
     assert messages[-1]["role"] == "assistant" and messages[: len(problem.messages)] == problem.messages
@@ -60,12 +65,13 @@ CALLS = [call("add", a=a, b=7) for a in range(24)]
 CALLS += [call("odd", kind="raises"), call("odd", kind="control"), call("none"), "<tool_call>{</tool_call>"]
 
 
-def save_talker(folder):
+def save_talker(folder, calls=CALLS):
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = TEMPLATE
-    tokenizer.add_tokens(CALLS)
-    stops = [EOS, END, *range(len(tokenizer), 352)]
+    tokenizer.add_tokens(calls)
+    size = len(tokenizer) + 65
+    stops = [EOS, END, *range(len(tokenizer), size)]
     tokenizer.add_tokens([f"<|stop {number}|>" for number in stops[2:]], special_tokens=True)
-    tiny_model(vocab_size=352, eos_token_id=stops).save_pretrained(folder)
+    tiny_model(vocab_size=size, eos_token_id=stops).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

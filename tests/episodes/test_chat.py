@@ -88,6 +88,9 @@ def test_no_answer_becomes_a_control_token(role):
         ('{"name": ["python"]}', "names no tool"),
         ("[1]", "names no tool"),
         pytest.param("[" * 10**5, "malformed", id="deep"),
+        pytest.param(
+            '{"name": "python", "arguments": {"code": %s}}' % ("[" * 600 + "]" * 600), "malformed", id="600"
+        ),
     ],
 )
 def test_a_bad_call_has_its_fault(body, fault):

@@ -1,14 +1,19 @@
 """Real steps of several turns, against plain transformers on the saved ids."""
 
 import json
+import os
 import re
 from itertools import groupby
 
 import numpy as np
+import psutil
 import pytest
+import yaml
 from numpy.testing import assert_allclose
 from transformers import AutoTokenizer
 
+import pepo_launch
+from benchmarks.sabotage import Fault
 from pepo_launch.cli import main
 from tests.jobs import on_cpus_or, started
 from tests.reference import assert_matches_plain_torch, proximal_c, sampling_error, saved_rows
@@ -115,6 +120,16 @@ def test_a_broken_or_edited_environment_stops_the_run(train, talker, with_tools,
     assert "the environment has changed" in capsys.readouterr().err
 
 
+def test_a_signal_does_not_wait_for_a_tool(train, talker, with_tools, tmp_path, monkeypatch):
+    monkeypatch.setenv("DRIVER", str(os.getpid()))
+    monkeypatch.setenv("MARK", str(tmp_path / "called"))
+    (tmp_path / "own.py").write_text((talker / "my.py").read_text() + "add = stuck")
+    before = set(psutil.Process().children(recursive=True))
+    run = train(*with_tools, f"rollout.tools=[{tmp_path}/own.py:add]", "rollout.tool_timeout=900", status=75)
+    left = psutil.wait_procs(set(psutil.Process().children(recursive=True)) - before, 5)[1]
+    assert not run.metrics() and all(process.status() == psutil.STATUS_ZOMBIE for process in left)
+
+
 @pytest.mark.parametrize(
     ("word", "cause"),
     [
@@ -131,6 +146,7 @@ def test_refusals(train, talker, capsys, word, cause):
     assert cause in capsys.readouterr().err
 
 
+@pytest.mark.long
 @pytest.mark.vllm
 def test_on_vllm_with_two_learners(tiny_run, with_tools, tmp_path):
     on_cpus_or(3)
@@ -140,3 +156,24 @@ def test_on_vllm_with_two_learners(tiny_run, with_tools, tmp_path):
     assert_exact(job.folder)
     for line in job.folder.metrics():  # a later turn reads again only what did not fill a block of 32
         assert line["recomputed_tokens"] < 32 * 32 * (line["turns"] - 1)
+
+
+@pytest.mark.long
+def test_streaming_two_engines_and_one_that_is_replaced(tiny_run, with_tools, tmp_path):
+    on_cpus_or(3)
+    words = "rollout.workers=2 run.steps=3 cluster.share_devices=false learner.updates_per_step=2"
+    faults = [Fault("engine", "generation", 2, moment=0.3)]
+    with started(tiny_run, tmp_path, *with_tools, *words.split(), faults=faults) as job:
+        assert job.watch() == 0 and not job.survivors() and "Replacing it" in job.output, job.output
+    assert_exact(job.folder)
+
+
+@pytest.mark.long
+def test_a_tool_and_an_environment_from_a_notebook(tiny_run, talker, with_tools, tmp_path):
+    exec((talker / "my.py").read_text(), cell := {"__name__": "__main__"})
+    words = tiny_run(tmp_path / "run", *with_tools)
+    settings = {key: yaml.safe_load(value) for key, _, value in (word.partition("=") for word in words)}
+    run = pepo_launch.train(settings | {"rollout.tools": [cell["add"]], "rollout.environment": cell["Game"]})
+    assert (
+        run.metrics[0]["tool_calls"] > run.metrics[0]["tool_errors"] and not run.metrics[0]["verifier_errors"]
+    )

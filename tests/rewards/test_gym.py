@@ -26,12 +26,12 @@ def grade():
         yield verdict
 
 
-@pytest.mark.parametrize("task", ["chain_sum", "countdown", "spiral_matrix"])
+@pytest.mark.parametrize("task", ["chain_sum", "countdown", "spiral_matrix", "game_of_life_halting", "rearc"])
 def test_only_a_full_score_pays(grade, task):
     responses = (
         "<answer>1</answer> No: <answer>\nGOLD </answer>",
         "\\boxed{GOLD}",
-        "<answer>GOLD or 5</answer>",
+        "<answer>5 or GOLD</answer>",
     )
     assert [grade(task, response).score for response in responses] == [1, 1, 0]
 
