@@ -1,5 +1,6 @@
 """What a model's chat template says of several turns: how tools are called, and what lies between turns."""
 
+import json
 import re
 import secrets
 from collections.abc import Sequence
@@ -79,12 +80,12 @@ class Chat:
             message = self._parse(re.sub(r"(\s{32})\s{96,}", r"\1", rest), self._response_template)
             if self._opener and not message.get("tool_calls"):
                 raise ValueError("it does not have the form that was asked for")
-            if _depth(message) > _DEEPEST:
+            functions = [_decoded(entry.get("function", entry)) for entry in message.get("tool_calls", ())]
+            if _depth(functions) > _DEEPEST:
                 raise ValueError("it is nested too deeply")
         except (ValueError, LookupError, TypeError, RecursionError) as error:
             return text, [ToolCall("", {}, f"the call is malformed: {error.__cause__ or error!s:.200}")]
-        calls = [self._checked(entry.get("function", entry)) for entry in message.get("tool_calls", ())]
-        return text.removesuffix(rest).strip() if calls else text, calls
+        return text.removesuffix(rest).strip() if functions else text, list(map(self._checked, functions))
 
     def _checked(self, function: Any) -> ToolCall:
         name = str(function.get("name")) if isinstance(function, dict) else ""
@@ -160,6 +161,12 @@ class Chat:
                 for half in (text[start : (start + end) // 2], text[(start + end) // 2 : end]):
                     ids += self._encode(half, [(0, len(half))])
         return ids
+
+
+def _decoded(function: Any) -> Any:
+    """Granite 4 often writes its arguments as a string of JSON, as OpenAI's API does."""
+    encoded = isinstance(function, dict) and isinstance(function.get("arguments"), str)
+    return function | {"arguments": json.loads(function["arguments"])} if encoded else function
 
 
 def _depth(value: Any) -> int:

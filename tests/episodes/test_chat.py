@@ -98,6 +98,11 @@ def test_a_bad_call_has_its_fault(body, fault):
     assert fault in call.fault and len(call.fault) < 300
 
 
+def test_arguments_may_be_a_string_of_json():
+    text = 'So: <tool_call>{"name": "python", "arguments": "{\\"code\\": \\"print(1)\\"}"}</tool_call>'
+    assert chat_for("qwen3")[0].tool_calls(text, False) == ("So:", [CALL])
+
+
 def test_a_call_in_the_reasoning_is_none():
     text = '<tool_call>{"name": "python", "arguments": {}}</tool_call></think>4'
     assert chat_for("qwen3")[0].tool_calls(text, True) == (text, [])
