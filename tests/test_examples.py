@@ -72,6 +72,7 @@ def test_calculator(example, tmp_path, capsys, monkeypatch):
         calculate("print(1)")
 
 
+@pytest.mark.long
 def test_own_loss(example):
     runs = example("own_loss", "learner.updates_per_step")
     assert ["custom/widened" in run.metrics()[0] for run in runs] == [True] * 4 + [False] * 2
@@ -100,6 +101,7 @@ def test_the_trl_script(workshop):
     assert ended.stdout.splitlines()[-1:] == ["2 steps"], ended.stderr
 
 
+@pytest.mark.long
 def test_its_port(workshop, monkeypatch, capsys):
     inline = {"cluster.mode": "inline", "rollout.engine": "transformers"}
     monkeypatch.setattr(pepo_launch, "train", lambda settings: api.train(settings | inline))

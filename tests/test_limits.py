@@ -32,6 +32,7 @@ def test_a_setting(train, capsys, word):
 @pytest.mark.parametrize(
     ("name", "blank"), [("a.jsonl.gz", b" "), ("a.json.gz", b"\n"), ("a.csv.gz", b",,,,,,,\n")]
 )
+@pytest.mark.long
 def test_gigabytes_of_blanks(tmp_path, capsys, name, blank):
     head = b"question,answer\n" if "csv" in name else b""
     (tmp_path / name).write_bytes(gzip.compress(head) + gzip.compress(blank * (2**24 // len(blank))) * 512)

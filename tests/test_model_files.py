@@ -75,6 +75,7 @@ def lowercasing(folder):
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
+@pytest.mark.long
 def test_every_command_refuses_it(workshop, tiny_run, tmp_path, capsys, damage, message):
     damage(shutil.copytree(workshop / "model", tmp_path / "model"))
     words = tiny_run(tmp_path / "run", f"model.path={tmp_path / 'model'}", "data.eval=auto")

@@ -73,6 +73,7 @@ class TestTwoEnginesAndTwoLearnersUnderZero3:
 
 
 @pytest.mark.vllm
+@pytest.mark.long
 def test_two_engines_with_drafts_and_two_learners_take_turns_exactly(tiny_run, tmp_path):
     on_cpus_or(2)
     settings = ["rollout.engine=vllm", "rollout.workers=2", "learner.workers=2", "cluster.share_devices=true"]

@@ -139,6 +139,7 @@ def test_a_run_whose_output_cannot_be_written_finishes(tiny_run, tmp_path, redir
         ("learner.updates_per_step=2", LearnerPool, "accumulate", 4, None),  # and here the weights
     ],
 )
+@pytest.mark.long
 def test_a_failure_of_the_drivers_saves_the_last_step_if_that_is_still_held(
     train, monkeypatch, method_words, owner, method, fatal, saved
 ):

@@ -125,6 +125,7 @@ def test_sapo_takes_the_mean_of_each_response(train):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "mistral"])
+@pytest.mark.long
 def test_other_architectures(train, tmp_path, architecture):
     run = train(f"model.path={save_tiny(tmp_path / 'model', architecture, tied=False)}", "run.steps=2")
     replay = assert_matches_plain_torch(run)
@@ -174,6 +175,7 @@ def test_dynamic_sampling_replaces_flat_groups(train, workshop):
 
 
 @pytest.mark.parametrize("updates", [1, 8])
+@pytest.mark.long
 def test_streaming_gives_the_same_weights_as_waiting(train, updates):
     settings = [f"learner.updates_per_step={updates}", "rollout.prompts_per_step=16", "rollout.group_size=4"]
     settings += [

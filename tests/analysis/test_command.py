@@ -47,6 +47,7 @@ def test_a_models_responses_are_sampled_once_and_kept_from_other_settings(
     assert (folder.facts()["status"], folder.settings()["seed"]) == ("finished", 0)
 
 
+@pytest.mark.long
 def test_the_interventions_ends_are_pepo_evals_of_each_model_and_it_resumes(
     train, analyze, tmp_path, monkeypatch
 ):

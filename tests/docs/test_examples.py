@@ -93,7 +93,7 @@ def home(workshop, tmp_path_factory):
 
 def is_a_file(code):
     """Of functions that a command names, and not a script."""
-    return bool(re.search(r"(?m)^def ", code)) and "pepo_launch" not in code
+    return bool(re.search(r"(?m)^(def|class) ", code)) and "pepo_launch" not in code
 
 
 def write_rows(stem, rows):
@@ -194,6 +194,6 @@ def test_nothing_is_missed_and_no_excuse_is_stale():
         name
         for _, code in python_examples()
         if is_a_file(code)
-        for name in re.findall(r"(?m)^def (\w+)", code)
+        for name in re.findall(r"(?m)^(?:def|class) (\w+)", code)
     ]
     assert functions and all(f".py:{name}" in run for name in functions)

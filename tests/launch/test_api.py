@@ -36,6 +36,7 @@ def weights(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_words_a_file_and_python_give_the_same_weights(train, tiny_run, workshop, capsys):
     words = tiny_run("python", "run.steps=2")
     settings = {key: yaml.safe_load(value) for key, _, value in (word.partition("=") for word in words)}

@@ -90,6 +90,7 @@ def test_a_checkpoint_and_an_unfinished_run_score_as_they_did_in_training(train,
         ({}, {"temperature": 0.5}, "run.changes"),
     ],
 )
+@pytest.mark.long
 def test_evaluations_share_a_row_only_if_their_runs_would(run, tmp_path, capsys, facts, trained_with, column):
     other, saved = RunFolder(shutil.copytree(run.path, tmp_path / "other")), run.settings()
     fingerprints = run.facts()["fingerprints"] | facts.get("fingerprints", {})

@@ -48,6 +48,7 @@ def plan(tmp_path, capsys):
         ("single_gpu", "qwen3_1_7b", "--gpus 1 --gpu-gib 22"),
     ],
 )
+@pytest.mark.long
 def test_each_recipe_is_estimated_to_fit_its_gpus(plan, recipe, model, gpus, engine):
     text = plan(model, f"recipe={recipe} rollout.engine={engine} {gpus}")
     assert "Warning" not in text, text
@@ -113,6 +114,7 @@ class TestTime:
             "rollout.vllm_args.kv_cache_dtype=auto",
         ],
     )
+    @pytest.mark.long
     def test_what_should_slow_a_step_does(self, timed, slower):
         base = "--gpus 2 rollout.vllm_args.kv_cache_dtype=fp8"
         assert timed(f"{base} {slower}")["step_seconds"] > 1.03 * timed(base)["step_seconds"]

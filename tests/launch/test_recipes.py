@@ -49,6 +49,7 @@ def test_own_training_data_keeps_the_benchmarks():
 
 
 @pytest.mark.parametrize("recipe", options("recipe"))
+@pytest.mark.long
 def test_a_recipe_runs_with_only_model_data_and_sizes_changed(recipe, workshop, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     sums = workshop / "sums.jsonl"

@@ -140,6 +140,7 @@ def test_a_bad_file_is_named(capsys, text, cause):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_run_resumes_from_its_folder_and_its_config_runs_elsewhere(train, workshop, tmp_path, monkeypatch):
     for name in ("sums.jsonl", "rewards.py"):
         shutil.copy(workshop / name, tmp_path)

@@ -361,6 +361,7 @@ def test_without_a_sandbox_it_refuses(tmp_path, monkeypatch, broken):
         RewardPool(RewardConfig(), ["code"])
 
 
+@pytest.mark.long
 def test_a_sample_of_reference_solutions_passes(default_pool):
     # 32, 38 and 50 have tests that use the prompt's helpers.
     humaneval = [rows("humaneval.jsonl")[number] for number in (0, 32, 38, 50, 100, 163)]

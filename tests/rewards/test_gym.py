@@ -49,6 +49,7 @@ def test_an_answer_that_is_run_reaches_neither_the_files_nor_the_next_answer(gra
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_task_trains_by_its_name(train, capsys):
     words = "reward=math", "reward.function=null", "data.instruction=null", "data.eval=auto", "data.holdout=4"
     run = train("data.train=gym:chain_sum", *words)
