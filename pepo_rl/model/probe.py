@@ -21,6 +21,7 @@ from pepo_rl.errors import UserError
 from pepo_rl.model.backbone import Backbone, indices, read, read_on
 from pepo_rl.model.head import Head, Projection
 from pepo_rl.model.loading import body_of, once_per_config, skeleton
+from pepo_rl.model.mkl import choose_mkl_kernels
 from pepo_rl.model.packing import pack
 from pepo_rl.records import Family, PackedRow
 
@@ -63,6 +64,7 @@ def probe(config: Any) -> Support:
     """Refuses, with the reason, a model that no way serves exactly."""
     if getattr(config, "quantization_config", None):
         raise UserError("model.path holds a quantized model; train from its unquantized weights")
+    choose_mkl_kernels()
     with _quietly(), torch.no_grad(), torch.random.fork_rng(devices=[]):
         skeleton(config)  # which refuses what transformers cannot build
         twin_config, twin, logits = _running_twin(config)

@@ -4,6 +4,8 @@ import os
 
 import torch
 
+from pepo_rl.model.mkl import choose_mkl_kernels
+
 
 def avoid_unsuitable_kernels() -> None:
     """Two of torch's defaults on a GPU. Neither changes anything on a CPU."""
@@ -15,6 +17,7 @@ def avoid_unsuitable_kernels() -> None:
 
 def set_deterministic(wanted: bool, device: str) -> None:
     """Call it before the first operation on the device, and before vLLM is imported."""
+    choose_mkl_kernels()
     if wanted and device == "cuda":
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         # vLLM's cache, and so its batches, can differ from start to start with the GPU's free memory.
