@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -76,7 +77,7 @@ def probe(config: Any) -> Support:
             raise _refusal(config, "a small copy of it, made to check it, ignores its context")
         if not _agrees(lambda: _logprobs(twin, ids), logits.log_softmax(1)[range(len(ids)), ids], 1.0):
             raise _refusal(config, "its head is more than one linear layer with a known scale and soft cap")
-        if not _agrees(lambda: read(body, ids[:20]), hidden[:20], effect):
+        if not (_is_causal(body, ids, effect) and _is_causal(body, ids[0] + ids % 7, effect)):
             raise _refusal(config, "its tokens depend on later ones")
 
         [[row]] = pack(_FAMILIES, max_tokens=len(_IDS), ranks=1)
@@ -175,6 +176,12 @@ def _packed(twin: Any, row: PackedRow) -> Tensor:
     if backbone(row, row.predictors[len(first) :], _CPU).isnan().any():
         raise ArithmeticError("a response reaches its neighbours")
     return hidden
+
+
+def _is_causal(body: Any, ids: Tensor, effect: float) -> bool:
+    """Try it on repeated tokens too: attention that keeps its top keys may break ties by the length."""
+    whole = read(body, ids)
+    return all(_agrees(partial(read, body, ids[:end]), whole[:end], effect) for end in (16, 20, 33))
 
 
 def _logprobs(twin: Any, ids: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ All else reads only words, so a sweep's cells keep their settings even if the fi
 
 import argparse
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -111,7 +112,8 @@ class CommandLine:
 
 def print_settings(config: Config) -> int:
     """For --cfg job. What it prints can be saved, and given as a file."""
-    print(yaml.safe_dump(redacted(asdict(config)), sort_keys=False, allow_unicode=True), end="")
+    unicode = (sys.stdout.encoding or "").lower() == "utf-8"
+    print(yaml.safe_dump(redacted(asdict(config)), sort_keys=False, allow_unicode=unicode), end="")
     return 0
 
 
