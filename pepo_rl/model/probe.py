@@ -181,7 +181,7 @@ def _packed(twin: Any, row: PackedRow) -> Tensor:
 def _is_causal(body: Any, ids: Tensor, effect: float) -> bool:
     """Try it on repeated tokens too: attention that keeps its top keys may break ties by the length."""
     whole = read(body, ids)
-    return all(_agrees(partial(read, body, ids[:end]), whole[:end], effect) for end in (16, 20, 33))
+    return all(_agrees(partial(read, body, ids[:end]), whole[:end], effect) for end in (5, 20, 33))
 
 
 def _logprobs(twin: Any, ids: Tensor) -> Tensor:

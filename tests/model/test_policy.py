@@ -240,7 +240,7 @@ def test_a_selection_that_is_not_a_mask_over_the_row_is_an_error():
         ("vit", {}, "no decoder-only language model"),
         ("bert", {"is_decoder": True}, "its head is more than one linear layer"),
         ("llama", {"is_causal": False}, "its tokens depend on later ones"),
-        ("doge", {}, "its tokens depend on later ones"),  # only where tokens repeat
+        ("doge", {}, "its tokens depend on later ones"),  # at some lengths only
         ("llama", {"logit_scale": 1.1}, "known scale"),  # which Llama ignores
         ("qwen3", {"quantization_config": {"quant_method": "fp8"}}, "quantized"),
     ],
