@@ -43,7 +43,7 @@ def _run(command: str, words: list[str]) -> int:
 
 
 def exit_status(program: Callable[[], int]) -> int:
-    """Runs it, and turns each ending that is no fault of the code into one message."""
+    """Runs the program. An expected error or a stop becomes one message and an exit status."""
     open_closed_streams()
     with ignore_write_errors("stderr"):
         return _ending(program)

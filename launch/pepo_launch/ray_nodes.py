@@ -54,7 +54,7 @@ def _gather(nodes: int, to_others: BinaryIO, token: str) -> str:
 
 
 def join() -> int:
-    """A request to stop is the head's to act on, which needs this node while it saves."""
+    """Joins the head's cluster. It ignores stop signals, as the head needs this node while it saves."""
     with stop_requests(), reaped_scratch() as scratch:
         if not (invitation := sys.stdin.readline()):
             return 0  # the head has said why it did not start

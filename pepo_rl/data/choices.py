@@ -80,7 +80,7 @@ def find_choices(row: Row, question: str, answer: str | None) -> Choices | None:
 
 @lru_cache(maxsize=256)
 def choice_columns(keys: tuple[str, ...]) -> tuple[list[str], list[str], list[str]]:
-    """Those that list all choices, that hold one each, and that hold wrong answers."""
+    """Three kinds of column: with a list of all choices, with one choice each, and with wrong answers."""
     names = {key: plain_name(key) for key in keys}
     marks = {match[1] or match[2]: key for key in keys if (match := _ONE_EACH.fullmatch(names[key]))}
     # Columns a, b and c are more often operands.

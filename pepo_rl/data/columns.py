@@ -240,7 +240,7 @@ def _final_answer(text: str | None, column: str) -> str | None:
 
 
 def _boxed(solution: str) -> str | None:
-    """Several keep their boxes: only the reward can tell a list from one value in two forms."""
+    """A solution's boxed answer. Several boxes are kept as boxes, for the reward to interpret."""
     found = [content.strip() for content in last_boxes(solution)]
     return found[0] if len(found) == 1 else ", ".join(f"\\boxed{{{content}}}" for content in found) or None
 

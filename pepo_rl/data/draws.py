@@ -61,7 +61,7 @@ class Draws:
         return order
 
     def _rarity(self, pool: int) -> int:
-        """One draw in at most this many is the pool's."""
+        """The pool gets at least one of every this many draws."""
         share = self._shares[pool]
         for earlier in self._shares[:pool]:
             share *= 1 - earlier

@@ -31,7 +31,7 @@ _silent: dict[str, Exception] = {}  # by endpoint: a firewall that drops packets
 
 
 class _BusyError(UserError):
-    """The cache lacks it, and the hub may yet serve it."""
+    """The file is not cached and the hub did not answer, so another try may work."""
 
 
 def _patient(fetch: Callable[P, T]) -> Callable[P, T]:
@@ -110,7 +110,7 @@ class HubDataset:
 
 
 def _ask(kind: str, repository: str, revision: str | None) -> Any:
-    """One try. It raises any kind, as the HTTP library's own errors come through, and that has changed."""
+    """Asks the hub once. It may raise any exception, as the HTTP library's own come through."""
     if constants.ENDPOINT in _silent:
         raise _silent[constants.ENDPOINT]
     began = time.monotonic()

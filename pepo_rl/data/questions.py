@@ -52,7 +52,7 @@ class Seen:
 
 
 class QuestionReader:
-    """`rows` reads the source again from its start. In a table, `all_text`, no cell has a type."""
+    """`rows` reads the source again from its start. `all_text` is for CSV, whose cells have no types."""
 
     def __init__(
         self, source: Source, reward: str, rows: Callable[[], Iterable[Row]], all_text: bool

@@ -80,7 +80,7 @@ def _settled(source: Source, data: DataConfig, role: Role, reward: str) -> Sourc
 
 
 def _stem(path: str) -> str:
-    """Fit to name a metric or a file."""
+    """The source's default name, made safe for a metric or a file."""
     name = os.path.basename(os.path.abspath(path))
     if suffix(name) in (*SUFFIXES, ".txt"):
         name = name[: name.lower().rindex(suffix(name))]

@@ -29,7 +29,7 @@ def packed(problem: Problem) -> tuple[bytes, bytes]:
 
 
 class ProblemStore:
-    """`entries` gives each problem packed, and last whatever was learnt of them all, pickled."""
+    """`entries` yields each packed problem, and then one pickled summary of the whole set."""
 
     def __init__(self, entries: Entries, files: list[str], settings: str, slow: bool = False) -> None:
         plain = not slow and all(file.endswith((".jsonl", ".json", ".csv", ".tsv")) for file in files)

@@ -73,7 +73,7 @@ def _scores(group: SeedGroup) -> dict[str, list[float]]:
 def _baseline(
     group: SeedGroup, groups: Sequence[SeedGroup], keys: Sequence[str], choice: Choice
 ) -> SeedGroup | None:
-    """The group with this choice that is otherwise the same; between methods, but for the rule's keys."""
+    """The group to compare with: it has this choice and equal settings, a method's own keys aside."""
     key, value = choice
     free = {key, "run.name"}
     if key == "method":

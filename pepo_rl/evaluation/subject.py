@@ -42,7 +42,7 @@ class Subject:
         }
 
     def holdout_has_moved(self, config: Config, counts: Mapping[str, Any]) -> bool:
-        """Whether changed data, now or within the run, has put other problems in it than were kept out."""
+        """Whether the data has changed, so that the holdout may now contain problems that were trained on."""
         if self.run is None or config.data.eval != "auto":
             return False
         if any(change["name"] == "data.eval" for change in self.run.facts().get("changes", [])):

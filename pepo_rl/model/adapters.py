@@ -108,7 +108,7 @@ def _joined(updates: list[Update]) -> Update:
 
 
 def _write(folder: Path, updates: Mapping[str, Update], base: str, model: ModelFiles) -> None:
-    """At one rank and one scale, as vLLM knows no others."""
+    """Writes every layer with the same rank and scale, as vLLM cannot load a mix."""
     rank, scale = max((len(update.a), update.scale) for update in updates.values())
     tensors: dict[str, Tensor] = {}
     for layer, (b, a, own_scale) in updates.items():

@@ -93,7 +93,7 @@ def probe(config: Any) -> Support:
 
 
 def _running_twin(config: Any) -> tuple[Any, Any, Tensor]:
-    """The narrowest that runs, after its config, and its logits. Families tie their sizes in many ways."""
+    """The narrowest twin that runs, as (config, model, logits). Families constrain sizes differently."""
     for narrow in (_two_heads, _fewest_heads, _fewest_layers):
         try:
             twin_config = copy.deepcopy(config)

@@ -118,7 +118,7 @@ class SavedWeights:
             yield from zip(self._sources[name], self._parts(name, tensor), strict=True)
 
     def for_engine(self, weights: Iterable[Weight]) -> Iterator[Weight]:
-        """With what is not trained but is loaded all the same, such as a router's bias."""
+        """The trained weights, plus untrained ones that an engine loads too, such as a router's bias."""
         for name, tensor in weights:
             yield from self.renamed([(name, tensor)])
             # vLLM can hold a tied head as a separate copy, which goes stale unless it is loaded by name.

@@ -13,7 +13,7 @@ FAILED = ("error", "timeout")
 
 
 def failure_score(verdicts: Sequence[Verdict | Rollout]) -> float:
-    """What those of them that failed score, so that none outranks a graded response."""
+    """The score to give the failed verdicts among these, so that none outranks a graded response."""
     return min([0.0, *(verdict.score for verdict in verdicts if verdict.status not in FAILED)])
 
 

@@ -59,7 +59,7 @@ class RewardPool:
         process.stop()
 
     def grade(self, prompt: Prompt, responses: Sequence[Response]) -> Future[list[Verdict]]:
-        """A verifier's failure is a verdict too; a closed pool or an edited reward raises."""
+        """A reward that fails gives an `error` verdict. A closed pool or an edited reward raises."""
         parts = [Part(prompt.reward, function_name(prompt.reward))] if prompt.reward else self._parts
         success = parts[0] if prompt.reward else self._success
         if parts[0].spec not in self._known:

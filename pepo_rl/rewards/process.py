@@ -20,7 +20,7 @@ _LOAD_SECONDS = 600  # a custom reward may load a model of its own
 
 
 def twice(request: Callable[[], Any]) -> Any:
-    """A process that is killed from outside must not cost a response its reward."""
+    """Retries once if the process dies, so that a kill from outside does not cost a response its reward."""
     try:
         return request()
     except ChildProcessError:

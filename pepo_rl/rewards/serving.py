@@ -20,7 +20,7 @@ class Job(NamedTuple):
     call: Call
 
     def fail(self, error: Exception) -> None:
-        """A reward's failure is a verdict too. A closed pool or an edited reward is not."""
+        """A reward's failure becomes an `error` verdict. A closed pool or an edited reward raises."""
         if isinstance(error, CancelledError | RunError):
             self.future.set_exception(error)
         else:

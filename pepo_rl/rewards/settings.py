@@ -13,7 +13,7 @@ _PLUS = " + "
 
 
 def names_a_reward(text: str) -> bool:
-    """Where one word chooses the reward, it may be the custom function itself."""
+    """Whether the text is a built-in reward's name, `custom`, or a function as file.py:name."""
     return text in (*BUILT_IN, "custom") or ":" in text
 
 

@@ -55,7 +55,7 @@ class _Parser(_Latex2Sympy):
 
 
 def operations(text: str) -> set[str | None]:
-    """The kinds that a finished answer has carried out, unless the gold leaves them standing too."""
+    """The kinds of operation, such as sums and limits, that this expression leaves undone."""
     return {match.lastgroup for match in _OPERATION.finditer(text)}
 
 

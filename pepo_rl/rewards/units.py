@@ -104,7 +104,7 @@ def _singular(word: str) -> str:
 
 
 def _reads_as_a_word(word: str, typeset: bool, spaced: bool) -> bool:
-    """As against variables: 2 m is twice m, and 2 abc a product, but 2 \\text{ m} and 2 cm are lengths."""
+    """Tells units from variables: 2 m is twice m, 2 abc a product, but 2 \\text{ m} and 2 cm are lengths."""
     if _measure(word):
         return typeset or len(word) > 3 or (len(word) > 1 and (spaced or word in ("cm", "km", "kg")))
     if typeset:

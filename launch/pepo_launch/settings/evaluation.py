@@ -28,7 +28,7 @@ _ONLY_IN_TRAINING = (
 
 
 def evaluation_words(line: CommandLine) -> list[str]:
-    """A file may be that of a training run, so what it says of training is left out."""
+    """The command's words, less any training-only settings that came from its file."""
     if line.multirun:
         raise UserError("pepo eval scores one model, so it takes no -m")
     if not line.file:
@@ -84,7 +84,7 @@ def for_intervention(checkpoint: str, words: Sequence[str], credit: Mapping[str,
 
 
 def _settings(words: Sequence[str]) -> tuple[Config, Subject]:
-    """Where model.path is a run, its model or a checkpoint, they start from that run's."""
+    """If model.path is a run, its model or a checkpoint, the settings start from that run's."""
     keys = given(words)
     asked = load_config([f"{key}={keys[key]}" for key in ("model.path", "data.eval") if key in keys])
     path = Path(asked.model.path).expanduser()
@@ -135,7 +135,7 @@ def _check_holdout(trained: DataConfig, asked: DataConfig) -> None:
     held_out = trained.holdout if trained.eval == "auto" else 0
     if asked.eval == "auto" and asked.train == trained.train and asked.holdout > held_out:
         log.warning(
-            "the run held out %s, so those that data.eval=auto now takes from data.train may have been "
+            "the run held out %s, so the problems that data.eval=auto takes from data.train may have been "
             "trained on",
             f"at most {held_out} problems" if held_out else "no problems",
         )

@@ -39,7 +39,7 @@ def all_keys() -> list[Key]:
 
 
 def look_up(words: Sequence[str]) -> list[Key]:
-    """For each word, the key of that name, or else the keys whose name or text has a word that starts so."""
+    """For each word, the key of that name, or else the keys that mention a word starting with it."""
     keys, wanted = all_keys(), set()
     names = [key.name for key in keys]
     for word in words:

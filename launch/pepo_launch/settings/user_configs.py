@@ -84,7 +84,7 @@ def _is_ours(entry: Any) -> bool:
 
 
 def _words(settings: Mapping[str, Any], explicit: set[str]) -> dict[str, str]:
-    """The nearest of our own options, and each key that is `explicit` or differs from what those give."""
+    """The closest built-in options, plus each key that is `explicit` or differs from their values."""
     ours = {key: settings[key] for key in _LABELLED if settings[key] in options(key)}
     implied = _flat([f"{key}={name}" for key, name in ours.items()])
     for key in GROUPS:

@@ -48,7 +48,7 @@ def _is_plain(key: str, text: str) -> bool:
 
 
 def _set(config: Config, texts: Mapping[str, str]) -> bool:
-    """Each takes the type that the schema gave the value before it. False where Hydra must judge."""
+    """Sets each value, with the type of the value it replaces. False if Hydra must parse it."""
     for key, text in texts.items():
         *groups, name = key.split(".")
         owner = reduce(getattr, groups, config)

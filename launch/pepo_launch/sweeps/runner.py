@@ -108,7 +108,7 @@ def _is_finished(config: Config) -> bool:
 
 
 def _run_in_turn(cells: Sequence[Cell]) -> list[str]:
-    """Names those that failed."""
+    """Runs the cells one after another, and returns the names of those that failed."""
     failed = []
     with stop_requests() as requests:
         for number, cell in enumerate(cells, 1):

@@ -100,7 +100,7 @@ def _check_pair(inputs: Inputs, trained: ModelFiles) -> None:
     if not same_size or base.tokenizer.get_vocab() != trained.tokenizer.get_vocab():
         raise UserError(
             "the checkpoint and the base model (model.path) have different vocabularies, "
-            "so one cannot continue the other's tokens"
+            "so one cannot continue a response that the other began"
         )
 
 

@@ -115,7 +115,7 @@ def _warn_of_slow_evaluations(inputs: Inputs, hardware: Hardware) -> None:
     minutes = cost.generation_seconds(problems, responses / problems, Workload.expected(config)) / 60
     if minutes > _SLOW_EVALUATION_MINUTES:
         log.warning(
-            "each evaluation, the first before step 1, makes %d responses in an estimated %.0f minutes; "
+            "each evaluation makes %d responses in an estimated %.0f minutes, and one runs before step 1; "
             "eval.samples, data.eval_limit or data.eval shorten it",
             responses,
             minutes,
