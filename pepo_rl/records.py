@@ -18,6 +18,8 @@ Mask: TypeAlias = "NDArray[np.bool_]"
 Message: TypeAlias = dict[str, Any]  # as chat templates take it
 FinishReason: TypeAlias = Literal["stop", "length"]
 Status: TypeAlias = Literal["ok", "no_answer", "truncated", "timeout", "error", "unscored"]
+FAILED = ("error", "timeout")  # the reward itself failed
+UNGRADED = (*FAILED, "unscored")
 Logged: TypeAlias = tuple[tuple[str, float], ...]  # numbers that a user's function returned, with their names
 
 
@@ -65,13 +67,18 @@ class Response:
 
 @dataclass(frozen=True)
 class Verdict:
-    """The reward's result for one response. `timeout` and `error` mean that the reward itself failed."""
+    """The reward's result for one response."""
 
     score: float
     status: Status
     detail: str = ""
-    parts: Mapping[str, float] = field(default_factory=dict)  # as in Rollout
-    success_part: str | None = None
+    parts: Mapping[str, float] = field(default_factory=dict)  # their unweighted scores, and logged numbers
+    success_part: str | None = None  # of several parts, the one that tells a success
+
+    def succeeded(self, threshold: float | None = None) -> bool:
+        """Whether its score, or that of the reward's deciding part, is above the threshold; None is 0."""
+        score = self.parts.get(self.success_part, -math.inf) if self.success_part else self.score
+        return self.status not in UNGRADED and score > (threshold or 0.0)
 
 
 @dataclass(frozen=True)
@@ -149,10 +156,8 @@ class Rollout(Completion):
     score: float  # the verifier's
     reward: float  # after any penalty
     detail: str = ""  # the verifier's reason, where it gave one
-    parts: Mapping[str, float] = field(
-        default_factory=dict
-    )  # the reward's, unweighted, and their other numbers
-    success_part: str | None = None  # of several parts, the one that tells a success
+    parts: Mapping[str, float] = field(default_factory=dict)  # as in Verdict
+    success_part: str | None = None
     episode: Episode | None = None
 
     @property
@@ -161,9 +166,7 @@ class Rollout(Completion):
         return self.episode.ids if self.episode else self.response_ids
 
     def succeeded(self, threshold: float | None = None) -> bool:
-        """Whether its score, or that of the reward's deciding part, is above the threshold; None is 0."""
-        score = self.parts.get(self.success_part, -math.inf) if self.success_part else self.score
-        return self.status not in ("timeout", "error", "unscored") and score > (threshold or 0.0)
+        return Verdict(self.score, self.status, "", self.parts, self.success_part).succeeded(threshold)
 
 
 @dataclass(frozen=True, eq=False)

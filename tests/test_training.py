@@ -20,10 +20,8 @@ from tests.tiny import END, EOS, plain_scores, save_tiny
 
 GROUP_METHODS = ["grpo", "pepo", "pepo_all", "entropy_adv", "top_entropy", "top_proximal"]
 TRACKER_METHODS = ["spo", "pespo", "spo_entropy_adv", "spo_top_entropy"]
-TWO_UPDATES = [
-    "learner.updates_per_step=2",
-    "learner.lr=1e-3",
-]  # the second meets ratios on both sides of the clip
+# The second meets ratios on both sides of the clip.
+TWO_UPDATES = ["learner.updates_per_step=2", "learner.lr=1e-3"]
 
 
 def by_group(rows):

@@ -13,7 +13,7 @@ from pepo_rl.errors import UserError
 from pepo_rl.records import Ids, Problem, Prompt
 
 _SWITCHES = ("enable_thinking", "thinking")
-_PROBE = [{"role": "user", "content": "What is 1 + 1?"}]
+QUESTION = {"role": "user", "content": "What is 1 + 1?"}  # for trying a template
 # Llama 3.2's template prints the date, which would change every prompt at midnight. This is its own fallback.
 _TODAY = datetime(2024, 7, 26)
 
@@ -36,7 +36,7 @@ class PromptRenderer:
         self._start = [tokenizer.bos_token_id] if adds_bos else []
         if thinking is not None:
             self._options |= self._switch(thinking)
-        self._probe_opens = _inside_reasoning(self.text(_PROBE).rpartition(_PROBE[0]["content"])[2])
+        self._probe_opens = _inside_reasoning(self.text([QUESTION]).rpartition(QUESTION["content"])[2])
 
     def render(self, problem: Problem, index: int, source: str, reward: str | None) -> Prompt:
         text = self.text(problem.messages)
@@ -94,9 +94,9 @@ class PromptRenderer:
     def _switch(self, thinking: bool) -> dict[str, bool]:
         """Templates ignore arguments that they do not know, so a switch is known by its effect."""
         for name in _SWITCHES:
-            if self.text(_PROBE, **{name: True}) != self.text(_PROBE, **{name: False}):
+            if self.text([QUESTION], **{name: True}) != self.text([QUESTION], **{name: False}):
                 return {name: thinking}
-        always = _inside_reasoning(self.text(_PROBE))
+        always = _inside_reasoning(self.text([QUESTION]))
         may_reason = always or "</think>" in str(self.tokenizer.chat_template)
         if always if thinking else not may_reason:
             return {}

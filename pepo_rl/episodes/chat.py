@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from pepo_rl.data.prompts import PromptRenderer
+from pepo_rl.data.prompts import QUESTION, PromptRenderer
 from pepo_rl.episodes.tools import ToolCall
 from pepo_rl.errors import UserError
 from pepo_rl.records import Ids, Message
 from pepo_rl.rewards.extraction import after_reasoning
 
-_QUESTION = {"role": "user", "content": "What is 1 + 1?"}
 _SAID, _OPEN, _CLOSE = (f"mark{secrets.token_hex(12)}" for _ in range(3))  # no text can hold them
 _DEEPEST = 64  # JSON's parser goes deeper than pickle can
 _LLAMA_3 = {
@@ -48,7 +47,7 @@ class Chat:
         self._names = [schema["function"]["name"] for schema in renderer.tools]
         self._after_turn([{"role": "user", "content": ""}])
         if self._names:
-            if renderer.text([_QUESTION]) == renderer.text([_QUESTION], tools=None):
+            if renderer.text([QUESTION]) == renderer.text([QUESTION], tools=None):
                 raise UserError(
                     "rollout.tools: the model's chat template does not describe tools; "
                     "choose a model that has been taught them, or use rollout.environment"
@@ -111,7 +110,7 @@ class Chat:
             [{"role": "tool", "name": call.name, "content": ""}], ""
         ).partition(_SAID)
         # The turn starts with the prompt's end, or with the tag in which the two part ways.
-        asked = self._renderer.text([_QUESTION])
+        asked = self._renderer.text([QUESTION])
         apart = (at for at, pair in enumerate(zip(asked, written, strict=False)) if pair[0] != pair[1])
         start = len(asked) if written.startswith(asked) else written.rfind("<", 0, next(apart, 0) + 1)
         turn = written[start:] + said + self._end_of_turn.split(rest)[0]
@@ -134,7 +133,7 @@ class Chat:
                 answer |= {"name": answer["name"] or self._names[0], "tool_call_id": f"call{place:05d}"}
                 entry = ToolCall(answer["name"], {"value": _SAID}).entry() | {"id": answer["tool_call_id"]}
                 said.setdefault("tool_calls", []).append(entry)
-        return self._renderer.text([_QUESTION, said, *marked])
+        return self._renderer.text([QUESTION, said, *marked])
 
     def _after_turn(self, answers: Sequence[Message]) -> tuple[str, str]:
         """The template's token for the end of a turn, and all that follows it."""

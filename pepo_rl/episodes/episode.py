@@ -1,6 +1,7 @@
 """One episode: the model speaks, the tools or the environment answer, and so on."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -23,6 +24,10 @@ class Transcript:
     def __len__(self) -> int:
         return sum(map(len, self.pieces))
 
+    @property
+    def policy_version(self) -> int:
+        return min(turn.policy_version for turn in self.turns)
+
     def joined(self) -> Completion:
         """The sampled tokens, as one response."""
         return replace(
@@ -31,7 +36,7 @@ class Transcript:
             logprobs=np.concatenate([turn.logprobs for turn in self.turns]),
             entropies=np.concatenate([turn.entropies for turn in self.turns]),
             finish_reason="length" if self.out_of_room else "stop",
-            policy_version=min(turn.policy_version for turn in self.turns),
+            policy_version=self.policy_version,
         )
 
     def episode(self, session: Session) -> Episode:
@@ -47,7 +52,7 @@ async def play(
 ) -> Transcript:
     """With no tools and no environment the session answers nothing, so there is one turn."""
     transcript = Transcript()
-    async with session:
+    async with aclosing(session):
         for turn in range(1, max_turns + 1):
             completion, transcript.text = await generate(transcript)
             transcript.turns.append(completion)
@@ -56,7 +61,7 @@ async def play(
             transcript.out_of_room = completion.finish_reason == "length"
             if transcript.out_of_room:
                 break
-            answers = await session.answer(transcript.messages[-1], last=turn == max_turns)
+            transcript.messages[-1], answers = await session.answer(transcript.text, last=turn == max_turns)
             if not answers:
                 break
             ids = session.encode(answers, after=completion.response_ids)

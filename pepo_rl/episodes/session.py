@@ -32,25 +32,21 @@ class Session:
         self._failure: Verdict | None = None
         self.calls = self.errors = 0  # of tools
 
-    async def __aenter__(self) -> None:
-        pass
+    async def aclose(self) -> None:
+        await self._held.aclose()
 
-    async def __aexit__(self, *error: Any) -> None:
-        await self._held.__aexit__(*error)
-
-    async def answer(self, said: Message, *, last: bool) -> list[Message]:
-        """The next messages, or none to end the episode. The calls that it finds are entered in `said`."""
+    async def answer(self, text: str, *, last: bool) -> tuple[Message, list[Message]]:
+        """The model's turn as a message, and the messages that answer it. With none, the episode ends."""
+        said: Message = {"role": "assistant", "content": text}
         if not (world := self._world):
-            return []
-        text = said["content"]
+            return said, []
         said["content"], calls = world.chat.tool_calls(text, self._prompt.opens_reasoning)
         if calls:
             said["tool_calls"] = [call.entry() for call in calls]
-            return (
-                [] if last else await asyncio.gather(*(self._use(call, next(self._seeds)) for call in calls))
-            )
+            uses = [] if last else [self._use(call, next(self._seeds)) for call in calls]
+            return said, list(await asyncio.gather(*uses))
         reply = await self._ask_environment("step", text) if world.has_environment else None
-        return [] if last or reply is None else [{"role": "user", "content": reply}]
+        return said, [] if last or reply is None else [{"role": "user", "content": reply}]
 
     def encode(self, answers: list[Message], after: Ids) -> Ids:
         assert self._world

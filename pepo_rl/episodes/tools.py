@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from pepo_rl.config import RolloutConfig
 from pepo_rl.errors import UserError
 from pepo_rl.records import Message
+from pepo_rl.rewards.settings import function_name
 from pepo_rl.user_code.loading import load_function, source_digest
 
 
@@ -33,7 +34,7 @@ def load_tools(config: RolloutConfig) -> dict[str, Callable[..., Any]]:
     """By the name that the model calls. The built-in `python` is only described here."""
     tools: dict[str, Callable[..., Any]] = {}
     for spec in config.tools:
-        if (name := spec.rpartition(":")[2]) in tools:
+        if (name := function_name(spec)) in tools:
             raise UserError(f"rollout.tools has two tools named {name}; rename one")
         tools[name] = python if spec == "python" else load_function(spec, "rollout.tools")
     return tools

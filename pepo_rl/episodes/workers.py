@@ -6,10 +6,10 @@ slow, holds the interpreter's lock or crashes affects no other, and can be kille
 
 import asyncio
 import json
-import math
 import pickle
 import resource
 import socket
+import sys
 import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -39,12 +39,8 @@ class Worker:
     def __init__(
         self, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, seconds: float
     ) -> None:
-        self._process, self._reader, self._writer, self._seconds = (
-            psutil.Process(pid),
-            reader,
-            writer,
-            seconds,
-        )
+        self._process, self._seconds = psutil.Process(pid), seconds
+        self._reader, self._writer = reader, writer
 
     @property
     def alive(self) -> bool:
@@ -77,8 +73,8 @@ class Workers:
         self._folder = Path.cwd()  # a replacement must find the same file.py
         most = min(_MOST_AT_ONCE, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 3)
         # Episodes in lockstep wait for each other, so none may wait for another's environment.
-        environments = math.inf if config.run.deterministic else most
-        self._room = {"tool": asyncio.Semaphore(most), "environment": asyncio.Semaphore(environments)}  # type: ignore[arg-type]
+        environments = sys.maxsize if config.run.deterministic else most
+        self._room = {"tool": asyncio.Semaphore(most), "environment": asyncio.Semaphore(environments)}
         self._idle: list[Worker] = []
         self._servers: list[Child] = []  # one that died may have left workers that are still in use
         self._lock, self._closed = threading.Lock(), False

@@ -9,8 +9,8 @@ from pathlib import Path
 from pepo_rl.config import Config
 from pepo_rl.errors import RunError
 from pepo_rl.evaluation.scores import Score, summarise
-from pepo_rl.records import Order, Problem, Prompt, Rollout, Sampling
-from pepo_rl.rewards.health import FAILED, VerdictWatch, failure_score
+from pepo_rl.records import FAILED, UNGRADED, Order, Problem, Prompt, Rollout, Sampling
+from pepo_rl.rewards.health import VerdictWatch, failure_score
 from pepo_rl.runs.files import replacing
 from pepo_rl.runs.folder import samples_file
 from pepo_rl.seeds import derive_seed
@@ -74,9 +74,9 @@ class Evaluator:
             failed = [rollout for rollout in rollouts if rollout.status in FAILED]
             if 2 * len(failed) <= len(rollouts):
                 lowest = failure_score(rollouts)  # of the set, as a problem may have only one response
-                unknown = (*FAILED, "unscored")  # leaving them out would raise the score
+                # Leaving out the ungraded responses would raise the score.
                 groups = [
-                    tuple(replace(r, score=lowest) if r.status in unknown else r for r in g) for g in groups
+                    tuple(replace(r, score=lowest) if r.status in UNGRADED else r for r in g) for g in groups
                 ]
                 evaluations.append(self._evaluation(name, orders[name], groups))
                 continue

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from math import comb, sqrt
 from statistics import fmean, stdev
 
-from pepo_rl.records import Rollout
-from pepo_rl.rewards.health import FAILED
+from pepo_rl.records import FAILED, Rollout
 
 
 @dataclass(frozen=True)

@@ -66,8 +66,10 @@ class CustomReward:
             for own, value in zip(logged, values, strict=False):
                 own[name] = value
 
-        talks = [[*problem.messages, *turns_of(response)] for response in responses]
-        messages = {"messages": talks if self.takes_group else talks[0]} if self._takes_messages else {}
+        messages: dict[str, Any] = {}
+        if self._takes_messages:
+            talks = [[*problem.messages, *turns_of(response)] for response in responses]
+            messages["messages"] = talks if self.takes_group else talks[0]
         if self.takes_group:  # where a column has that name, TRL passes the column
             offered = (
                 messages

@@ -115,14 +115,12 @@ def _score_answers(job: dict[str, Any], report: Callable[..., None]) -> None:
             if task not in scorers:
                 scorers[task] = reasoning_gym.get_score_answer_fn(task)
             entry = pickle.loads(base64.b64decode(pickled))
-            pays_for_anything = (
-                _scored(scorers[task], "no idea", entry) >= 1
-            )  # as game_of_life_halting's does
+            # The scorer of game_of_life_halting does.
+            pays_for_anything = _scored(scorers[task], "no idea", entry) >= 1
             events.clear()
             score = _scored(scorers[task], answer, entry)
-            score = (
-                float(answer.casefold() == str(entry["answer"]).casefold()) if pays_for_anything else score
-            )
+            if pays_for_anything:
+                score = float(answer.casefold() == str(entry["answer"]).casefold())
             report(f"{token} {json.dumps([score, 'exec' in events])}")
 
 

@@ -4,12 +4,11 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 
 from pepo_rl.errors import RunError
-from pepo_rl.records import Rollout, Status, Verdict
+from pepo_rl.records import FAILED, Rollout, Status, Verdict
 from pepo_rl.rewards.settings import RewardConfig
 
 # A share is taken over at least this many verdicts, so that one bad problem in a tiny step stops nothing.
 _WINDOW = 256
-FAILED = ("error", "timeout")
 
 
 def failure_score(verdicts: Sequence[Verdict | Rollout]) -> float:

@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 
-from pepo_rl.records import Verdict
-from pepo_rl.rewards.health import FAILED
+from pepo_rl.records import FAILED, UNGRADED, Verdict
 from pepo_rl.rewards.settings import Part
 
 
 def combined(parts: Sequence[Part], verdicts: Sequence[Verdict], success: Part) -> Verdict:
     """The weighted sum of those that gave a score. If one failed so has the whole, as its sum is unknown."""
     given = dict(zip(parts, verdicts, strict=True))
-    scored = {part: verdict for part, verdict in given.items() if verdict.status not in (*FAILED, "unscored")}
+    scored = {part: verdict for part, verdict in given.items() if verdict.status not in UNGRADED}
     numbers = {part.name: verdict.score for part, verdict in scored.items()}
     for part, verdict in given.items():
         for name, value in verdict.parts.items():

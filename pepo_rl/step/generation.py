@@ -17,8 +17,8 @@ from pepo_rl.episodes.session import Session, World
 from pepo_rl.episodes.turns import LaterTurns
 from pepo_rl.errors import RunError
 from pepo_rl.protocols import Engines
-from pepo_rl.records import Completion, Episode, Ids, Order, Request, Response, Rollout, Verdict
-from pepo_rl.rewards.health import FAILED, failure_score
+from pepo_rl.records import FAILED, Completion, Episode, Ids, Order, Request, Response, Rollout, Verdict
+from pepo_rl.rewards.health import failure_score
 from pepo_rl.rewards.pool import RewardPool
 from pepo_rl.seeds import derive_seed
 from pepo_rl.system.futures import awaited, event_loop
@@ -123,7 +123,7 @@ class Generator:
                 transcript.text,
                 transcript.out_of_room,
                 np.concatenate(transcript.pieces).tolist(),
-                min(turn.policy_version for turn in transcript.turns),
+                transcript.policy_version,
                 transcript.messages if self._world else (),
             )
             for transcript in transcripts

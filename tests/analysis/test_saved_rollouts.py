@@ -14,9 +14,8 @@ from pepo_rl.analysis.saved import read_steps
 from pepo_rl.config import CreditConfig
 from tests.tiny import tiny_tokenizer
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::UserWarning", "error::RuntimeWarning"
-)  # as of a missing glyph
+# A missing glyph, for one, is only a warning.
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
 OFFSETS = {0: 0.4, 1: 0.4, 2: 0.2, 6: 0.2, 7: 0.0, 8: 0.0}  # by passes
 

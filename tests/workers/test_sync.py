@@ -51,9 +51,8 @@ def test_tensors_arrive_whole_and_a_changed_bit_is_named(tmp_path, monkeypatch, 
     with ThreadPoolExecutor(2) as threads:
         sender, receiver = ends(link, threads)
         assert sender.fault is receiver.fault is None
-        assert (
-            backend != "nccl" or sender._transport._group.group
-        )  # while the settings of `connect` still hold
+        # Read while the settings of `connect` still hold.
+        assert backend != "nccl" or sender._transport._group.group
         for _ in range(2):
             weights = {name: weight + 1 for name, weight in weights.items()}
             received = threads.submit(lambda: dict(receiver.receive()))

@@ -121,7 +121,8 @@ class EnginePool:
                 break
             except EngineLost as again:
                 loss = again
-        for index in indices:
+        for index, share in zip(indices, shares, strict=True):
+            log.info("Engine %d is back. Unfinished requests that it takes over: %d", index, len(share))
             self._watch(index)
 
     def abandon(self) -> None:

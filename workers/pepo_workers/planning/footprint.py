@@ -118,11 +118,8 @@ class Footprint:
         gradients = self.trainable * (4 if width == 4 else 6) if stage == 1 else share
         optimizer, update, offloaded = 3 * share, 0 if (stage, width) == (2, 2) else share, 0
         if settings.offload_optimizer:
-            optimizer, update, offloaded = (
-                0,
-                0,
-                5 * share,
-            )  # the sum of gradients, and the copy that AdamW reads
+            optimizer, update = 0, 0
+            offloaded = 5 * share  # AdamW's three, the sum of gradients, and the copy that AdamW reads
             gradients = gradients if stage == 1 else 0
         asleep = (
             weights + (0 if state_leaves_device(settings) else optimizer) + (0 if stage == 2 else gradients)
