@@ -140,7 +140,8 @@ def _holder_is_alive(leases: _Leases, flocked: bool | None, inode: int) -> bool 
         return None if flocked is False else False
     with suppress(ValueError, KeyError, TypeError):  # its holder may have died while writing it
         holder, here = json.loads(leases[max(leases)].partition(b"\n")[0]), _place()
-        copied = holder.get("inode", inode) != inode  # the holder may be alive, but in the original folder
+        # In a copy, the holder may be alive, but in the original folder.
+        copied = "inode" in holder and holder["inode"] != inode
         if holder["born"] and not copied and all(holder[key] == value for key, value in here.items()):
             born = _birth(holder["pid"])
             if born or not _exists(holder["pid"]):
