@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from pepo_rl.errors import UserError
@@ -31,16 +32,25 @@ LARGEST = 100_000_000  # parameters
 PROMPT = np.arange(5, 16, dtype=np.int32)
 
 
+def soften_attention(model: torch.nn.Module) -> None:
+    """Gemma 4 and Granite's default config do not scale their attention scores. With random weights those are
+    then so large that plain transformers in fp32 is itself 4e-3 from its result in fp64.
+    """
+    for module in model.modules():
+        if (spread := getattr(module, "scaling", 0) * getattr(module, "head_dim", 0) ** 0.5) > 2:
+            getattr(module, "q_norm", module.q_proj).weight.div_(spread)
+
+
 def examine(name: str, folder: str) -> str:
-    config = transformers.AutoConfig.for_model(name)
     try:
-        skeleton(config)
-    except UserError as error:
-        return f"no model: {error}"  # many default configs are incomplete
+        skeleton(config := transformers.AutoConfig.for_model(name))
+    except (UserError, StrictDataclassError) as error:
+        return f"no model: {error!r}"  # many default configs are incomplete
     tier = "shared" if probe.probe(config).shares_prompts else "alone"
-    config, model, _ = probe._running_twin(config)
+    config, model, *_ = probe._running_twin(config)
     if model.num_parameters() > LARGEST:
         return f"{tier}, too large to compare: its narrowest twin"
+    soften_attention(model)
     model.save_pretrained(folder)
     files, plain = ModelFiles(Path(folder)), load_model(folder, torch.float32, "eager")
     files.check_weights()

@@ -37,7 +37,10 @@ class Projection:
     @classmethod
     def of(cls, config: Any) -> Self:
         """The probe checks this reading against the model's own forward pass."""
-        given = vars(config.get_text_config()).get
+
+        def given(name: str) -> Any:
+            return getattr(config.get_text_config(), name, None)  # MiniCPM3's scale is a property
+
         scale = (given("logit_scale") or given("lm_head_multiplier") or 1) / (given("logits_scaling") or 1)
         return cls(scale, given("final_logit_softcapping") or given("logits_soft_cap"))
 

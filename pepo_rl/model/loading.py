@@ -41,6 +41,8 @@ def has_tower(config: Any) -> bool:
 def body_of(model: Any) -> Any:
     """The part that turns token ids into final hidden states."""
     body = model.get_decoder()
+    if body is model.get_output_embeddings():  # ModernBERT calls its head `decoder`
+        return model.base_model
     return getattr(body, "model", body) if hasattr(body, "lm_head") else body
 
 

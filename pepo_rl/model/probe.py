@@ -68,9 +68,8 @@ def probe(config: Any) -> Support:
     choose_mkl_kernels()
     with _quietly(), torch.no_grad(), torch.random.fork_rng(devices=[]):
         skeleton(config)  # which refuses what transformers cannot build
-        twin_config, twin, logits = _running_twin(config)
+        twin_config, twin, hidden, logits = _running_twin(config)
         ids, body = indices(_IDS, _CPU), body_of(twin)
-        hidden = read(body, ids)
         # The yardstick. By any fixed one, a twin that hardly heeds its context would pass every check.
         effect = float((read(body, torch.cat([ids[:20].flip(0), ids[20:]])) - hidden)[20:].abs().max())
         if not effect > 0:
@@ -92,18 +91,19 @@ def probe(config: Any) -> Support:
         return Support(False, "sdpa" if fast else "eager", caches)
 
 
-def _running_twin(config: Any) -> tuple[Any, Any, Tensor]:
-    """The narrowest twin that runs, as (config, model, logits). Families constrain sizes differently."""
+def _running_twin(config: Any) -> tuple[Any, Any, Tensor, Tensor]:
+    """The narrowest twin that runs, as (config, model, hidden states, logits). Families limit sizes."""
+    ids = indices(_IDS, _CPU)
     for narrow in (_two_heads, _fewest_heads, _fewest_layers):
         try:
             twin_config = copy.deepcopy(config)
             _shrink(twin_config)
             narrow(twin_config.get_text_config())
             twin = _random(twin_config, "eager")
-            logits = twin(input_ids=indices(_IDS, _CPU)[None], use_cache=False).logits[0]
+            logits = twin(input_ids=ids[None], use_cache=False).logits[0]
             if not logits.isfinite().all():
                 raise ArithmeticError("its logits are not finite")
-            return twin_config, twin, logits
+            return twin_config, twin, read(body_of(twin), ids), logits
         except Exception as error:
             cause = error
     raise _refusal(config, f"a small copy of it, made to check it, does not run on text: {cause!r:.200}")

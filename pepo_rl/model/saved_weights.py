@@ -66,6 +66,7 @@ class SavedWeights:
         steps = get_model_conversion_mapping(self._model)
         renamings = [step for step in steps if isinstance(step, WeightRenaming)]
         converters = [step for step in steps if isinstance(step, WeightConverter)]
+        fused = {old for step in converters if len(step.target_patterns) > 1 for old in step.source_patterns}
         self._sources: dict[str, list[str]] = defaultdict(list)  # by the name in memory
         self._converted: set[str] = set()
         for saved in sorted(files, key=dot_natural_key):
@@ -74,6 +75,8 @@ class SavedWeights:
             )
             if name not in state and saved in state:
                 name, pattern = saved, None
+            if pattern in fused and name in state:
+                raise UserError(f"model.path cannot be trained, as its {saved} is several weights in one")
             self._sources[name].append(saved)
             self._converted |= {name} if pattern else set()
         self._transposed = {name for name, layer in self._model.named_modules() if isinstance(layer, Conv1D)}

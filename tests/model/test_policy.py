@@ -12,7 +12,9 @@ from transformers import AutoConfig
 from pepo_rl.errors import UserError
 from pepo_rl.model import attention, token_stats
 from pepo_rl.model.architecture import context_length, shape_of
+from pepo_rl.model.files import ModelFiles
 from pepo_rl.model.flops import training_flops
+from pepo_rl.model.head import Projection
 from pepo_rl.model.packing import filler_row, pack
 from pepo_rl.model.policy import Policy, load_policy
 from pepo_rl.model.probe import Support, probe
@@ -239,6 +241,7 @@ def test_a_selection_that_is_not_a_mask_over_the_row_is_an_error():
         ("t5", {}, "no decoder-only language model"),
         ("vit", {}, "no decoder-only language model"),
         ("bert", {"is_decoder": True}, "its head is more than one linear layer"),
+        ("modernbert-decoder", {}, "its head is more than one linear layer"),
         ("llama", {"is_causal": False}, "its tokens depend on later ones"),
         ("doge", {}, "its tokens depend on later ones"),  # at some lengths only
         ("llama", {"logit_scale": 1.1}, "known scale"),  # which Llama ignores
@@ -282,6 +285,17 @@ def test_longrope_is_trained_only_as_far_as_its_frequencies_are_constant():
 @pytest.mark.parametrize("tied", [False, True])
 def test_the_probe_passes_a_deep_model(tied):
     assert probe(AutoConfig.for_model("qwen3", num_hidden_layers=64, tie_word_embeddings=tied)).shares_prompts
+
+
+def test_a_scale_that_the_config_computes_is_applied():
+    config = AutoConfig.for_model("minicpm3", num_hidden_layers=2, hidden_size=2560, dim_model_base=256)
+    assert Projection.of(config).scale == 0.1 and probe(config).shares_prompts
+
+
+def test_a_checkpoint_whose_weights_are_split_on_loading_is_refused(tmp_path):
+    tiny_model("hrm_text").save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=r"gqkv_proj\.weight is several weights in one"):
+        ModelFiles(tmp_path).check_weights()
 
 
 def test_a_checkpoint_with_a_missing_weight_is_refused(tmp_path):
