@@ -52,6 +52,7 @@ class Prompt:
     source: str
     reward: str | None = None  # its source's own: math, code or file.py:name. None means the run's
     opens_reasoning: bool = False  # the template ends inside a reasoning block
+    too_long: bool = False  # for the model. An evaluation scores it 0, and generates nothing
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,15 @@ class Response:
     ids: list[int] | None = None
     policy_version: int = 0
     turns: Sequence[Message] = ()  # all that followed the prompt, where an episode may have several
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How one call of a user's function ended."""
+
+    part: str  # the name of the reward's part, or of the tool
+    status: Status
+    detail: str = ""  # why it failed
 
 
 @dataclass(frozen=True)
@@ -136,6 +146,7 @@ class Episode:
     tool_calls: int = 0
     tool_errors: int = 0  # calls that were malformed, raised or timed out
     messages: Sequence[Message] = ()  # not kept in saved rollouts
+    outcomes: Sequence[Outcome] = ()  # of the calls that reached a tool; not kept either
 
     @property
     def turns(self) -> int:
