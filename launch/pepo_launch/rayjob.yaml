@@ -1,7 +1,7 @@
-# One training job on KubeRay 1.6 or later: two pods of one GPU each.
+# One training job on KubeRay 1.6 or later: one pod with two GPUs.
 # Set the entrypoint, the image, the resources and the claim, which all pods must be able to write to at once.
-# Pods get no RDMA unless they ask for it, and NCCL then falls back on slow TCP: add your cluster's RDMA
-# resource to the limits, and the IPC_LOCK capability to the container.
+# Give a pod all of a node's GPUs before you add pods. Between pods, even on one node, NCCL sums every gradient
+# over slow TCP, unless you add your cluster's RDMA resource to the limits, and the capability IPC_LOCK.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -41,7 +41,7 @@ spec:
                 # Ray still posts one report, to say that reports are off. This is no URL, so it sends nothing.
                 - {name: RAY_USAGE_STATS_REPORT_URL, value: "off"}
               resources:
-                limits: {cpu: "16", memory: 128Gi, nvidia.com/gpu: "1"}
+                limits: {cpu: "16", memory: 128Gi, nvidia.com/gpu: "2"}
               volumeMounts:
                 - {name: shared, mountPath: /shared}
                 - {name: shm, mountPath: /dev/shm}
@@ -57,8 +57,8 @@ spec:
               configMap: {name: pepo-ray}
     workerGroupSpecs:
       - groupName: gpu
-        replicas: 1
-        minReplicas: 1
-        maxReplicas: 1
+        replicas: 0 # further pods like the head; these need RDMA
+        minReplicas: 0
+        maxReplicas: 64
         rayStartParams: *start
         template: *pod

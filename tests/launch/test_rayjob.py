@@ -46,6 +46,12 @@ def test_its_command_joins_the_cluster_and_writes_to_the_shared_volume():
     assert CLUSTER["rayVersion"].split(".")[:2] == metadata.version("ray").split(".")[:2]
 
 
+def test_its_gpus_are_in_one_pod_as_it_asks_for_no_rdma():
+    [container] = CLUSTER["headGroupSpec"]["template"]["spec"]["containers"]
+    assert container["resources"]["limits"]["nvidia.com/gpu"] == "2"
+    assert not any(group["replicas"] or group["minReplicas"] for group in CLUSTER["workerGroupSpecs"])
+
+
 @pytest.mark.parametrize("group", [CLUSTER["headGroupSpec"], *CLUSTER["workerGroupSpecs"]])
 def test_its_pods_give_ray_nowhere_to_call(group, monkeypatch):
     import requests
