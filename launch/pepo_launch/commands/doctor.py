@@ -30,7 +30,7 @@ from pepo_rl.runs.software import revision, versions
 from pepo_rl.system.redaction import redacted
 from pepo_rl.system.terminal import printable
 
-_VARIABLES = ("CUDA_VISIBLE_DEVICES", "GLOO_SOCKET_IFNAME", "NCCL_", "OMP_NUM_THREADS", "PEPO_IMAGE")
+_VARIABLES = ("CUDA_VISIBLE_", "GLOO_SOCKET_", "NCCL_", "OMP_NUM_THREADS", "PEPO_IMAGE", "PYTORCH_")
 
 
 def main(argv: list[str]) -> int:

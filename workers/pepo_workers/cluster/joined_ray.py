@@ -4,7 +4,7 @@ import ipaddress
 import os
 import socket
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,29 +12,24 @@ from typing import Any
 
 from pepo_rl.config import Config
 from pepo_rl.errors import UserError
+from pepo_rl.system.resources import main_memory
+from pepo_workers.cluster.compiler import check_compilers, missing_for_triton
 from pepo_workers.cluster.environment import environment
 from pepo_workers.cluster.ray_cluster import SEES_EVERY_GPU, RayCluster
 from pepo_workers.cluster.ray_session import DRIVER_ENVIRONMENT, connected
 from pepo_workers.cluster.rendezvous import serve_store
+from pepo_workers.cluster.workers import T
 from pepo_workers.planning.hardware import Hardware, local_card
 from pepo_workers.planning.placement import Placement
 
 
 def survey(address: str) -> Hardware:
     with _joined(address):
-        import ray
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
         nodes = _working_nodes()
         gpus, cores = (int(sum(node["Resources"].get(kind, 0) for node in nodes)) for kind in ("GPU", "CPU"))
-        hardware = Hardware(gpus, max(cores, 1), max(len(nodes), 1))
-        # The driver's node may have no GPU. The task asks for none, so it need not wait for one.
-        look = ray.remote(num_cpus=0, max_calls=1, runtime_env={"env_vars": SEES_EVERY_GPU})(local_card)
-        places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes if gpus]
-        try:
-            cards = filter(None, ray.get([look.options(scheduling_strategy=at).remote() for at in places]))
-        except ray.exceptions.RayTaskError as error:
-            raise error.cause from None
+        memory = min(_on_each_node(main_memory), default=0)
+        hardware = Hardware(gpus, max(cores, 1), max(len(nodes), 1), host_memory=memory)
+        cards = filter(None, _on_each_node(local_card) if gpus else [])
         return replace(hardware, card=min(cards, key=lambda card: card.memory, default=hardware.card))
 
 
@@ -44,12 +39,27 @@ def joined_ray(config: Config, placement: Placement) -> Iterator[RayCluster]:
     with _joined(config.cluster.address):
         import ray
 
+        if placement.device == "cuda":
+            check_compilers(config.rollout.engine, _on_each_node(missing_for_triton))
         with serve_store(ray.util.get_node_ip_address()) as store:
             nodes = [node["NodeID"] for node in _working_nodes()]
             variables = {"HOME": str(Path.home())}  # the cluster's own may be a scratch folder
             cluster = RayCluster(config, placement, variables, lambda: store + uuid.uuid4().hex, nodes)
             with closing(cluster):
                 yield cluster
+
+
+def _on_each_node(function: Callable[[], T]) -> list[T]:
+    """The driver's node may be unlike the workers'. The task asks for no GPU, so it need not wait for one."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    task = ray.remote(num_cpus=0, max_calls=1, runtime_env={"env_vars": SEES_EVERY_GPU})(function)
+    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in _working_nodes()]
+    try:
+        return ray.get([task.options(scheduling_strategy=place).remote() for place in places])
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from None
 
 
 def _working_nodes() -> list[dict[str, Any]]:

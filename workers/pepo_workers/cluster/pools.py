@@ -9,8 +9,10 @@ from pepo_rl.algorithm.objective import needs_reference
 from pepo_rl.config import Config
 from pepo_rl.errors import RunError
 from pepo_rl.records import Usage
+from pepo_workers.cluster.compiler import check_compilers, missing_for_triton
 from pepo_workers.cluster.engine_pool import EnginePool
 from pepo_workers.cluster.inline import inline_cluster
+from pepo_workers.cluster.interconnect import report_reduction
 from pepo_workers.cluster.joined_ray import joined_ray
 from pepo_workers.cluster.learner_pool import LearnerPool
 from pepo_workers.cluster.local_ray import local_ray
@@ -23,6 +25,7 @@ from pepo_workers.cluster.workers import (
     Cluster,
     LearnerLost,
     Role,
+    Worker,
     results,
 )
 from pepo_workers.planning.placement import Placement
@@ -88,10 +91,13 @@ def open_pools(config: Config, placement: Placement, spec: EngineSpec, logs: Pat
         # vLLM sizes its cache by watching the GPU's memory, so nothing else may be allocating there.
         if placement.shared and placement.device == "cuda":
             results(starting)
+            _time_reduction(learners, config)
             results([learner.call(LEARNER.sleep) for learner in learners])
         roles = _roles("engine", placement.engines, logs)
         with closing(EnginePool(cluster.worker, roles, spec, config.cluster.max_restarts)) as engines:
             results(starting)
+            if not placement.shared and placement.device == "cuda":
+                _time_reduction(learners, config)
             engines.wait_until_started()
             learner_pool = LearnerPool(learners)
             sync = WeightSync(
@@ -122,9 +128,17 @@ def open_engine_pools(
 
 
 def _open_cluster(config: Config, placement: Placement) -> AbstractContextManager[Cluster]:
-    if config.cluster.mode == "inline":
-        return inline_cluster(placement)
-    return (joined_ray if config.cluster.address else local_ray)(config, placement)
+    if config.cluster.mode == "ray" and config.cluster.address:
+        return joined_ray(config, placement)
+    if placement.device == "cuda":
+        check_compilers(config.rollout.engine, [missing_for_triton()])
+    return local_ray(config, placement) if config.cluster.mode == "ray" else inline_cluster(placement)
+
+
+def _time_reduction(learners: Sequence[Worker], config: Config) -> None:
+    if len(learners) > 1:
+        bandwidth = min(results([learner.call(LEARNER.reduction_bandwidth) for learner in learners]))
+        report_reduction(bandwidth, learners[0].call(LEARNER.layout).result(), config.learner)
 
 
 def _roles(kind: str, count: int, logs: Path) -> list[Role]:

@@ -74,6 +74,7 @@ class _Actor(WorkerHost):
 class RayWorker:
     def __init__(self, role: Role, actor: Any, cluster: "RayCluster") -> None:
         self.role, self._actor, self._cluster = role, actor, cluster
+        self._placed = actor.__ray_ready__.remote().future()
         self._calls: dict[Future[Any], tuple[str, int]] = {}  # each open call's method, and when it began
 
     def call(self, method: Any, *args: Any, **_: Any) -> Future[Any]:
@@ -98,10 +99,14 @@ class RayWorker:
         calls = dict(self._calls)
         if late := [method for method, began in calls.values() if began < second]:
             cause = f"it did not answer `{late[0]}` within cluster.timeout_minutes={minutes:g}"
-            cause += ", as when Ray has no free device for it" if late[0] == "start" else ""
+            error: RunError = self.role.lost(cause, gone=True)
+            if not self._placed.done():
+                error = self.role.lost(f"{cause}, as Ray has no free device for it", gone=True)
+            elif late[0] == "start":
+                error = self.role.failed(cause, starting=True)
             for outcome in calls:
                 with suppress(InvalidStateError):
-                    outcome.set_exception(self.role.lost(cause, gone=True))
+                    outcome.set_exception(error)
             self.kill()
 
     def _settle(self, outcome: Future[Any], reply: Future[Any]) -> None:

@@ -9,10 +9,11 @@ from functools import partial
 from typing import Any
 
 from pepo_rl.errors import RunError
-from pepo_rl.model.dtypes import DTYPES
 from pepo_workers.cluster.engine_pool import EnginePool, Prepare
+from pepo_workers.cluster.interconnect import report_sync
 from pepo_workers.cluster.learner_pool import LearnerPool
 from pepo_workers.cluster.workers import (
+    CONNECT_SECONDS,
     ENGINE,
     GRACE_SECONDS,
     HOST,
@@ -22,17 +23,14 @@ from pepo_workers.cluster.workers import (
     EngineLost,
     Method,
     Worker,
+    not_connected,
     results,
 )
 from pepo_workers.planning.placement import Placement
 from pepo_workers.specs import EngineSpec, Link
-from pepo_workers.sync.buckets import sizes
 from pepo_workers.sync.channel import verify
 
 log = logging.getLogger(__name__)
-
-_CONNECT_SECONDS = 600
-_SLOW_SECONDS, _SLOW_RATE = 5, 2e9  # bytes a second. NVLink and RDMA carry ten times that
 
 Senders = dict[int, Link]  # by learner
 Receivers = dict[Worker, tuple[Link, int]]  # with the rank of the engine's first device
@@ -74,7 +72,7 @@ class WeightSync:
             self._version = version
         if not self._timed and self.backend == "nccl":
             self._timed = True
-            warn_if_slow(self._link, time.monotonic() - began)
+            report_sync(self._link, time.monotonic() - began)
 
     def _with_every_engine(self, collective: Prepare) -> None:
         with self._engines.lock:
@@ -121,13 +119,9 @@ class WeightSync:
         return next(filter(None, self._join(engines, joining, offering)), None)
 
     def _refuse_to_hang(self, calls: list[Future[Any]]) -> None:
-        done, waiting = wait(calls, _CONNECT_SECONDS, FIRST_EXCEPTION)
+        done, waiting = wait(calls, CONNECT_SECONDS, FIRST_EXCEPTION)
         if waiting and not any(call.exception() for call in done):
-            raise RunError(
-                f"the pools did not connect by {self.backend} within {_CONNECT_SECONDS // 60} minutes. "
-                "Look for a firewall between the nodes, or a wrong NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME; "
-                "with NCCL_DEBUG=INFO the workers' logs say more"
-            )
+            raise RunError(not_connected("the pools", self.backend))
 
     def _routes(self, engines: Sequence[Worker]) -> tuple[Senders, Receivers] | None:
         width = self._width
@@ -169,17 +163,6 @@ class WeightSync:
                 ) from loss
             results(learners)
             raise
-
-
-def warn_if_slow(link: Link, seconds: float) -> None:
-    size = DTYPES[link.dtype].itemsize * sum(sum(sizes(bucket)) for bucket in link.buckets)
-    if seconds > _SLOW_SECONDS and size / seconds < _SLOW_RATE:
-        log.warning(
-            "the first sync took %.0f s for %.1f GB, so NCCL may have fallen back from RDMA to TCP; "
-            "with NCCL_DEBUG=INFO the workers' logs then show NET/Socket",
-            seconds,
-            size / 1e9,
-        )
 
 
 def transports(placement: Placement, width: int) -> list[str]:

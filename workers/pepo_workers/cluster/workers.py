@@ -4,6 +4,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, Future, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from pepo_rl.errors import RunError, UserError
 from pepo_rl.system.startup import quick_imports
+from pepo_workers.specs import EngineSpec, LearnerSpec
 
 if TYPE_CHECKING:
     from pepo_workers.engines.protocol import Engine
@@ -31,6 +33,8 @@ _MEMORY_ADVICE = {
 }
 _OUT_OF_MEMORY = ("out of memory", "memoryerror", "allocate memory", "free memory", "cache memory")
 GRACE_SECONDS = 20
+CONNECT_SECONDS = 600
+GAVE_UP = "pepo gave up: "  # begins the line that a worker logs before it ends itself
 
 
 class _Names:
@@ -78,9 +82,9 @@ class Role:
         loss.gone = gone
         return loss
 
-    def killed(self) -> WorkerLost:
+    def killed(self) -> RunError:
         # The kernel ends a process that takes too much with no message of any kind.
-        return self.lost(
+        return self._gave_up() or self.lost(
             f"its process ended or froze; if it ran short of memory, {_MEMORY_ADVICE[self.kind]}", gone=True
         )
 
@@ -88,7 +92,17 @@ class Role:
         """The error for this failure. Running out of memory or failing to start is not retried."""
         if any(words in cause.lower() for words in _OUT_OF_MEMORY):
             return RunError(self._failure(cause, f"; {_MEMORY_ADVICE[self.kind]}"))
-        return RunError(self._failure(cause)) if starting else self.lost(cause, gone=False)
+        if starting:
+            return self._gave_up() or RunError(self._failure(cause))
+        return self.lost(cause, gone=False)
+
+    def _gave_up(self) -> RunError | None:
+        """The cause that this worker's latest process, or a child of it, logged as it ended itself."""
+        with suppress(OSError):
+            latest = self.log_file.read_text(errors="replace").rpartition(f"{self}: process ")[2]
+            if cause := latest.partition(GAVE_UP)[2]:
+                return RunError(self._failure(cause.partition("\n")[0]))
+        return None
 
     def _failure(self, cause: str, advice: str = "") -> str:
         lines = cause.partition("Exception raised from")[0].strip().splitlines()
@@ -122,9 +136,12 @@ class WorkerHost:
         self.target: Any = None
         self.node_id = ""
 
-    def start(self, spec: object) -> None:
+    def start(self, spec: EngineSpec | LearnerSpec) -> None:
         with quick_imports():
             make = resolve_name(_CLASSES[self._role.kind])
+            from pepo_workers.allocator import use_expandable_segments  # it loads torch
+        if spec.device == "cuda":
+            use_expandable_segments()
         self.target = make(spec)
 
     def node(self) -> str:
@@ -143,6 +160,14 @@ class WorkerHost:
             if any(words in cause for words in ("No space left", "quota exceeded")):
                 raise RunError(f"writing to the run folder failed: {error}") from error
             raise self._role.failed(cause, starting=method == "start") from error
+
+
+def not_connected(who: str, backend: str) -> str:
+    return (
+        f"{who} did not connect by {backend} within {CONNECT_SECONDS // 60} minutes. "
+        "Between nodes, look for a firewall, or a wrong NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME; "
+        "within one, try NCCL_P2P_DISABLE=1. With NCCL_DEBUG=INFO the workers' logs say more"
+    )
 
 
 def results(futures: Sequence[Future[T]]) -> list[T]:

@@ -7,12 +7,14 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from vllm.distributed.parallel_state import GroupCoordinator
 from vllm.utils.nccl import unpinned_nccl_env
 from vllm.v1.request import RequestStatus
 
 from pepo_rl.errors import RunError
 from pepo_rl.model.saved_weights import SavedWeights
 from pepo_rl.model.token_stats import warm_up
+from pepo_workers.cluster.rendezvous import connecting
 from pepo_workers.engines.drafts import Drafter
 from pepo_workers.engines.protocol import Meter
 from pepo_workers.engines.stop_strings import StopStrings
@@ -20,6 +22,18 @@ from pepo_workers.engines.vllm_sampler import SamplerV1, SamplerV2
 from pepo_workers.specs import Link
 from pepo_workers.sync.buckets import Weight
 from pepo_workers.sync.channel import Channel
+
+_start_group = GroupCoordinator.__init__
+
+
+def _start_group_or_give_up(*args: Any, **kwargs: Any) -> None:
+    backend = torch.distributed.get_backend()
+    with connecting("its tensor-parallel workers", backend, torch.distributed.get_world_size()):
+        _start_group(*args, **kwargs)
+
+
+# Each of vLLM's workers imports this module before it connects to the others, for which vLLM has no limit.
+GroupCoordinator.__init__ = _start_group_or_give_up  # type: ignore[method-assign]
 
 
 class SchedulerView:
