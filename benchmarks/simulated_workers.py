@@ -188,6 +188,9 @@ class SimulatedLearner:
     def sleep(self) -> None:
         time.sleep(self._cost.sleep_seconds("learner"))
 
+    def reduction_bandwidth(self) -> float:
+        return float("inf")
+
     def layout(self) -> tuple[Any, ...]:
         return ((("weight", (1,)),),)
 

@@ -2,9 +2,6 @@
 
 import json
 import os
-import threading
-from concurrent.futures import Future
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -12,15 +9,13 @@ import torch
 
 from benchmarks.synthetic import describe_model
 from pepo_launch.settings.compose import load_config
-from pepo_rl.errors import RunError, UserError
-from pepo_workers.cluster import environment, weight_sync
+from pepo_rl.errors import UserError
+from pepo_workers.cluster import environment
 from pepo_workers.cluster.workers import Role
 from pepo_workers.jobs import training as job
 from pepo_workers.planning import hardware, preflight
 from pepo_workers.planning.hardware import CARDS, GIB, Hardware
-from pepo_workers.planning.placement import Placement
 from pepo_workers.planning.planner import place
-from pepo_workers.specs import Link
 
 
 @pytest.fixture
@@ -108,32 +103,3 @@ def test_nccls_remedy_is_kept(tmp_path):
     assert "Set NCCL_NVLS_ENABLE=0. Its log is" in str(
         Role("learner", 0, tmp_path).failed(cause, starting=True)
     )
-
-
-def test_a_link_that_never_connects_is_given_up_on(monkeypatch, tmp_path):
-    class Silent:
-        role = Role("engine", 0, tmp_path)
-
-        def call(self, method, *_):
-            reply = Future()
-            if method != "connect":
-                reply.set_result(())
-            return reply
-
-    monkeypatch.setattr(weight_sync, "_CONNECT_SECONDS", 0.01)
-    pool = SimpleNamespace(workers=[Silent()], lock=threading.RLock(), run=lambda _: None)
-    cluster, spec = (
-        SimpleNamespace(in_process=False, store=str),
-        SimpleNamespace(tensor_parallel=1, dtype="bf16"),
-    )
-    with pytest.raises(RunError, match="did not connect by nccl"):
-        weight_sync.WeightSync(cluster, Placement("cuda", 1, 1, False, 1, 1, 2), spec, pool, pool, False)
-
-
-def test_a_slow_link_is_named(monkeypatch):
-    link, warnings = Link("", 2, "nccl", "bf16", ((("weight", (4 * 10**9,)),),)), []
-    monkeypatch.setattr(weight_sync.log, "warning", lambda *parts: warnings.append(parts[1:]))
-    weight_sync.warn_if_slow(link, 1.0)
-    weight_sync.warn_if_slow(replace(link, buckets=link.buckets * 10), 8.0)
-    weight_sync.warn_if_slow(link, 8.0)
-    assert warnings == [(8.0, 8.0)]

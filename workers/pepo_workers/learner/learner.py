@@ -29,7 +29,7 @@ from pepo_rl.model.write_weights import write_weights
 from pepo_rl.records import Floats, MicroBatch, PackedRow, Sums
 from pepo_rl.user_code.loading import logged_numbers, source_digest
 from pepo_workers.determinism import avoid_unsuitable_kernels, set_deterministic
-from pepo_workers.learner.peak import matrix_peak
+from pepo_workers.learner.peak import matrix_peak, reduction_bandwidth
 from pepo_workers.learner.reference import WithReference
 from pepo_workers.learner.state import Writes, load_state, save_state
 from pepo_workers.learner.weights import Weights
@@ -85,6 +85,9 @@ class Learner:
 
     def peak_flops(self) -> float:
         return matrix_peak(self._device, DTYPES[self._config.model.dtype])
+
+    def reduction_bandwidth(self) -> float:
+        return reduction_bandwidth(self._device)
 
     def peak_memory(self) -> int:
         """Bytes of tensors on a GPU since the last call. On a CPU, the process's highest ever."""

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from pepo_rl.config import LearnerConfig
 from pepo_rl.model.dtypes import DTYPES
-from pepo_workers.cluster.rendezvous import TIMEOUT, open_store
+from pepo_workers.cluster.rendezvous import join_learners
 from pepo_workers.specs import REDUCE_BUCKET, state_leaves_device
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -24,9 +24,7 @@ def join_ranks(store: str, rank: int, ranks: int, device: torch.device) -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or a CPU compiles it at start-up
     backend = "nccl" if device.type == "cuda" else "gloo"
     if not dist.is_initialized():  # inline, vLLM's group of one may be there already
-        dist.init_process_group(
-            backend, store=open_store(store, ranks), rank=rank, world_size=ranks, timeout=TIMEOUT
-        )
+        join_learners(store, rank, ranks, device)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, dist_init_required=False)
 
 

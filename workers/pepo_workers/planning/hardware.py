@@ -53,6 +53,7 @@ class Hardware:
     cores: int
     nodes: int = 1
     card: Card = CARDS["H100"]  # the smallest of the GPUs
+    host_memory: int = 0  # bytes of RAM that the job may use on its smallest node; 0 where unknown
 
     @property
     def node_gpus(self) -> int:
@@ -66,8 +67,8 @@ def count_gpus() -> int:
 
 
 def local_hardware() -> Hardware:
-    card = local_card()
-    return Hardware(count_gpus(), count_cores(), card=card) if card else Hardware(0, count_cores())
+    hardware = Hardware(count_gpus(), count_cores(), host_memory=main_memory())
+    return replace(hardware, card=local_card() or hardware.card)
 
 
 def local_card() -> Card | None:

@@ -17,6 +17,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 
 from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.model.self_check import noise
+from pepo_workers.allocator import fixed_segments
 from pepo_workers.cluster.rendezvous import open_store
 from pepo_workers.specs import Link
 from pepo_workers.sync.broadcast import LinkBroken
@@ -59,7 +60,8 @@ class DeviceBuffer:
             yield flat
 
     def _offer(self, pattern: Tensor) -> str | None:
-        self._buffer = pattern.new_zeros(max(_CHECKED, *(sum(sizes(b)) for b in self._link.buckets)))
+        with fixed_segments():
+            self._buffer = pattern.new_zeros(max(_CHECKED, *(sum(sizes(b)) for b in self._link.buckets)))
         try:
             self._peer.send(bytes(ForkingPickler.dumps(reduce_tensor(self._buffer))))
         except RuntimeError as error:
