@@ -28,3 +28,4 @@ def train(config: Config, pools: Pools, stages: Stages, run: Supervisor) -> None
                 mismatch = step_mismatch(trained.sums, trained.rollouts, pools, config, step)
             run.end_step(trained, mismatch, pools.usage(), timer.end_step())
             run.evaluate_if_due()
+    run.finish()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -20,6 +19,7 @@ FinishReason: TypeAlias = Literal["stop", "length"]
 Status: TypeAlias = Literal["ok", "no_answer", "truncated", "timeout", "error", "unscored"]
 FAILED = ("error", "timeout")  # the reward itself failed
 UNGRADED = (*FAILED, "unscored")
+SUM = "(sum)"  # as `success_part`, where no one part tells a success
 Logged: TypeAlias = tuple[tuple[str, float], ...]  # numbers that a user's function returned, with their names
 
 
@@ -31,6 +31,7 @@ class Problem:
     messages: list[dict[str, str]]
     answer: str | None
     columns: Mapping[str, Any] = field(default_factory=dict)
+    absent: tuple[str, ...] = ()  # columns that other rows of its set have
 
     def __getitem__(self, column: str) -> Any:
         return getattr(self, column) if column in ("id", "messages", "answer") else self.columns[column]
@@ -52,7 +53,12 @@ class Prompt:
     source: str
     reward: str | None = None  # its source's own: math, code or file.py:name. None means the run's
     opens_reasoning: bool = False  # the template ends inside a reasoning block
-    too_long: bool = False  # for the model. An evaluation scores it 0, and generates nothing
+    room: int | None = None  # tokens that still fit in the model's context after it; None is no limit
+
+    @property
+    def too_long(self) -> bool:
+        """For the model. An evaluation scores it 0, and generates nothing."""
+        return self.room == 0
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,9 @@ class Response:
     ids: list[int] | None = None
     policy_version: int = 0
     turns: Sequence[Message] = ()  # all that followed the prompt, where an episode may have several
+    episode_text: str | None = None  # all of `turns` as they were decoded, less special tokens
+    with_tools: bool = True  # whether `turns` were offered tools
+    environment: bytes | None = None  # the episode's instance, as `user_code.snapshots` saved it
 
 
 @dataclass(frozen=True)
@@ -84,11 +93,7 @@ class Verdict:
     detail: str = ""
     parts: Mapping[str, float] = field(default_factory=dict)  # their unweighted scores, and logged numbers
     success_part: str | None = None  # of several parts, the one that tells a success
-
-    def succeeded(self, threshold: float | None = None) -> bool:
-        """Whether its score, or that of the reward's deciding part, is above the threshold; None is 0."""
-        score = self.parts.get(self.success_part, -math.inf) if self.success_part else self.score
-        return self.status not in UNGRADED and score > (threshold or 0.0)
+    outcomes: Sequence[Outcome] = field(default=(), compare=False)  # of each part that applies
 
 
 @dataclass(frozen=True)
@@ -169,6 +174,8 @@ class Rollout(Completion):
     detail: str = ""  # the verifier's reason, where it gave one
     parts: Mapping[str, float] = field(default_factory=dict)  # as in Verdict
     success_part: str | None = None
+    success_above: float | None = None  # unless a threshold is set. None in a run of the first release
+    outcomes: Sequence[Outcome] = ()  # as in Verdict; not kept in saved rollouts
     episode: Episode | None = None
 
     @property
@@ -176,8 +183,17 @@ class Rollout(Completion):
         """What the learner reads after the prompt."""
         return self.episode.ids if self.episode else self.response_ids
 
+    @property
+    def deciding_score(self) -> float | None:
+        """The score that tells a success, if the reward gave it."""
+        if self.status in UNGRADED:
+            return None
+        return self.score if self.success_part in (None, SUM) else self.parts.get(str(self.success_part))
+
     def succeeded(self, threshold: float | None = None) -> bool:
-        return Verdict(self.score, self.status, "", self.parts, self.success_part).succeeded(threshold)
+        """Whether it is a success or, given a threshold, whether its deciding score is above that."""
+        above = (self.success_above or 0.0) if threshold is None else threshold
+        return self.deciding_score is not None and self.deciding_score > above
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,7 +23,7 @@ class CreditRule:
     """Called with rollouts and their advantages, it returns each rollout's Â in fp32."""
 
     def __init__(self, config: CreditConfig) -> None:
-        self._name = config.function or config.name
+        self._name, self._threshold = config.function or config.name, config.success_threshold
         self._function: Callable[..., Any]
         if config.function:
             self._function, self.needs_batch, self.needs_reference = _users_rule(config.function, config.args)
@@ -43,10 +43,10 @@ class CreditRule:
     ) -> tuple[list[Floats], Logged]:
         """A rollout with no score is not shown to the rule, and gets 0."""
         scored = [(r, a) for r, a in zip(rollouts, advantages, strict=True) if r.status != "unscored"]
-        shown = [rollout for rollout, _ in scored]
+        shown = [self._with_threshold(rollout) for rollout, _ in scored]
+        more = [[references[rollout] for rollout, _ in scored]] if references else []
         numbers: list[tuple[str, Any]] = []
         if self.needs_batch and shown:
-            more = [[references[rollout] for rollout in shown]] if references else []
             results, logged = split_logged(self._function(shown, [a for _, a in scored], *more))
             numbers += logged.items()
             if len(results) != len(shown):
@@ -54,12 +54,18 @@ class CreditRule:
                     f"the credit rule {self._name} returned {len(results)} results for {len(shown)} rollouts"
                 )
         else:
-            results = [self._function(r, a, *([references[r]] if references else [])) for r, a in scored]
+            results = list(map(self._function, shown, [a for _, a in scored], *more))
         pairs = list(map(split_logged, results))
         numbers += [pair for _, logged in pairs for pair in logged.items()]
         checked = (self._checked(values, rollout) for (values, _), rollout in zip(pairs, shown, strict=True))
         credit = [np.zeros_like(r.logprobs) if r.status == "unscored" else next(checked) for r in rollouts]
         return credit, logged_numbers(numbers, f"the credit rule {self._name}")
+
+    def _with_threshold(self, rollout: Rollout) -> Rollout:
+        """So that `rollout.succeeded()` in a user's rule agrees with PEPO."""
+        if self._threshold is None or rollout.success_above is None:
+            return rollout
+        return replace(rollout, success_above=self._threshold)
 
     def _checked(self, result: Any, rollout: Rollout) -> Floats:
         try:

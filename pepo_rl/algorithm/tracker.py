@@ -19,10 +19,10 @@ class Tracker:
     beta: Floats
 
     @classmethod
-    def from_first_pass(cls, successes: Floats, rollouts: int) -> Tracker:
+    def from_first_pass(cls, successes: Floats, rollouts: Floats | int) -> Tracker:
         """`successes` out of `rollouts` for each prompt, under the initial policy."""
         value = (successes + 0.5) / (rollouts + 1)
-        strength = 8.0 if rollouts else 1.0  # 1 / (1 − 0.875), where the fastest forgetting settles
+        strength = np.where(rollouts, 8.0, 1.0)  # 1 / (1 − 0.875), where the fastest forgetting settles
         return cls(strength * value, strength * (1 - value))
 
     @property

@@ -6,11 +6,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pepo_rl.config import Config
+import numpy as np
+
+from pepo_rl.algorithm.success import in_edition
+from pepo_rl.config import EDITION, Config
 from pepo_rl.errors import RunError
-from pepo_rl.evaluation.scores import Score, summarise
-from pepo_rl.records import FAILED, UNGRADED, Order, Problem, Prompt, Rollout, Sampling
-from pepo_rl.rewards.health import VerdictWatch, failure_score
+from pepo_rl.evaluation.scores import Score, passed, summarise
+from pepo_rl.records import FAILED, Order, Problem, Prompt, Rollout, Sampling
+from pepo_rl.rewards.health import FailureWatch, check_parts_scored, failure_score, silent_parts
 from pepo_rl.runs.files import replacing
 from pepo_rl.runs.folder import samples_file
 from pepo_rl.seeds import derive_seed
@@ -29,6 +32,7 @@ class Evaluation:
     score: Score
     problems: list[Problem]
     groups: list[tuple[Rollout, ...]]  # one for each problem
+    threshold: float | None  # of a success
 
 
 def protocol(name: str, config: Config) -> tuple[int, Sampling]:
@@ -59,34 +63,39 @@ class Evaluator:
             return []
         if step == 0:
             log.info("Evaluating the model before training")
-        return self.evaluate(leave_out_failed=self._config.reward.max_error_share == 1)
+        return self._evaluate(self._config, leave_out_failed=self._config.reward.max_error_share == 1)
 
-    def evaluate(self, *, leave_out_failed: bool = False) -> list[Evaluation]:
+    def evaluate(self) -> list[Evaluation]:
+        """For a job that does nothing else. It has today's measures, whichever release trained the model."""
+        evaluations = self._evaluate(replace(self._config, edition=EDITION), leave_out_failed=False)
+        rollouts = [rollout for own in evaluations for group in own.groups for rollout in group]
+        check_parts_scored(self._config.reward, silent_parts(rollouts), "of the evaluation")
+        return evaluations
+
+    def _evaluate(self, config: Config, *, leave_out_failed: bool) -> list[Evaluation]:
         """A set on which the reward mostly failed has no score, which is an error unless it is left out."""
         orders = {name: self._orders(name) for name in self._sets}
         # Together, so that there is one long tail and not many.
-        started = {name: self._generator.start(orders[name]) for name in orders}
+        started = {
+            name: iter(self._generator.start([order for order in own if not order.prompt.too_long]))
+            for name, own in orders.items()
+        }
         evaluations = []
-        for name in orders:
-            groups = [future.result() for future in started[name]]
-            rollouts = [rollout for group in groups for rollout in group]
-            VerdictWatch(self._config.reward).observe(rollouts)
-            failed = [rollout for rollout in rollouts if rollout.status in FAILED]
-            if 2 * len(failed) <= len(rollouts):
-                lowest = failure_score(rollouts)  # of the set, as a problem may have only one response
-                # Leaving out the ungraded responses would raise the score.
-                groups = [
-                    tuple(replace(r, score=lowest) if r.status in UNGRADED else r for r in g) for g in groups
-                ]
-                evaluations.append(self._evaluation(name, orders[name], groups))
+        for name, own in orders.items():
+            groups = [_not_generated(o) if o.prompt.too_long else next(started[name]).result() for o in own]
+            rollouts = [rollout for group in groups for rollout in group if len(rollout.response_ids)]
+            try:
+                FailureWatch(config.reward, first_release=config.edition == 1).observe(groups)
+                if cause := _why_no_score(rollouts):
+                    raise RunError(cause)
+            except RunError as error:
+                if not leave_out_failed:
+                    raise RunError(f"{name} has no score, as {error}") from None
+                log.warning("%s has no score, as %s", name, error)
                 continue
-            cause = (
-                f"{name} has no score, as the reward failed on {len(failed)} of its {len(rollouts)} "
-                f"responses. The last failure: {failed[-1].detail}"
-            )
-            if not leave_out_failed:
-                raise RunError(cause)
-            log.warning("%s", cause)
+            lowest = failure_score(rollouts)  # of the set, as a problem may have only one response
+            groups = [tuple(_at_worst(rollout, lowest) for rollout in group) for group in groups]
+            evaluations.append(_evaluation(name, own, [in_edition(g, config) for g in groups], config))
         return evaluations
 
     def _orders(self, name: str) -> list[Order]:
@@ -97,23 +106,70 @@ class Evaluator:
                 prompt,
                 place,
                 tuple(derive_seed(seed, "eval", name, place, i) for i in range(samples)),
-                sampling,
+                replace(
+                    sampling,
+                    max_new_tokens=min(sampling.max_new_tokens, prompt.room or sampling.max_new_tokens),
+                ),
             )
             for place, prompt in enumerate(self._sets[name])
         ]
 
-    def _evaluation(
-        self, name: str, orders: Sequence[Order], groups: list[tuple[Rollout, ...]]
-    ) -> Evaluation:
-        problems = [order.prompt.problem for order in orders]
-        labels = [
-            {column: str(problem.columns.get(column)) for column in ("difficulty", "platform")}
-            if "platform" in problem.columns  # LiveCodeBench's layout, under whatever name
-            else {}
-            for problem in problems
-        ]
-        score = summarise(name, groups, labels, self._config.credit.success_threshold or 0.0)
-        return Evaluation(score, problems, groups)
+
+def _evaluation(
+    name: str, orders: Sequence[Order], groups: list[tuple[Rollout, ...]], config: Config
+) -> Evaluation:
+    problems = [order.prompt.problem for order in orders]
+    labels = [
+        {column: str(problem.columns.get(column)) for column in ("difficulty", "platform")}
+        if "platform" in problem.columns  # LiveCodeBench's layout, under whatever name
+        else {}
+        for problem in problems
+    ]
+    threshold = config.credit.success_threshold
+    score = summarise(name, groups, labels, threshold, first_release=config.edition == 1)
+    return Evaluation(score, problems, groups, threshold)
+
+
+def _why_no_score(rollouts: Sequence[Rollout]) -> str | None:
+    failed = [rollout for rollout in rollouts if rollout.status in FAILED]
+    unscored = sum(rollout.status == "unscored" for rollout in rollouts)
+    if unscored and unscored == len(rollouts):
+        return "the reward returned None for each of its responses"
+    if 2 * len(failed) > len(rollouts) - unscored:
+        return (
+            f"the reward failed on {len(failed)} of its {len(rollouts)} responses. "
+            f"The last failure: {failed[-1].detail}"
+        )
+    return None
+
+
+def _at_worst(rollout: Rollout, lowest: float) -> Rollout:
+    """Neither a failed verdict nor a prompt that is too long may outrank a graded response."""
+    ungraded = rollout.status in FAILED or not len(rollout.response_ids)
+    return replace(rollout, score=lowest) if ungraded else rollout
+
+
+def _not_generated(order: Order) -> tuple[Rollout, ...]:
+    """The group of a prompt that is too long for the model."""
+    nothing = np.empty(0, np.float32)
+    first = Rollout(
+        response_ids=np.empty(0, np.int32),
+        logprobs=nothing,
+        entropies=nothing,
+        finish_reason="length",
+        policy_version=0,
+        prompt_ids=order.prompt.ids,
+        problem_id=order.prompt.problem.id,
+        source=order.prompt.source,
+        group=order.group,
+        sample=0,
+        response="",
+        status="truncated",
+        score=0.0,
+        reward=0.0,
+        detail="the prompt is too long for the model",
+    )
+    return tuple(replace(first, sample=sample) for sample in range(len(order.seeds)))
 
 
 def write_samples(folder: Path, evaluations: Sequence[Evaluation]) -> None:
@@ -124,6 +180,10 @@ def write_samples(folder: Path, evaluations: Sequence[Evaluation]) -> None:
             for problem, group in zip(evaluation.problems, evaluation.groups, strict=True):
                 for rollout in group:
                     row = {column: getattr(rollout, column) for column in _SAMPLE_COLUMNS}
+                    row |= {"score": None} if rollout.status == "unscored" else {}
+                    row["success"] = (
+                        passed(rollout, evaluation.threshold) if evaluation.score.binary else None
+                    )
                     row |= {"answer": problem.answer, "tokens": len(rollout.response_ids)}
                     row |= {"question": problem.messages[-1]["content"]}
                     row |= {"success_part": rollout.success_part} if rollout.success_part else {}

@@ -6,7 +6,7 @@ from statistics import fmean
 from pepo_rl.config import Config
 from pepo_rl.evaluation.evaluator import protocol
 from pepo_rl.evaluation.published import BENCHMARKS, MEAN, UNTRAINED, papers_model, papers_scores
-from pepo_rl.evaluation.scores import Score
+from pepo_rl.evaluation.scores import Score, caveats
 from pepo_rl.evaluation.subject import Subject
 
 
@@ -18,20 +18,13 @@ def score_sheet(
     model = papers_model(config.recipe, subject.model)
     paper = papers_scores(config.recipe, model, method) if model else {}
     binary = all(score.binary for score in scores)
-    header = [
-        "set",
-        "problems",
-        "k",
-        "avg@k" if binary else "100 × mean reward",
-        "± s.e.",
-        "pass@k",
-        "truncated",
-    ]
-    rows = [row for score in scores for row in _rows(score, paper, config)]
+    measure = "avg@k" if binary else "100 × mean score"
+    header = ["set", "problems", "k", measure, "± s.e.", "pass@k", "truncated"]
+    rows = [row for score in scores for row in _rows(score, paper, binary)]
     notes = ["In percent; the standard error is over problems.", *(_note(score, config) for score in scores)]
     if len(scores) > 1:
         comparable = {score.name for score in scores} == set(BENCHMARKS)
-        mean = _percent(fmean(score.accuracy for score in scores))
+        mean = _percent(fmean(score.accuracy if binary else score.mean_score for score in scores))
         rows.append([MEAN, "", "", mean, "", "", "", _figure(paper.get(MEAN) if comparable else None)])
     if any(cell for row in rows for cell in row[len(header) :]):
         header.append("paper")
@@ -39,14 +32,15 @@ def score_sheet(
     return [header, *rows], notes
 
 
-def _rows(score: Score, paper: Mapping[str, float], config: Config) -> list[list[str]]:
+def _rows(score: Score, paper: Mapping[str, float], binary: bool) -> list[list[str]]:
     counts = [score.name, str(score.problems), str(score.samples)]
-    passes = score.pass_at[str(score.samples)] if _knows_success(score, config) else None
-    shares = (score.accuracy, score.standard_error, passes, score.truncated)
+    mean = (score.accuracy, score.standard_error) if binary else (score.mean_score, score.mean_score_error)
+    shares = (*mean, score.pass_at.get(str(score.samples)), score.truncated)
+    details = {"part": score.parts} | (score.breakdown if score.binary == binary else {})
     return [[*counts, *map(_percent, shares), _figure(paper.get(score.name))]] + [
-        [f"  {column}: {part}", "", "", _percent(accuracy)]
-        for column, parts in score.breakdown.items()
-        for part, accuracy in parts.items()
+        [f"  {column}: {label}", "", "", _percent(value)]
+        for column, values in details.items()
+        for label, value in values.items()
     ]
 
 
@@ -54,18 +48,14 @@ def _note(score: Score, config: Config) -> str:
     _, sampling = protocol(score.name, config)
     sampler = f"temperature {sampling.temperature:g}, top-p {sampling.top_p:g}"
     sampler = sampler if sampling.temperature else "greedy"
-    note = f"{score.name}: {sampler}, at most {sampling.max_new_tokens} tokens"
-    if score.verifier_failures:
-        note += (
-            f"; the verifier failed on {score.verifier_failures} responses, which got the lowest score, or 0"
+    notes = [f"{score.name}: {sampler}, at most {sampling.max_new_tokens} tokens"]
+    notes += caveats(score.failures, score.too_long)
+    if not score.binary:
+        remedy = " or reward.success" if len(config.reward.parts) > 1 else ""
+        notes.append(
+            f"its scores do not tell right from wrong, so pass@k needs credit.success_threshold{remedy}"
         )
-    if not _knows_success(score, config):
-        note += "; its scores are not all 0 or 1, so pass@k needs credit.success_threshold"
-    return note
-
-
-def _knows_success(score: Score, config: Config) -> bool:
-    return score.binary or config.credit.success_threshold is not None
+    return "; ".join(notes)
 
 
 def _percent(share: float | None) -> str:

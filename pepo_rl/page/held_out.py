@@ -10,7 +10,6 @@ from typing import Any
 
 from pepo_rl.evaluation.history import History
 from pepo_rl.page.markup import deflated, embedded
-from pepo_rl.records import Verdict
 from pepo_rl.runs.folder import samples_file
 
 _LONGEST_TEXT = 4000  # characters. A longer text keeps its start and its end
@@ -66,8 +65,7 @@ def _problems(path: Path, threshold: float) -> dict[str, tuple[dict[str, str], d
     problems: dict[str, tuple[dict[str, str], dict[str, Any]]] = {}
     with path.open(encoding="utf-8") as file:
         for row in map(partial(json.loads, parse_constant=str), file):
-            verdict = Verdict(row["score"], row["status"], "", row.get("parts", {}), row.get("success_part"))
-            success = verdict.succeeded(threshold)
+            success = bool(row.get("success"))
             if (key := _short(row["problem_id"])) not in problems:
                 side = {name: row[name] for name in _SHOWN} | {"response": _short(row["response"])}
                 side |= {"success": success, "successes": 0, "samples": 0}

@@ -1,14 +1,18 @@
-"""What a failed verdict scores, and when there are too many of them to go on."""
+"""Counts what users' functions failed to give, and stops a job that has too many such failures."""
 
-from collections import deque
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from pepo_rl.errors import RunError
-from pepo_rl.records import FAILED, Rollout, Status, Verdict
+from pepo_rl.records import FAILED, UNGRADED, Outcome, Rollout, Verdict
 from pepo_rl.rewards.settings import RewardConfig
 
-# A share is taken over at least this many verdicts, so that one bad problem in a tiny step stops nothing.
-_WINDOW = 256
+Failures = Mapping[str, Mapping[str, int]]  # a reward's part or a tool → error, timeout or unscored → calls
+
+_WINDOW = 256  # a share is taken over at least this many calls, so that one bad problem stops nothing
+_SMALL_WINDOW = 8  # a majority is taken over at least this many
+_TOOL_ADVICE = "A tool that objects to its arguments should raise ValueError. "
+_KINDS = {"error": "errors", "timeout": "timeouts", "unscored": "returned None"}
 
 
 def failure_score(verdicts: Sequence[Verdict | Rollout]) -> float:
@@ -16,30 +20,95 @@ def failure_score(verdicts: Sequence[Verdict | Rollout]) -> float:
     return min([0.0, *(verdict.score for verdict in verdicts if verdict.status not in FAILED)])
 
 
-class VerdictWatch:
-    def __init__(self, config: RewardConfig) -> None:
-        self._limit = config.max_error_share
-        self._steps: deque[list[Status]] = deque()
-        self._last_failure = ""
+def failed_calls(rollouts: Iterable[Rollout]) -> list[Outcome]:
+    calls = (call for rollout in rollouts for call in (*rollout.outcomes, *_tool_calls(rollout)))
+    return [call for call in calls if call.status in UNGRADED]
 
-    def observe(self, rollouts: Iterable[Rollout]) -> None:
-        """Takes those of one step, or of one evaluation."""
-        # Truncated responses never reached the verifier, so they say nothing about it.
-        if graded := [rollout for rollout in rollouts if rollout.status != "truncated"]:
-            self._steps.append([rollout.status for rollout in graded])
-        for rollout in graded:
-            if rollout.status in FAILED:
-                self._last_failure = rollout.detail
-        while self._steps and sum(map(len, self._steps)) - len(self._steps[0]) >= _WINDOW:
-            self._steps.popleft()
-        window = [status for step in self._steps for status in step]
-        errors, timeouts = window.count("error"), window.count("timeout")
-        if len(window) >= _WINDOW and set(window) == {"unscored"} and self._limit < 1:
-            raise RunError(f"the reward returned None for each of the last {len(window)} responses")
-        never_worked = 0 < errors == len(window) and self._limit < 1
-        if never_worked or errors + timeouts > self._limit * max(len(window), _WINDOW):
+
+def count_failures(calls: Iterable[Outcome]) -> Failures:
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for call in calls:
+        counts[call.part][call.status] += 1
+    return {part: dict(sorted(counts[part].items())) for part in sorted(counts)}
+
+
+def describe_failures(failures: Failures) -> str:
+    """Such as `judge (errors: 1, returned None: 29)`."""
+    return ", ".join(
+        f"{part} ({', '.join(f'{_KINDS[status]}: {count}' for status, count in own.items())})"
+        for part, own in failures.items()
+    )
+
+
+def reward_outcomes(groups: Iterable[Sequence[Rollout]]) -> Iterator[Outcome]:
+    """One for each response that the reward saw: its failure, if any part had one.
+
+    As in TRL, a part that returns None for a whole group does not apply to that problem, which is no failure
+    where another part scores the response.
+    """
+    for group in groups:
+        applying = _scoring_parts(group)
+        for rollout in group:
+            calls = [call for call in rollout.outcomes if call.status != "truncated"]
+            if rollout.status != "unscored":
+                calls = [call for call in calls if call.status != "unscored" or call.part in applying]
+            if calls:
+                yield min(calls, key=lambda call: (call.status not in FAILED, call.status != "unscored"))
+
+
+def check_parts_scored(config: RewardConfig, silent: Iterable[str], where: str) -> None:
+    """`silent` are the parts that returned None each time."""
+    if (part := min(silent, default=None)) and config.max_error_share < 1:
+        raise RunError(
+            f"the reward's part {part} returned None for every response {where}. Have it return a number, "
+            "or set reward.max_error_share=1 if it does not apply to these problems"
+        )
+
+
+def silent_parts(rollouts: Sequence[Rollout]) -> set[str]:
+    asked = {call.part for rollout in rollouts for call in rollout.outcomes}
+    return asked - _scoring_parts(rollouts)
+
+
+class FailureWatch:
+    """The one rule for training, evaluation and the tracker's first pass."""
+
+    def __init__(self, config: RewardConfig, *, first_release: bool = False) -> None:
+        """The first release did not stop for None, and a run that it began goes on so."""
+        self._limit, self._failing = config.max_error_share, FAILED if first_release else UNGRADED
+        self._recent: dict[str, deque[list[Outcome]]] = defaultdict(deque)
+
+    def observe(self, groups: Sequence[Sequence[Rollout]]) -> None:
+        """Takes those of one step, of one evaluation set, or of one batch of the first pass."""
+        self._check("the reward", "responses", list(reward_outcomes(groups)), self._limit)
+        tools = defaultdict(list)
+        for call in (call for group in groups for rollout in group for call in _tool_calls(rollout)):
+            tools[call.part].append(call)
+        for name, calls in tools.items():  # the model's own arguments can break a sound tool now and then
+            self._check(f"the tool {name}", "calls", calls, max(self._limit, 0.5), _TOOL_ADVICE)
+
+    def _check(self, subject: str, unit: str, latest: list[Outcome], limit: float, advice: str = "") -> None:
+        if not latest:
+            return
+        batches = self._recent[subject]
+        batches.append(latest)
+        while sum(map(len, batches)) - len(batches[0]) >= _WINDOW:
+            batches.popleft()
+        total = sum(map(len, batches))
+        failed = [call for batch in batches for call in batch if call.status in self._failing]
+        if len(failed) > min(limit * max(total, _WINDOW), max(limit, 0.5) * max(total, _SMALL_WINDOW)):
+            counts = describe_failures(count_failures(failed))
+            cause = failed[-1].detail or "it returned None; a wrong answer must get a number, such as 0"
             raise RunError(
-                f"the reward failed on {errors + timeouts} of the last {len(window)} responses "
-                f"(errors: {errors}, timeouts: {timeouts}), more than "
-                f"reward.max_error_share={self._limit:g} allows. The last failure: {self._last_failure}"
+                f"{subject} failed on {len(failed)} of the last {total} {unit}, more than "
+                f"reward.max_error_share={self._limit:g} allows: {counts}. "
+                f"{advice}The last failure: {cause}"
             )
+
+
+def _tool_calls(rollout: Rollout) -> Sequence[Outcome]:
+    return rollout.episode.outcomes if rollout.episode else ()
+
+
+def _scoring_parts(rollouts: Iterable[Rollout]) -> set[str]:
+    return {call.part for rollout in rollouts for call in rollout.outcomes if call.status != "unscored"}

@@ -28,7 +28,7 @@ class RewardPool:
 
     def __init__(self, config: RewardConfig, specs: Iterable[str] = (), steps: int | None = None) -> None:
         config.check()
-        self._config, self._parts, self._success = config, config.parts, config.success_part
+        self._config, self._parts = config, config.parts
         self._closing, self._lock = threading.Event(), threading.Lock()
         count = config.workers or min(count_cores(), _MOST_DEFAULT_WORKERS)
         if config.workers and config.workers > (most := main_memory() // _WORKER_BYTES):
@@ -61,19 +61,23 @@ class RewardPool:
     def grade(self, prompt: Prompt, responses: Sequence[Response]) -> Future[list[Verdict]]:
         """A reward that fails gives an `error` verdict. A closed pool or an edited reward raises."""
         parts = [Part(prompt.reward, function_name(prompt.reward))] if prompt.reward else self._parts
-        success = parts[0] if prompt.reward else self._success
+        applying = parts
+        if sum(part.spec in BUILT_IN for part in parts) > 1:  # math and code each take their own rows
+            columns = with_code_names(dict(prompt.problem.columns))
+            applying = [part for part in parts if part.spec != ("math" if has_tests(columns) else "code")]
         if parts[0].spec not in self._known:
             self.check([parts[0].spec])
         with self._lock:
             if self._closing.is_set():
                 raise RuntimeError("the reward pool is closed")
             futures = [
-                future for part in parts for future in self._start(part.spec, parts, prompt, responses)
+                future for part in applying for future in self._start(part.spec, parts, prompt, responses)
             ]
 
         def combine(*results: list[Verdict]) -> list[Verdict]:
             verdicts, count = [verdict for result in results for verdict in result], len(responses)
-            return [combined(parts, verdicts[place::count], success) for place in range(count)]
+            given = (dict(zip(applying, verdicts[place::count], strict=True)) for place in range(count))
+            return [combined(parts, own, self._config.success) for own in given]
 
         return after(futures, combine)
 
@@ -118,16 +122,12 @@ class RewardPool:
                 self._async_jobs[spec] = queue.SimpleQueue()
                 self._serve(serve_async, self._async_jobs[spec], self._process(), self._config.concurrency)
             jobs = self._async_jobs[spec]
-        applies = True
-        if spec in BUILT_IN and sum(part.spec in BUILT_IN for part in parts) > 1:  # each takes its own rows
+        if spec == "code" and any(part.spec == "math" for part in parts):
             problem = replace(problem, columns=with_code_names(dict(problem.columns)))
-            applies = has_tests(with_code_names(dict(prompt.problem.columns))) == (spec == "code")
         futures: list[Future[list[Verdict]]] = []
         for given in [responses] if loaded.takes_group else [[replace(r, ids=None)] for r in responses]:
             futures.append(future := Future[list[Verdict]]())
-            if not applies:
-                future.set_result([Verdict(0.0, "unscored")])
-            elif spec in VERIFIERS and given[0].truncated and not self._config.score_truncated:
+            if spec in VERIFIERS and given[0].truncated and not self._config.score_truncated:
                 future.set_result([Verdict(0.0, "truncated")])
             else:
                 jobs.put(Job(future, Call(spec, problem, prompt.source, prompt.opens_reasoning, given)))

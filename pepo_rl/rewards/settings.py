@@ -1,6 +1,7 @@
 """The `reward.*` settings."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
@@ -38,6 +39,17 @@ class Part:
     weight: float = 1.0
 
 
+def deciding_part(parts: Sequence[Part], success: str | None) -> Part | None:
+    """The one that reward.success names, else math or code, else the one heaviest. None is their sum."""
+    most = max(part.weight for part in parts)
+    candidates = (
+        [part for part in parts if success in (part.name, part.spec)]
+        or [part for part in parts if part.spec in BUILT_IN]
+        or [part for part in parts if part.weight == most]
+    )
+    return candidates[0] if len(candidates) == 1 else None
+
+
 @dataclass
 class RewardConfig:
     name: str = "math"
@@ -49,7 +61,7 @@ class RewardConfig:
     args: dict[str, Any] = field(default_factory=dict)
     """Custom: keyword arguments for the parts that name them."""
     success: str | None = None
-    """Custom: the part whose score tells a success, for PEPO, accuracy and pass@k; null is the heaviest."""
+    """Custom: the part that tells a success; null is math or code, else the one heaviest, else the sum."""
     concurrency: int = 64
     """Custom: calls in flight for an async part."""
     last_number: bool = False
@@ -61,7 +73,7 @@ class RewardConfig:
     workers: int | None = None
     """Grading processes; null is one per core that this process may use, up to 32."""
     max_error_share: float = 0.1
-    """A run stops when more than this share of its verdicts are errors or timeouts; 1 never stops it."""
+    """A run stops when more than this share of scores are errors, timeouts or None; 1 never stops it."""
     sandbox: bool = True
     """For code: false runs the model's programs with your own access to files and the network."""
     test_seconds: float = 6.0
@@ -89,8 +101,18 @@ class RewardConfig:
         return _PLUS.join(self._specs)
 
     @property
+    def deciding(self) -> str:
+        """What tells a success, in words."""
+        part = deciding_part(self.parts, self.success)
+        return part.name if part else " or ".join(s for s in self._specs if s in BUILT_IN) or "the sum"
+
+    @property
     def success_part(self) -> Part:
-        """Among equal weights, a built-in verifier goes before the first."""
+        return self.first_release_decider
+
+    @property
+    def first_release_decider(self) -> Part:
+        """The heaviest part. Among equal weights, a built-in verifier goes before the first."""
         named = [part for part in self.parts if self.success in (part.name, part.spec)]
         return max(named or self.parts, key=lambda part: (part.weight, part.spec in BUILT_IN))
 

@@ -1,11 +1,18 @@
 """One step as a line of numbers."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 from pepo_rl.records import Episode, TrainedStep, Usage
+from pepo_rl.rewards.health import Failures, count_failures, failed_calls, reward_outcomes
+
+
+def step_failures(trained: TrainedStep) -> Failures:
+    """Those of the groups that dynamic sampling discarded too."""
+    groups = (group for kept in trained.groups for group in (kept, *kept.replaced))
+    return count_failures(failed_calls(rollout for group in groups for rollout in group.rollouts))
 
 
 def step_metrics(
@@ -21,12 +28,13 @@ def step_metrics(
     discarded_tokens = sum(len(rollout.response_ids) for group in discarded for rollout in group.rollouts)
     applied = [update for update in trained.updates if update.grad_norm is not None]
     training_seconds = seconds["train_seconds"] + seconds["apply_seconds"]
-    scored = [rollout for rollout in rollouts if rollout.status != "unscored"] or rollouts
+    scored = [rollout for rollout in rollouts if rollout.status != "unscored"]
+    statuses = Counter(outcome.status for outcome in reward_outcomes(group.rollouts for group in groups))
     sources = _means("reward", ((rollout.source, rollout.reward) for rollout in scored))
     return {
         "step": step,
-        "reward": fmean(rollout.reward for rollout in scored),
-        "score": fmean(rollout.score for rollout in scored),
+        "reward": fmean(rollout.reward for rollout in scored) if scored else None,
+        "score": fmean(rollout.score for rollout in scored) if scored else None,
         "loss": fmean(update.loss for update in trained.updates),
         "grad_norm": fmean(update.grad_norm or 0.0 for update in applied) if applied else None,
         "lr": applied[-1].lr if applied else None,
@@ -39,8 +47,8 @@ def step_metrics(
         "clipped": trained.sums.clipped_tokens / max(trained.sums.tokens, 1),
         "groups_without_signal": fmean(not group.advantages.any() for group in groups),
         "groups_refilled": len(discarded),
-        "verifier_timeouts": sum(rollout.status == "timeout" for rollout in rollouts),
-        "verifier_errors": sum(rollout.status == "error" for rollout in rollouts),
+        "verifier_timeouts": statuses["timeout"],
+        "verifier_errors": statuses["error"] + statuses["unscored"],
         "logprob_mismatch": mismatch,
         "staleness": step - 1 - min(rollout.policy_version for rollout in rollouts),
         "tokens_per_second": (tokens + discarded_tokens) / seconds["step_seconds"],
@@ -56,6 +64,11 @@ def step_metrics(
         **_episode_metrics([rollout.episode for rollout in rollouts if rollout.episode]),
         **(sources if len(sources) > 1 else {}),
         **_means("reward_part", (part for rollout in rollouts for part in rollout.parts.items())),
+        **{
+            f"failures/{part}/{status}": count
+            for part, counts in step_failures(trained).items()
+            for status, count in counts.items()
+        },
         **_means("custom", [*trained.sums.logged, *(pair for group in groups for pair in group.logged)]),
     }
 

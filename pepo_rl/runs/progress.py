@@ -2,11 +2,14 @@
 
 import logging
 from collections.abc import Mapping
+from fnmatch import fnmatch
 from typing import Any
 
 from tqdm import tqdm
 
 from pepo_rl.config import Config
+from pepo_rl.rewards.health import Failures, describe_failures
+from pepo_rl.system.terminal import printable
 
 log = logging.getLogger(__name__)
 
@@ -19,30 +22,37 @@ class Progress:
         layout = "step {n}/{total} {bar} {remaining} left{postfix}"
         self._bar = tqdm(total=self._steps, initial=done, bar_format=layout, disable=None, dynamic_ncols=True)
 
-    def show(self, metrics: Mapping[str, Any]) -> None:
-        status = "reward {reward:.3f}, entropy {entropy:.3f}, {tokens_per_second:,.0f} tokens/s"
-        self._bar.set_postfix_str(status := status.format(**metrics), refresh=False)
+    def show(self, metrics: Mapping[str, Any], failures: Failures) -> None:
+        figures = ["no reward" if metrics["reward"] is None else f"reward {metrics['reward']:.3f}"]
+        figures += [f"failures: {describe_failures(failures)}"] if failures else []
+        figures += [f"entropy {metrics['entropy']:.3f}", f"{metrics['tokens_per_second']:,.0f} tokens/s"]
+        self._bar.set_postfix_str(status := printable(", ".join(figures)), refresh=False)
         self._bar.update()
         if self._bar.disable:
             left = tqdm.format_interval((self._steps - metrics["step"]) * metrics["step_seconds"])
             log.info("step %d/%d: %s, %s left", metrics["step"], self._steps, status, left)
         self._idle = 0 if metrics["updates"] else self._idle + 1
         if self._idle == min(_IDLE_STEPS, self._steps):
-            log.warning("nothing was learned in the last %d step(s), %s", self._idle, self._cause(metrics))
+            cause = why_no_update(metrics, self._config)
+            log.warning("nothing was learned in the last %d step(s), %s", self._idle, cause)
 
     def close(self) -> None:
         self._bar.close()
 
-    def _cause(self, metrics: Mapping[str, Any]) -> str:
-        truncation_costs = self._config.reward.name != "custom" or self._config.loss.drop_truncated
-        if truncation_costs and metrics["truncated"] > 0.9:
-            return (
-                f"as {metrics['truncated']:.0%} of responses were truncated; "
-                f"raise rollout.max_new_tokens ({self._config.rollout.max_new_tokens})"
-            )
-        if metrics["groups_without_signal"] < 1:
-            return "as no token in the loss had an advantage; check the credit rule"
+
+def why_no_update(metrics: Mapping[str, Any], config: Config) -> str:
+    """From the metrics of a step that made none."""
+    if metrics["verifier_errors"] and any(fnmatch(name, "failures/*/unscored") for name in metrics):
+        return "as the reward returned None, which leaves a response out; return 0 for a wrong answer"
+    truncation_costs = config.reward.name != "custom" or config.loss.drop_truncated
+    if truncation_costs and metrics["truncated"] > 0.9:
         return (
-            f"as each prompt's responses got the same reward ({metrics['reward']:.3g} on average); "
-            "check the reward, and that the problems are neither too hard nor too easy"
+            f"as {metrics['truncated']:.0%} of responses were truncated; "
+            f"raise rollout.max_new_tokens ({config.rollout.max_new_tokens})"
         )
+    if metrics["groups_without_signal"] < 1:
+        return "as no token in the loss had an advantage; check the credit rule"
+    return (
+        f"as each prompt's responses got the same reward ({metrics['reward']:.3g} on average); "
+        "check the reward, and that the problems are neither too hard nor too easy"
+    )

@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from pepo_rl.config import Config
+from pepo_rl.errors import RunError
 from pepo_rl.evaluation.evaluator import Evaluation, write_samples
 from pepo_rl.records import TrainedStep, Usage
+from pepo_rl.rewards.health import check_parts_scored
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.lock import check_lease
 from pepo_rl.runs.loggers import Loggers
-from pepo_rl.runs.metrics import step_metrics
-from pepo_rl.runs.progress import Progress
+from pepo_rl.runs.metrics import step_failures, step_metrics
+from pepo_rl.runs.progress import Progress, why_no_update
 from pepo_rl.runs.rollouts import write_rollouts
 from pepo_rl.runs.writer import Writer
 
@@ -42,13 +44,32 @@ class Recorder:
         if every and trained.step % every == 0:
             self._writer.submit(write_rollouts, self._folder.rollouts_file(trained.step), trained.groups)
         self._writer.submit(self._write_metrics, metrics)
-        self._progress.show(metrics)
+        self._progress.show(metrics, step_failures(trained))
 
     def scores(self, step: int, evaluations: Sequence[Evaluation]) -> None:
         if evaluations:
             self._writer.submit(self._write_scores, step, evaluations)
         for evaluation in evaluations:
             log.info("Step %d, %s", step, evaluation.score.describe())
+
+    def check_trained(self) -> None:
+        """At the end, from the metrics of every start of the run."""
+        self._writer.flush()
+        lines, reward = self._folder.metrics(), self._config.reward
+        if len(lines) < self._config.run.steps:  # the steps that are lost may have trained
+            return
+        if not any(line["updates"] for line in lines):
+            raise RunError(f"the run made no update, {why_no_update(lines[-1], self._config)}")
+        if self._config.edition == 1:  # which did not count them
+            return
+        silent = [
+            part.name
+            for part in reward.parts
+            if len(reward.parts) > 1
+            and all(f"failures/{part.name}/unscored" in line for line in lines)
+            and not any(f"reward_part/{part.name}" in line for line in lines)
+        ]
+        check_parts_scored(reward, silent, "of the run")
 
     def close(self, *, failed: bool) -> None:
         self._progress.close()

@@ -39,6 +39,7 @@ SCHEMA = pa.schema(
         "tool_calls": pa.int32(),
         "tool_errors": pa.int32(),
         "answer": pa.string(),
+        "success_above": pa.float64(),
     }
 )
 _OPTIONAL = set(SCHEMA.names[SCHEMA.names.index("parts") :])  # the first release did not write them

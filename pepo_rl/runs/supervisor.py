@@ -48,6 +48,9 @@ class Supervisor:
         self.checkpointer.if_due(trained.step)
         self._weights_moved = None
 
+    def finish(self) -> None:
+        self.recorder.check_trained()
+
     @contextmanager
     def saving_if_interrupted(self) -> Iterator[None]:
         """After a signal or a failure, saves the last whole step if the learners still hold it."""

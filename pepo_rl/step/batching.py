@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pepo_rl.config import LossConfig
 from pepo_rl.model.packing import pack
 from pepo_rl.records import CreditedGroup, Floats, MicroBatch, PackedRow, Rollout
-from pepo_rl.step.scoring import family, sampled_mask
+from pepo_rl.step.scoring import by_prompt, family, sampled_mask
 
 Anchors = Mapping[Rollout, Floats]
 
@@ -41,7 +41,8 @@ def micro_batches(
     `anchors` holds the learner's logprobs at the step's start, once it has moved on from there. `version` is
     the policy version that it holds, or None between versions.
     """
-    members = [kept for group in groups if (kept := trained(group, config))]
+    credits = [dict(trained(group, config)) for group in groups]
+    members = [[(r, credit[r]) for r in same] for credit in credits for same in by_prompt(list(credit))]
     rounds = pack([family([r for r, _ in kept]) for kept in members], max_tokens, ranks) if members else []
     return [
         [_micro_batch(row, [members[f][r] for f, r in row.members], config, anchors, version) for row in rows]

@@ -22,6 +22,7 @@ class CreditAssigner:
 
     def __call__(self, groups: Sequence[Group]) -> list[CreditedGroup]:
         stream = self._single_stream
+        groups = stream.judged(groups) if stream else groups
         advantages = list(stream.visit(groups)[:, None]) if stream else list(map(self._advantages, groups))
         rollouts = [rollout for group in groups for rollout in group.rollouts]
         references = self._references(groups) if self._rule.needs_reference else None

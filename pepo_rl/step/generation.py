@@ -11,14 +11,26 @@ from dataclasses import replace
 import numpy as np
 
 from pepo_rl.algorithm.advantage import length_penalty
+from pepo_rl.algorithm.success import judged
 from pepo_rl.config import Config
 from pepo_rl.episodes.episode import Transcript, play
 from pepo_rl.episodes.session import Session, World
 from pepo_rl.episodes.turns import LaterTurns
 from pepo_rl.errors import RunError
 from pepo_rl.protocols import Engines
-from pepo_rl.records import FAILED, Completion, Episode, Ids, Order, Request, Response, Rollout, Verdict
-from pepo_rl.rewards.health import failure_score
+from pepo_rl.records import (
+    FAILED,
+    Completion,
+    Episode,
+    Ids,
+    Order,
+    Outcome,
+    Request,
+    Response,
+    Rollout,
+    Verdict,
+)
+from pepo_rl.rewards.health import failed_calls, failure_score
 from pepo_rl.rewards.pool import RewardPool
 from pepo_rl.seeds import derive_seed
 from pepo_rl.system.futures import awaited, event_loop
@@ -43,7 +55,7 @@ class Generator:
         self._engines, self._rewards, self._decode, self._config = engines, rewards, decode, config
         self._world = world
         self._keys = itertools.count()
-        self._warned: set[str] = set()
+        self._reported: set[tuple[str, str]] = set()
         self._running: set[Future[tuple[Rollout, ...]]] = set()
         self._submitting, self._closed = threading.RLock(), False
 
@@ -85,11 +97,15 @@ class Generator:
             *(self._episode(order, first, sample, own, later) for sample, own in enumerate(completions))
         )
         transcripts = [transcript for transcript, _ in played]
-        verdicts = self._settled(order, await self._verdicts(order, transcripts))
-        return tuple(
+        verdicts = await self._verdicts(order, transcripts)
+        lowest = failure_score(verdicts)
+        verdicts = [replace(v, score=lowest) if v.status in FAILED else v for v in verdicts]
+        group = [
             _rollout(order, sample, *own, verdict)
             for sample, (own, verdict) in enumerate(zip(played, verdicts, strict=True))
-        )
+        ]
+        self._report_first_failures(group)
+        return judged(group)
 
     async def _episode(
         self, order: Order, first: Request, sample: int, first_turn: Completion, later: LaterTurns
@@ -130,43 +146,38 @@ class Generator:
             if not transcript.verdict
         ]
         graded = iter(await awaited(self._rewards.grade(order.prompt, responses)) if responses else ())
-        return [transcript.verdict or next(graded) for transcript in transcripts]
+        return [_of_environment(own.verdict) if own.verdict else next(graded) for own in transcripts]
 
-    def _settled(self, order: Order, verdicts: Sequence[Verdict]) -> list[Verdict]:
-        for verdict in verdicts:
-            score = verdict.parts.get(verdict.success_part, 0) if verdict.success_part else verdict.score
-            if verdict.status in FAILED:
-                self._warn_once(
-                    "the reward failed on problem %s (%s). Such a response scores the lower of 0 and the "
-                    "lowest score in its group; further failures are only counted",
-                    order.prompt.problem.id,
-                    verdict.detail,
-                )
-            elif verdict.status == "unscored":
-                self._warn_once(
-                    "the reward returned None on problem %s. Such a response is left out of its group's "
-                    "baseline and of the loss, so return 0 for a wrong answer",
-                    order.prompt.problem.id,
-                )
-            elif score not in (0, 1) and self._config.credit.success_threshold is None:
-                self._warn_once(
-                    "scores are not all 0 or 1 (one is %g), and any above 0 counts as a success, for PEPO "
-                    "and for pass@k; set credit.success_threshold to choose",
-                    score,
-                )
-        lowest = failure_score(verdicts)
-        return [replace(v, score=lowest) if v.status in FAILED else v for v in verdicts]
-
-    def _warn_once(self, message: str, *values: object) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            log.warning(message, *values)
+    def _report_first_failures(self, group: Sequence[Rollout]) -> None:
+        """Each kind of failure of each part or tool, once."""
+        for rollout in group:
+            for call in failed_calls([rollout]):
+                if (call.part, call.status) not in self._reported:
+                    self._reported.add((call.part, call.status))
+                    log.warning("%s", _describe_failure(call, rollout))
 
     def _text(self, prompt_ids: Ids, response_ids: Ids) -> str:
         if not (prefill := self._config.data.prefill):
             return self._decode(response_ids)
         before = prompt_ids[-4:]  # by itself, a response can lose its leading space
         return prefill + self._decode(np.concatenate([before, response_ids]))[len(self._decode(before)) :]
+
+
+def _describe_failure(call: Outcome, rollout: Rollout) -> str:
+    where = f"on problem {rollout.problem_id}"
+    if call not in rollout.outcomes:
+        return f"the tool {call.part} failed {where}; further failures are only counted.\n{call.detail}"
+    if call.status in FAILED:
+        return (
+            f"the reward failed {where} ({call.part}: {call.detail}). Such a response scores the lower of 0 "
+            "and the lowest score in its group; further failures are only counted"
+        )
+    left_out = "the response is left out" if rollout.status == "unscored" else "the other parts are summed"
+    return f"the reward {call.part} returned None {where}, so {left_out}; return 0 for a wrong answer"
+
+
+def _of_environment(verdict: Verdict) -> Verdict:
+    return replace(verdict, outcomes=[Outcome("environment", verdict.status, verdict.detail)])
 
 
 def _rollout(

@@ -1,18 +1,22 @@
 """Draws each step's prompts, keeps the engines as far ahead as allowed, hands groups on as they finish."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 
+from pepo_rl.algorithm.success import in_edition
 from pepo_rl.config import Config
 from pepo_rl.records import Group, Order, Prompt, Rollout, Sampling
-from pepo_rl.rewards.health import VerdictWatch
+from pepo_rl.rewards.health import FailureWatch, check_parts_scored, silent_parts
 from pepo_rl.seeds import derive_seed
 from pepo_rl.step.generation import Generator
 from pepo_rl.step.timer import StepTimer
 
 Draw = Callable[[int, int, int], list[Prompt]]  # (step, count, refill round)
 Pending = dict[Future[tuple[Rollout, ...]], Order]
+
+_SILENT_PROBLEMS = 256  # fewer in a row may all belong to other parts' tasks
 
 
 def training_sampling(config: Config) -> Sampling:
@@ -31,7 +35,8 @@ class Sampler:
     ) -> None:
         self._config, self._draw, self._generator, self._timer = config, draw, generator, timer
         self._stream = stream and not config.rollout.refill_rounds
-        self._watch = VerdictWatch(config.reward)
+        self._watch = FailureWatch(config.reward, first_release=config.edition == 1)
+        self._silent: Counter[str] = Counter()  # by part, the problems since it last gave a score
         self._started: dict[int, Pending] = {}
 
     def groups(self, step: int) -> Iterator[list[Group]]:
@@ -50,8 +55,16 @@ class Sampler:
         for groups in self._arrivals(pending) if self._stream else [self._refilled(step, self._all(pending))]:
             arrived += groups
             if len(arrived) == count:  # before they are trained on, so that the last step can still be saved
-                self._watch.observe(r for kept in arrived for g in (kept, *kept.replaced) for r in g.rollouts)
+                self._check([g.rollouts for kept in arrived for g in (kept, *kept.replaced)])
             yield groups
+
+    def _check(self, groups: Sequence[Sequence[Rollout]]) -> None:
+        self._watch.observe(groups)
+        silent = silent_parts([rollout for group in groups for rollout in group])
+        self._silent = Counter({part: self._silent[part] + len(groups) for part in silent})
+        if self._config.edition > 1:
+            dead = [part for part, problems in self._silent.items() if problems >= _SILENT_PROBLEMS]
+            check_parts_scored(self._config.reward, dead, f"to the last {_SILENT_PROBLEMS} problems")
 
     def _start(self, step: int, places: Sequence[int], prompts: Sequence[Prompt], refill: int) -> Pending:
         config = self._config
@@ -84,6 +97,7 @@ class Sampler:
         return sorted((g for groups in self._arrivals(pending) for g in groups), key=lambda g: g.index)
 
     def _group(self, order: Order, rollouts: tuple[Rollout, ...]) -> Group:
+        rollouts = in_edition(rollouts, self._config)
         return Group(order.prompt, order.group, update_of(order.group, self._config), rollouts)
 
     def _refilled(self, step: int, groups: list[Group]) -> list[Group]:

@@ -1,5 +1,6 @@
 """The learners' logprobs of given responses, with no gradient."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,7 +11,16 @@ from pepo_rl.protocols import Learners
 from pepo_rl.records import Family, Floats, Mask, Rollout
 
 
+def by_prompt(rollouts: Sequence[Rollout]) -> list[list[Rollout]]:
+    """A group has one prompt, unless its environment adds to that in each episode."""
+    prompts = defaultdict(list)
+    for rollout in rollouts:
+        prompts[rollout.prompt_ids.tobytes()].append(rollout)
+    return list(prompts.values())
+
+
 def family(rollouts: Sequence[Rollout]) -> Family:
+    """Of rollouts with one prompt."""
     return Family(rollouts[0].prompt_ids, tuple(rollout.episode_ids for rollout in rollouts))
 
 
@@ -24,6 +34,7 @@ def rollout_logprobs(
 ) -> dict[Rollout, Floats]:
     """The learners' logprobs of each rollout's sampled tokens."""
     temperature, tokens = config.rollout.temperature, config.learner.max_tokens_per_micro_batch
+    groups = [same for group in groups for same in by_prompt(group)]
     logprobs = learner_logprobs(learners, list(map(family, groups)), temperature, tokens, reference)
     return {groups[g][r]: values[sampled_mask(groups[g][r])] for (g, r), values in logprobs.items()}
 
