@@ -7,7 +7,8 @@ import re
 from pepo_rl.records import Problem
 from pepo_rl.rewards.choices import split_choice
 from pepo_rl.rewards.extraction import last_boxes
-from pepo_rl.rewards.notation import clean, plain, split
+from pepo_rl.rewards.notation import clean, plain, split, squeezed, without_thousands
+from pepo_rl.rewards.numerals import read_number
 from pepo_rl.rewards.suites import holds_tests, suite_fault
 from pepo_rl.rewards.units import split_unit
 
@@ -46,6 +47,16 @@ def unreadable_gold(problem: Problem, reward: str) -> str | None:
     if len(_WORD.findall(gold)) > _MOST_WORDS:
         return "its answer is prose, with no box, that no response could match"
     return None
+
+
+def is_number(answer: str) -> bool:
+    """Whether the last number of a response could equal it. A unit or a percent sign may go with it."""
+
+    def numeric(written: str) -> bool:
+        value = without_thousands(clean(", ".join(math_golds(written)))).rpartition("=")[2]
+        return read_number(squeezed(split_unit(value)[0])) is not None
+
+    return bool(_PLAIN_NUMBER.fullmatch(answer)) or any(map(numeric, alternatives(answer)))
 
 
 def only_matches_as_text(answer: str) -> bool:

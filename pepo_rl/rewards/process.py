@@ -15,6 +15,7 @@ from pepo_rl.rewards.requests import Call, Loaded
 from pepo_rl.rewards.settings import RewardConfig
 from pepo_rl.system.child import Child, describe_exit, start_module
 from pepo_rl.system.process_clock import TICK, ProcessClock
+from pepo_rl.user_code.loading import first_digest
 
 _LOAD_SECONDS = 600  # a custom reward may load a model of its own
 
@@ -44,7 +45,10 @@ class RewardProcess:
         self.send("load", spec, self._config, self._steps)
         if isinstance(loaded := self.receive(_LOAD_SECONDS), UserError):
             raise loaded
-        if self._known.setdefault(spec, loaded) != loaded:
+        if (
+            self._known.setdefault(spec, loaded) != loaded
+            or first_digest(spec, loaded.digest) != loaded.digest
+        ):
             self.stop()
             raise RunError(
                 f"the reward {spec} was edited while in use, so a replaced worker would score differently; "

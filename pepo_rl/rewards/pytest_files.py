@@ -3,8 +3,9 @@
 import ast
 import builtins
 import symtable
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from pepo_rl.rewards.suites import TestFile
 
@@ -27,6 +28,11 @@ class PytestFile:
     source: str
     names: list[str]  # taken from the program
     only_calls: bool  # it calls functions with data and looks at data, so it can run in a sandbox of its own
+
+
+def isolation_fault(columns: Mapping[str, Any]) -> str | None:
+    """Why this row's tests cannot judge a program that runs apart from them."""
+    return None
 
 
 def prepare(tests: TestFile) -> PytestFile:

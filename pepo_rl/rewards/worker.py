@@ -16,6 +16,7 @@ from pepo_rl.rewards.settings import VERIFIERS, RewardConfig
 from pepo_rl.system.child import inherited_socket
 from pepo_rl.system.futures import event_loop
 from pepo_rl.system.redaction import redacted
+from pepo_rl.user_code.importer import source_in_use
 from pepo_rl.user_code.loading import source_digest
 
 _DETAIL_CHARACTERS = 300
@@ -48,7 +49,7 @@ def _serve(connection: Connection) -> None:
                     traits = (
                         () if spec in VERIFIERS else (reward.is_async, reward.takes_group, tuple(reward.args))
                     )
-                    connection.send(Loaded(source_digest(spec), *traits))
+                    connection.send(Loaded(source_digest(spec, source_in_use), *traits))
                 except UserError as error:
                     connection.send(error)
             case "grade", call if call.spec in VERIFIERS:

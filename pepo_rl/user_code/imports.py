@@ -14,7 +14,7 @@ NOT_THE_USERS = sys.stdlib_module_names | {"pepo_rl"}
 
 def own_imports(file: Path, home: Path) -> list[Path]:
     """Those in `home` or its package, direct and indirect, sorted. They are sought in `home` first."""
-    root = next((folder for folder in (home, *home.parents) if not (folder / "__init__.py").is_file()), home)
+    root = outside_packages(home)
     scope = root / file.relative_to(root).parts[0] if is_installed(root) else root
 
     def is_own(path: Path) -> bool:
@@ -33,6 +33,27 @@ def own_imports(file: Path, home: Path) -> list[Path]:
                     found.add(path.resolve())
                     unread.append(path)
     return sorted(found - {file.resolve()})
+
+
+def outside_packages(folder: Path) -> Path:
+    """The folder itself, or the one that holds the outermost package round it."""
+    return next((own for own in (folder, *folder.parents) if not (own / "__init__.py").is_file()), folder)
+
+
+def package_needed(file: Path) -> Path | None:
+    """The outermost folder that the file's relative imports reach. Packages further out are not run."""
+    importers = [file, *own_imports(file, file.parent)]
+    reached = {own.parents[:level][-1] for own in importers for level, _ in _imported(own) if level}
+    if not (package := min(reached & set(file.parents), default=None)):
+        return None
+    others = (package_needed(init) for init in package_files(file, package.parent) if init != file)
+    return min([package, *filter(None, others)])
+
+
+def package_files(file: Path, home: Path) -> list[Path]:
+    """The `__init__.py` of each package between `home` and the file."""
+    files = (folder / "__init__.py" for folder in file.parents if home in folder.parents)
+    return list(filter(os.path.isfile, files))
 
 
 def find_modules(name: str, folders: Sequence[Path]) -> Iterator[tuple[str, Path]]:

@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib
-import importlib.util
 import math
 import os
 import pickle
@@ -10,15 +9,28 @@ import reprlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from pepo_rl.errors import UserError
 from pepo_rl.records import Logged
-from pepo_rl.user_code.imports import NOT_THE_USERS, find_modules, is_imported_as, is_installed, own_imports
+from pepo_rl.user_code import importer
+from pepo_rl.user_code.imports import (
+    NOT_THE_USERS,
+    find_modules,
+    is_imported_as,
+    is_installed,
+    outside_packages,
+    own_imports,
+    package_files,
+    package_needed,
+)
 
 PICKLED = ".pickle"  # a function that was given as a value: the user's modules that it needs, then itself
+
+_fixed: list[dict[str, str]] = []  # for each open `fixed_digests`, by spec
 
 
 def load_function(spec: str, key: str) -> Callable[..., Any]:
@@ -30,16 +42,18 @@ def load_function(spec: str, key: str) -> Callable[..., Any]:
         raise UserError(f"{key}: there is no file {place}")
     try:
         module = _import(place)
+        importer.read_ahead(file for files in _files_of(place) for file in files)
     except UserError as error:
         raise UserError(f"{key}: {error}") from error
     except (Exception, SystemExit) as error:
         raise UserError(f"{key}: importing {place} failed with {type(error).__name__}: {error}") from error
-    function = getattr(module, name, None)
+    function: Any = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
     if not callable(function):
         raise UserError(f"{key}: {place} has no function named {name!r}")
     return function
 
 
+@importer.importing()
 def _import(place: str) -> ModuleType:
     if place.endswith(".py"):
         return _import_file(place)
@@ -54,20 +68,10 @@ def _import(place: str) -> ModuleType:
 
 def _import_file(place: str) -> ModuleType:
     path = Path(place).expanduser().resolve()
-    # The name comes from the path, so that a user's math.py or random.py shadows nothing.
-    name = "pepo_user_" + hashlib.sha256(bytes(path)).hexdigest()[:12]
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None and spec.loader is not None
-        _search_last(path.parent)
-        own_imports(path, path.parent)  # refuses a clash of names
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+    _search_last(path.parent)
+    if package := package_needed(path):  # which also refuses a clash of names
+        _search_last(outside_packages(package))
+    return importlib.import_module(importer.module_name(path, package))
 
 
 def _unpickle(path: Path) -> ModuleType:
@@ -84,26 +88,59 @@ def _search_last(folder: Path) -> None:
         sys.path.append(str(folder))
 
 
-def source_digest(spec: str) -> str:
+def source_digest(spec: str, read: Callable[[Path], bytes] = Path.read_bytes) -> str:
     """Changes with the function's file, or one of the user's that it imports. A built-in name is its own."""
     if ":" not in spec:
         return spec
+    if _fixed and spec in _fixed[-1]:
+        return _fixed[-1][spec]
     place, _, name = spec.rpartition(":")
-    files = _files_of(module := _import(place))
-    source = b"\0".join(file.read_bytes() for file in files) if files else place.encode()
+    imported, of_packages = ([*map(read, files)] for files in _files_of(place))
     if place.endswith(PICKLED):  # its name holds a digest of the function, which its bytes would not repeat
-        with Path(place).expanduser().open("rb") as file:
-            files = [file for needed in pickle.load(file) for file in _files_of(_import(needed))]
-        source = b"\0".join([module.__name__.encode(), *(file.read_bytes() for file in files)])
-    return f"{name}:{hashlib.sha256(source).hexdigest()[:16]}"
+        imported.insert(0, Path(place).stem.encode())
+    digest = f"{name}:{_hash(imported or [place.encode()])[:16]}"
+    return first_digest(spec, f"{digest}~{_hash(of_packages)[:8]}" if any(of_packages) else digest)
 
 
-def _files_of(module: ModuleType) -> list[Path]:
+@contextmanager
+def fixed_digests() -> Iterator[None]:
+    """Inside, each function keeps its first digest, for the processes that load it later to be held to."""
+    _fixed.append({})
+    try:
+        yield
+    finally:
+        _fixed.pop()
+
+
+def first_digest(spec: str, digest: str) -> str:
+    """The one that is fixed for this function. With none so far, this one is."""
+    return _fixed[-1].setdefault(spec, digest) if _fixed else digest
+
+
+def _hash(sources: list[bytes]) -> str:
+    return hashlib.sha256(b"\0".join(sources)).hexdigest()
+
+
+def _files_of(place: str) -> tuple[list[Path], list[Path]]:
+    """The module's file with those that it imports, and the others that its packages run."""
+    module = _import(place)
+    if place.endswith(PICKLED):
+        with Path(place).expanduser().open("rb") as pickled:
+            needed = list(map(_files_of, pickle.load(pickled)))
+        return [file for own, _ in needed for file in own], [file for _, own in needed for file in own]
     if not getattr(module, "__file__", None):
-        return []
-    file = Path(str(module.__file__))
-    home = file.parents[module.__name__.count(".") + hasattr(module, "__path__")]
-    return [file, *own_imports(file, home)]
+        return [], []
+    file, is_package = Path(str(module.__file__)), hasattr(module, "__path__")
+    if place.endswith(".py"):
+        file = file.resolve()
+        home, package = file.parents[is_package], package_needed(file)
+        packages = package_files(file, package.parent) if package else []
+    else:
+        home = file.parents[place.count(".") + is_package]
+        packages = [] if is_installed(file) else package_files(file, home)
+    imported = [file, *own_imports(file, home)]
+    run = {own.resolve() for init in packages for own in (init, *own_imports(init, init.parents[1]))}
+    return imported, sorted(run - {own.resolve() for own in imported})
 
 
 def finite_number(value: Any) -> float | None:
@@ -144,8 +181,9 @@ def forgetting() -> Iterator[None]:
         homes, new = set(map(os.path.abspath, added)), set(sys.modules) - modules
         own = {name for name in new - NOT_THE_USERS if "." not in name and _homes(name) & homes}
         for name in new:
-            if name.partition(".")[0] in own:
+            if name.partition(".")[0] in own or name.startswith(f"{importer.__name__}."):
                 del sys.modules[name]
+        importer.forget_sources()
         sys.path[:] = [entry for entry in sys.path if entry not in added]
 
 
