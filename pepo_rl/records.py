@@ -96,6 +96,15 @@ class Verdict:
     outcomes: Sequence[Outcome] = field(default=(), compare=False)  # of each part that applies
 
 
+def deciding_score(
+    status: Status, score: float, parts: Mapping[str, float], part: str | None
+) -> float | None:
+    """The score that tells a success, if the reward gave it."""
+    if status in UNGRADED:
+        return None
+    return score if part is None or part == SUM else parts.get(part)
+
+
 @dataclass(frozen=True)
 class Sampling:
     max_new_tokens: int
@@ -185,10 +194,7 @@ class Rollout(Completion):
 
     @property
     def deciding_score(self) -> float | None:
-        """The score that tells a success, if the reward gave it."""
-        if self.status in UNGRADED:
-            return None
-        return self.score if self.success_part in (None, SUM) else self.parts.get(str(self.success_part))
+        return deciding_score(self.status, self.score, self.parts, self.success_part)
 
     def succeeded(self, threshold: float | None = None) -> bool:
         """Whether it is a success or, given a threshold, whether its deciding score is above that."""

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from fractions import Fraction
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -29,7 +30,16 @@ def group_advantages(rewards):
     return [(r - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-6) for r in rewards]
 
 
+def successes(scores, baseline=None):
+    """Of one group. `baseline` is the tracker's v."""
+    if all(score in (0, 1) for score in scores):
+        return [score == 1 for score in scores]
+    mean = sum(map(Fraction, scores)) / len(scores) if baseline is None else baseline
+    return [score > float(mean) for score in scores]
+
+
 def token_advantages(method, rows, advantages, window):
+    """A row that does not say whether it is a `success` has a score of 0 or 1."""
     entropies = [np.array(row["entropies"]) for row in rows]
     if method in ("top_entropy", "spo_top_entropy", "top_proximal"):
         scores = [proximal_e(h, window) for h in entropies] if method == "top_proximal" else entropies
@@ -37,7 +47,7 @@ def token_advantages(method, rows, advantages, window):
         return [a * (s >= threshold) for a, s in zip(advantages, scores, strict=True)]
     result = []
     for row, a, h in zip(rows, advantages, entropies, strict=True):
-        if method == "pepo_all" or (method in ("pepo", "pespo") and row["score"] > 0):
+        if method == "pepo_all" or (method in ("pepo", "pespo") and row.get("success", row["score"] == 1)):
             result.append(a * proximal_c(h, window))
         elif method in ("entropy_adv", "spo_entropy_adv"):
             result.append(np.array([a + min(0.4 * value, abs(a) / 2) for value in h]))

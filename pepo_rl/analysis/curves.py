@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from itertools import product
 from statistics import fmean
@@ -28,6 +28,7 @@ class Point:
     runs: int
     accuracy_percent: float
     sd: float | None  # the sample's, over seeds
+    measure: str  # accuracy, or mean score: then `accuracy_percent` is 100 times that
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,11 @@ def measure(runs: Sequence[History], set_by: SetBy) -> tuple[list[Point], list[L
         for run in group.runs:
             for place, accuracy in _accuracies(run).items():
                 accuracies[place].append(accuracy)
+        graded = {name for run in group.runs for name in run.mean_rewards}
         for (name, step), values in accuracies.items():
-            over_seeds = spread(values)
-            points.append(Point(group.label(keys), name, step, len(values), over_seeds.mean, over_seeds.sd))
+            kind = "mean score" if name in graded or (name == MEAN and graded) else "accuracy"
+            seeds = spread(values)
+            points.append(Point(group.label(keys), name, step, len(values), seeds.mean, seeds.sd, kind))
     unevaluated = [LeftOut(run.path, "it has no evaluations") for run in finished if not run.accuracies]
     return points, [*unfinished, *unevaluated, *repeats]
 
@@ -85,10 +88,10 @@ def _accuracies(run: History) -> dict[tuple[str, int], float]:
     return {(name, step): value for step, scores in by_step.items() for name, value in scores.items()}
 
 
-def draw(points: Sequence[Point] | Sequence[MetricPoint], mean_rewards: Collection[str] = ()) -> Figure:
-    """`mean_rewards` are the sets whose scores are not all 0 or 1."""
+def draw(points: Sequence[Point] | Sequence[MetricPoint]) -> Figure:
+    graded = {point.set for point in points if isinstance(point, Point) and point.measure != "accuracy"}
     lines: dict[str, dict[str, list[list[float]]]] = defaultdict(lambda: defaultdict(list))
-    for curve, name, step, runs, mean, sd in map(astuple, points):
+    for curve, name, step, runs, mean, sd, *_ in map(astuple, points):
         lines[name][curve].append([step, runs, mean, sd or 0])
     curves = list(dict.fromkeys(point.curve for point in points))
     figure, panels = style.panels(len(lines))
@@ -100,8 +103,7 @@ def draw(points: Sequence[Point] | Sequence[MetricPoint], mean_rewards: Collecti
             label = textwrap.fill(style.drawable(f"{curve} ({seeds} seed{'s' * (seeds > 1)})"), 60)
             [handles[curve]] = axes.plot(steps, mean, label=label, markevery=1 + len(steps) // 25, **look)
             axes.fill_between(steps, mean - sd, mean + sd, color=look["color"], alpha=0.15, linewidth=0)
-        rewarded = name in mean_rewards or (name == MEAN and mean_rewards)
-        measure = "100 × mean reward" if rewarded else "accuracy, %"
+        measure = "100 × mean score" if name in graded else "accuracy, %"
         measure = "mean" if isinstance(points[0], MetricPoint) else measure
         axes.set(title=style.drawable(name), xlabel="step", ylabel=f"{measure} (± s.d. over seeds)")
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))

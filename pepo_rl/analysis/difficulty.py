@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from pepo_rl.algorithm.success import right_or_wrong
 from pepo_rl.analysis import style
 from pepo_rl.analysis.measures import Tally, by_position, proximal
 from pepo_rl.analysis.saved import Step
 from pepo_rl.config import CreditConfig
 from pepo_rl.errors import UserError
+from pepo_rl.evaluation.scores import passed
 from pepo_rl.records import Floats, Rollout
 
 _TOP = 0.2
@@ -42,6 +44,11 @@ def measure(steps: Iterable[Step], credit: CreditConfig) -> list[Slice]:
     tallies: dict[tuple[str, str], Tally] = defaultdict(Tally)
     sizes = set()
     for step in steps:
+        if credit.success_threshold is None and not right_or_wrong([r for group in step for r in group]):
+            raise UserError(
+                "difficulty counts a prompt's passes, and these scores do not tell right from wrong; "
+                "say which pass, with credit.success_threshold"
+            )
         scores = [[_scores(rollout, credit) for rollout in group] for group in step]
         # Once over the whole step, as the top-fraction rule takes it.
         thresholds = np.quantile(np.hstack([s for group in scores for s in group]), 1 - _TOP, axis=1)
@@ -49,8 +56,10 @@ def measure(steps: Iterable[Step], credit: CreditConfig) -> list[Slice]:
             sizes.add(len(group))
             tokens = sum(s.shape[1] for s in responses)
             sums = np.sum([_decile_sums(s, thresholds) for s in responses], axis=0)  # [figure, decile]
-            passes = sum(rollout.succeeded(credit.success_threshold) for rollout in group)
-            tallies["difficulty", _bin(passes, len(group))].add(sums.sum(1), tokens)
+            passes = [passed(rollout, credit.success_threshold) for rollout in group]
+            scored = len(group) - passes.count(None)
+            if scored >= min(len(group), 2):
+                tallies["difficulty", _bin(passes.count(True), scored)].add(sums.sum(1), tokens)
             for decile in range(_DECILES):
                 tallies["position", f"{10 * decile}–{10 * decile + 10}%"].add(
                     sums[:, decile], tokens / _DECILES

@@ -34,6 +34,7 @@ class Point:
     truncated_percent: float
     problems: int
     samples: int
+    measure: str = "accuracy"  # or mean score: then `accuracy_percent` is 100 times that
 
     @property
     def label(self) -> str:
@@ -68,7 +69,12 @@ def measure(
             evaluation, replaced = evaluate(checkpoint) if percent else plain, float(percent)
         else:
             criterion = Criterion(by, config.credit.window, config.credit.tau)
-            scores = [criterion.scores(rollout.entropies) for group in plain.groups for rollout in group]
+            scores = [
+                criterion.scores(rollout.entropies)
+                for group in plain.groups
+                for rollout in group
+                if len(rollout.entropies)
+            ]
             threshold = float(np.quantile(np.concatenate(scores), 1 - percent / 100))
             splicer = Splicer(base, checkpoint, criterion, threshold, config.rollout.max_sequences)
             evaluation = evaluate(splicer)
@@ -87,6 +93,7 @@ def measure(
             truncated_percent=100 * score.truncated,
             problems=score.problems,
             samples=score.samples,
+            measure="accuracy" if score.binary else "mean score",
         )
         yield point, evaluation
 
@@ -107,7 +114,8 @@ def draw(points: Sequence[Point]) -> Figure:
             _curve(axes, sorted(line, key=lambda point: point.replaced_percent), look)
         axes.set_title(style.drawable(f"{name}, {own[BASE].problems} problems"))
         axes.set_xlabel("tokens sampled from the checkpoint, %")
-        axes.set_ylabel(f"avg@{own[BASE].samples}, % (± s.e.)")
+        binary = all(point.measure == "accuracy" for point in own.values())
+        axes.set_ylabel(f"avg@{own[BASE].samples}, % (± s.e.)" if binary else "100 × mean score (± s.e.)")
     style.legend_above(figure, panels[0].get_legend_handles_labels()[0])
     return figure
 

@@ -34,7 +34,7 @@ def samples(folder: RunFolder, steps: Sequence[int], problem: str | None) -> Ite
 
 def _heading(rollout: Rollout) -> str:
     facts = [
-        f"reward {rollout.reward:.4g}",
+        "no reward" if rollout.status == "unscored" else f"reward {rollout.reward:.4g}",
         *(f"{name} {value:.4g}" for name, value in rollout.parts.items()),
     ]
     facts.append(f"{len(rollout.response_ids)} tokens" + ", cut off" * (rollout.finish_reason == "length"))

@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from pepo_rl.errors import UserError
 from pepo_rl.evaluation.published import UNTRAINED
 from pepo_rl.records import Floats
+from pepo_rl.rewards.settings import RewardConfig
 from pepo_rl.runs.changes import fingerprints_in
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.settings.diff import DEFAULTS, flatten
@@ -45,7 +46,10 @@ class History:
     steps: int
     metrics: dict[str, Series]
     accuracies: dict[str, Series]  # by evaluation set
-    mean_rewards: set[str]  # the sets whose scores are not all 0 or 1, so that their accuracy is no share
+    mean_rewards: set[str]  # the sets that have no accuracy, for which `accuracies` holds the mean score
+    mean_scores: dict[str, Series]  # by set
+    parts: dict[str, dict[str, Series]]  # by set, the mean of each of the reward's parts
+    failures: int  # calls of the reward or of a tool that gave no result, in its last evaluation
 
     @property
     def path(self) -> str:
@@ -55,13 +59,26 @@ class History:
     def is_evaluation(self) -> bool:
         return self.settings["command"] == "eval"
 
+    def without_accuracy(self, sets: set[str]) -> "History":
+        """With the mean score of these sets, at every step."""
+        sets = sets & self.accuracies.keys()
+        means = {name: self.mean_scores[name] for name in sets}
+        return replace(self, accuracies=self.accuracies | means, mean_rewards=self.mean_rewards | sets)
+
 
 def read_history(folder: RunFolder) -> History:
     facts, settings, lines = folder.facts(), _settings(folder), folder.metrics()
     metrics = _by_name(_metrics(folder.metrics_file, lines))
     accuracies = _by_name(_accuracies(folder.scores_file, scores := folder.scores()))
     status = _field(folder.run_file, facts, "status", str)
+    mean_rewards = {score["name"] for score in scores if not score.get("binary", True)}
     try:
+        parts, failures = _parts(folder.scores_file, scores), _last_failures(scores)
+    except (TypeError, AttributeError) as error:
+        raise UserError(f"{folder.scores_file} is damaged ({error!r})") from error
+    try:
+        if settings.get("edition", 1) == 1 and "evaluation_of" not in facts:
+            settings |= _old_success(settings, graded=bool(mean_rewards))
         sets, fingerprints = list(facts.get("data", {}).get("eval", {})), fingerprints_in(facts)
         settings = _as_compared(settings, facts)
     except (LookupError, TypeError, AttributeError) as error:
@@ -77,8 +94,21 @@ def read_history(folder: RunFolder) -> History:
         steps=len(lines),
         metrics=metrics,
         accuracies=accuracies,
-        mean_rewards={score["name"] for score in scores if not score.get("binary", True)},
-    )
+        mean_rewards=set(),
+        mean_scores=_by_name(_accuracies(folder.scores_file, scores, "mean_score")),
+        parts=parts,
+        failures=failures,
+    ).without_accuracy(mean_rewards)
+
+
+def _old_success(settings: Mapping[str, Any], *, graded: bool) -> dict[str, Any]:
+    """The first release's meaning of a success, as settings, so that its runs pool only with their like."""
+    keys = ("name", "function", "weights", "success")
+    reward = RewardConfig(**{key: settings[f"reward.{key}"] for key in keys})
+    above = {"credit.success_threshold": settings["credit.success_threshold"] or 0.0}
+    if len(reward.parts) > 1:
+        return above | {"reward.success": reward.first_release_decider.name}
+    return above if graded else {}
 
 
 def _settings(folder: RunFolder) -> dict[str, Any]:
@@ -107,11 +137,15 @@ def _as_compared(settings: dict[str, Any], facts: Mapping[str, Any]) -> dict[str
     return settings | {"run.changes": "; ".join(history) or None, "command": "eval" if subject else "train"}
 
 
-def _metrics(path: Path, lines: Iterable[dict[str, Any]]) -> Iterator[_Entry]:
+def _metrics(path: Path, lines: Sequence[dict[str, Any]]) -> Iterator[_Entry]:
     """Adds `responses`, and the share of them that are `verifier_failures`."""
+    counted = {
+        name for line in lines if isinstance(line, dict) for name in line if name.startswith("failures/")
+    }
     for line in lines:
         step = _field(path, line, "step", int)
-        numbers = {name: _field(path, line, name, int, float) for name in line if line[name] is not None}
+        numbers: dict[str, float] = dict.fromkeys(sorted(counted), 0)  # a step writes only those that it had
+        numbers |= {name: _field(path, line, name, int, float) for name in line if line[name] is not None}
         needed = {"response_tokens", "verifier_errors", "verifier_timeouts"}
         if numbers.get("response_length") and needed <= numbers.keys():
             responses = numbers["response_tokens"] / numbers["response_length"]
@@ -120,11 +154,35 @@ def _metrics(path: Path, lines: Iterable[dict[str, Any]]) -> Iterator[_Entry]:
         yield from ((name, step, value) for name, value in numbers.items() if math.isfinite(value))
 
 
-def _accuracies(path: Path, lines: Iterable[dict[str, Any]]) -> Iterator[_Entry]:
+def _accuracies(path: Path, lines: Iterable[dict[str, Any]], measure: str = "accuracy") -> Iterator[_Entry]:
+    """The first release wrote the mean score as `accuracy`."""
     for line in lines:
-        if not math.isfinite(accuracy := _field(path, line, "accuracy", int, float)):
-            raise UserError(f"{path} is damaged: its accuracy is {accuracy}")
-        yield _field(path, line, "name", str), _field(path, line, "step", int), accuracy
+        _field(path, line, "name", str)
+        value = _finite(path, line, measure if measure in line else "accuracy")
+        yield line["name"], _field(path, line, "step", int), value
+
+
+def _parts(path: Path, lines: Iterable[dict[str, Any]]) -> dict[str, dict[str, Series]]:
+    entries = defaultdict(list)
+    for line in lines:
+        parts = line.get("parts", {})
+        entries[line["name"]] += [(part, line["step"], _finite(path, parts, part)) for part in parts]
+    return {name: _by_name(own) for name, own in entries.items()}
+
+
+def _last_failures(lines: Sequence[dict[str, Any]]) -> int:
+    last = [line for line in lines if line["step"] == lines[-1]["step"]]
+    return sum(
+        sum(sum(own.values()) for own in line.get("failures", {}).values())
+        or line.get("verifier_failures", 0)
+        for line in last
+    )
+
+
+def _finite(path: Path, record: Any, name: str) -> float:
+    if not math.isfinite(value := _field(path, record, name, int, float)):
+        raise UserError(f"{path} is damaged: its {name} is {value}")
+    return value
 
 
 def _field(path: Path, record: Any, name: str, *kinds: type) -> Any:

@@ -10,7 +10,7 @@ from pepo_rl.evaluation.grouping import SeedGroup, SetBy, group_runs
 from pepo_rl.evaluation.history import History
 from pepo_rl.evaluation.intervals import Difference, Spread, difference, spread
 from pepo_rl.evaluation.published import MEAN, UNTRAINED
-from pepo_rl.evaluation.results import LeftOut, final_scores, scored
+from pepo_rl.evaluation.results import LeftOut, final_parts, final_scores, scored
 
 Choice = tuple[str, str]  # a key, and its value as typed
 
@@ -23,6 +23,9 @@ class Row:
     scores: dict[str, Spread]
     baseline: str | None  # the key=value by which the row it is compared with differs
     differences: dict[str, Difference]
+    mean_scores: list[str]  # those of `scores` that are 100 times a mean score, and no accuracy
+    parts: dict[str, Spread]  # by "set: part"
+    failures: int  # calls of the reward or of a tool that gave no result, in the final evaluations
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,9 @@ def build_report(
                 scores={name: spread(values) for name, values in own.items()},
                 baseline="=".join(choice) if other else None,
                 differences={n: difference(own[n], scores[other][n]) for n in own} if other else {},
+                mean_scores=_mean_scores(group, list(own)),
+                parts=_parts(group),
+                failures=sum(run.failures for run in group.runs),
             )
         )
     sets = dict.fromkeys(name for row in rows for name in row.scores if name != MEAN)
@@ -68,6 +74,18 @@ def _scores(group: SeedGroup) -> dict[str, list[float]]:
         if own.keys() != first.keys():
             raise UserError(f"{group.runs[0].path} and {run.path} have the same settings, but other sets")
     return {name: [own[name] for own in finals] for name in first}
+
+
+def _mean_scores(group: SeedGroup, names: Sequence[str]) -> list[str]:
+    shares = {name for run in group.runs for name in run.accuracies if name not in run.mean_rewards}
+    means = [name for name in names if name not in (*shares, MEAN)]
+    return [*means, MEAN] if means else []
+
+
+def _parts(group: SeedGroup) -> dict[str, Spread]:
+    finals = [final_parts(run) for run in group.runs]
+    names = dict.fromkeys(name for own in finals for name in own)
+    return {name: spread([own[name] for own in finals if name in own]) for name in names}
 
 
 def _baseline(

@@ -1,6 +1,7 @@
 """Finds runs and evaluations under some paths, and gives each one's final scores."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +33,20 @@ def read_runs(paths: Sequence[str]) -> tuple[list[History], list[LeftOut]]:
             runs.append(read_history(folder))
         except (UserError, OSError) as error:
             damaged.append(LeftOut(str(folder.path), str(error)))
-    return runs, damaged
+    return _in_one_measure(runs), damaged
+
+
+def _in_one_measure(runs: Sequence[History]) -> list[History]:
+    """Runs with one reward have an accuracy on a set only if all of them have."""
+
+    def reward(run: History) -> str:
+        keys = ("reward.weights", "reward.success", "credit.success_threshold")
+        return repr([run.fingerprints.get("reward"), *map(run.settings.get, keys)])
+
+    graded: dict[str, set[str]] = defaultdict(set)
+    for run in runs:
+        graded[reward(run)] |= run.mean_rewards
+    return [run.without_accuracy(graded[reward(run)]) for run in runs]
 
 
 def scored(runs: Iterable[History]) -> tuple[list[History], list[LeftOut]]:
@@ -61,6 +75,16 @@ def final_scores(run: History) -> dict[str, float]:
     shares = _at(last, run.accuracies) or {"last training reward": _at(last, run.metrics)["reward"]}
     scores = {name: 100 * share for name, share in shares.items()}
     return scores | {MEAN: fmean(scores.values())}
+
+
+def final_parts(run: History) -> dict[str, float]:
+    """Times 100, the mean of each part on each set that has no accuracy."""
+    last = run.settings["run.steps"]
+    return {
+        f"{name}: {part}": 100 * value
+        for name in sorted(run.mean_rewards)
+        for part, value in _at(last, run.parts[name]).items()
+    }
 
 
 def _at(step: int, series: dict[str, Series]) -> dict[str, float]:

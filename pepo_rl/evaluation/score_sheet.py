@@ -16,8 +16,8 @@ def score_sheet(
     """The rows, which may be short, and the notes under them."""
     method = config.method if subject.run else UNTRAINED
     model = papers_model(config.recipe, subject.model)
-    paper = papers_scores(config.recipe, model, method) if model else {}
     binary = all(score.binary for score in scores)
+    paper = papers_scores(config.recipe, model, method) if model and binary else {}
     measure = "avg@k" if binary else "100 × mean score"
     header = ["set", "problems", "k", measure, "± s.e.", "pass@k", "truncated"]
     rows = [row for score in scores for row in _rows(score, paper, binary)]

@@ -9,14 +9,11 @@ from dataclasses import asdict, astuple
 from typing import Any
 
 from pepo_rl.evaluation.grouping import as_text
+from pepo_rl.evaluation.intervals import Spread
 from pepo_rl.evaluation.published import MEAN
 from pepo_rl.evaluation.report import Report, Row
 from pepo_rl.system.terminal import printable
 
-LEGEND = (
-    "Final accuracy in percent, or 100 times the mean reward where scores are not 0 or 1: mean ± sample "
-    "standard deviation over seeds. Intervals are Welch's, at 95%."
-)
 # An underscore inside a word is no markup, and a colon or a dot is only in what would become a link.
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|~&$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 _LATEX = str.maketrans(
@@ -25,6 +22,19 @@ _LATEX = str.maketrans(
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$"}
 )
+
+
+def legend(report: Report) -> str:
+    if _is_mixed(report):
+        measure = "Final accuracy in percent, or 100 times the mean score where it says so"
+    elif any(row.mean_scores for row in report.rows):
+        measure = "100 times the final mean score"
+    else:
+        measure = "Final accuracy in percent"
+    text = f"{measure}: mean ± sample standard deviation over seeds. Intervals are Welch's, at 95%."
+    if any(row.failures for row in report.rows):
+        text += " Failures are calls of the reward or of a tool that gave no result in those evaluations."
+    return text
 
 
 def as_markdown(report: Report) -> str:
@@ -37,7 +47,7 @@ def as_markdown(report: Report) -> str:
         widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
         rows.insert(1, ["-" * width for width in widths])
         lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
-        lines += ["", LEGEND, ""]
+        lines += ["", legend(report), ""]
     if report.left_out:
         lines += ["Left out:", "", *(f"- run {escaped(f'{r.path}: {r.reason}')}" for r in report.left_out)]
     return "\n".join(lines).rstrip()
@@ -59,14 +69,16 @@ def as_latex(report: Report) -> str:
         r"\hline",
         r"\end{tabular}",
     ]
-    notes = [LEGEND, *(f"Left out: {run.path}: {run.reason}" for run in report.left_out)]
+    notes = [legend(report), *(f"Left out: {run.path}: {run.reason}" for run in report.left_out)]
     return "\n".join(lines + [f"% {_line(note)}" for note in notes])
 
 
 def as_csv(report: Report) -> str:
     figures = ("mean", "sd", "difference", "difference_low", "difference_high")
     header = [*report.keys, "runs", "baseline", *(f"{name}_{f}" for name in report.sets for f in figures)]
-    rows: list[list[Any]] = [[*header, "status"]]
+    parts = _part_names(report)
+    added = ["mean_scores", "failures", *(f"{name}_{f}" for name in parts for f in figures[:2])]
+    rows: list[list[Any]] = [[*header, "status", *added]]
     for row in report.rows:
         cells = [*(row.settings.get(key, "") for key in report.keys), len(row.runs), row.baseline or ""]
         for name in report.sets:
@@ -74,8 +86,13 @@ def as_csv(report: Report) -> str:
                 v for part in (row.scores, row.differences) if name in part for v in astuple(part[name])
             ]
             cells += ["" if v is None else round(v, 6) for v in values] + [""] * (len(figures) - len(values))
-        rows.append([*cells, "finished"])
-    rows += [[*[""] * len(header), f"left out: {run.path}: {run.reason}"] for run in report.left_out]
+        cells += ["finished", ", ".join(row.mean_scores), row.failures]
+        for name in parts:
+            pair = astuple(row.parts[name]) if name in row.parts else (None, None)
+            cells += ["" if v is None else round(v, 6) for v in pair]
+        rows.append(cells)
+    for run in report.left_out:
+        rows.append([*[""] * len(header), f"left out: {run.path}: {run.reason}", *[""] * len(added)])
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([map(spreadsheet_cell, row) for row in rows])
     return text.getvalue().rstrip("\n")
@@ -96,16 +113,32 @@ FORMATS = {"md": as_markdown, "csv": as_csv, "latex": as_latex, "json": as_json}
 def _cells(report: Report, escaped: Callable[[str], str]) -> list[list[str]]:
     sets = report.sets if len(report.sets) > 2 else report.sets[:1]  # the mean of one set says nothing more
     compared = any(row.baseline for row in report.rows)
-    rows = [[*map(escaped, [*report.keys, "runs", *sets, *["difference"] * compared])]]
+    parts, mixed = _part_names(report), _is_mixed(report)
+    failed = any(row.failures for row in report.rows)
+    header = [*report.keys, "runs", *sets, *["difference"] * compared, *parts, *["failures"] * failed]
+    rows = [list(map(escaped, header))]
     for row in report.rows:
-        settings = [escaped(as_text(row.settings.get(key, ""))) for key in report.keys]
-        scores = [escaped(_score(row, name)) for name in sets]
-        rows.append([*settings, str(len(row.runs)), *scores, *[_difference(row, escaped)] * compared])
+        cells = [*(escaped(as_text(row.settings.get(key, ""))) for key in report.keys), str(len(row.runs))]
+        for name in sets:
+            label = " (mean score)" if mixed and name in row.mean_scores else ""
+            cells.append(escaped(_score(row.scores.get(name)) + label))
+        cells += [_difference(row, escaped)] if compared else []
+        cells += [escaped(_score(row.parts.get(name))) for name in parts]
+        rows.append(cells + ([str(row.failures)] if failed else []))
     return rows
 
 
-def _score(row: Row, name: str) -> str:
-    if (score := row.scores.get(name)) is None:
+def _part_names(report: Report) -> list[str]:
+    return list(dict.fromkeys(name for row in report.rows for name in row.parts))
+
+
+def _is_mixed(report: Report) -> bool:
+    """Whether it has both accuracies and mean scores."""
+    return len({name in row.mean_scores for row in report.rows for name in row.scores}) > 1
+
+
+def _score(score: Spread | None) -> str:
+    if score is None:
         return ""
     return f"{score.mean:.2f}" + ("" if score.sd is None else f" ± {score.sd:.2f}")
 

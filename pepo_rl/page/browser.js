@@ -4,7 +4,7 @@ const STATUSES = {
   no_answer: "no answer found",
   timeout: "the verifier timed out",
   error: "the verifier failed",
-  unscored: "no score, so it was not trained on",
+  unscored: "the reward returned None, so it is left out",
 };
 const TOKENS_DRAWN_AT_ONCE = 4000;
 
@@ -52,7 +52,7 @@ function showStep(wanted) {
   const problems = browsing.ofRun.filter((problem) => problem.step === step).sort((a, b) => a.group - b.group);
   const mixed = problems.some((problem) => problem.source !== problems[0].source);
   const label = (p) =>
-    `${p.group + 1}: ${p.responses > 1 ? "mean reward" : "reward"} ${number(p.reward, 2)}${p.signal ? "" : ", no signal"}` +
+    `${p.group + 1}: ${p.responses > 1 ? "mean reward" : "reward"} ${p.reward === null ? "none" : number(p.reward, 2)}${p.signal ? "" : ", no signal"}` +
     ` · ${mixed ? `${p.source} · ` : ""}${p.id}`;
   browsing.ofStep = problems;
   byId("problem").replaceChildren(...problems.map((problem, at) => new Option(label(problem), at)));
@@ -81,7 +81,7 @@ async function showProblem() {
 
   const { settings } = browsing.run;
   const credit = { window: Number(settings["credit.window"]) || 101, tau: Number(settings["credit.tau"]) || 1 };
-  const threshold = Number(settings["credit.success_threshold"]) || 0;
+  const threshold = Number.parseFloat(settings["credit.success_threshold"]); // NaN where it is not set
   let tokens = 0;
   const views = responses.map((response) => {
     const deferred = tokens > TOKENS_DRAWN_AT_ONCE;
@@ -126,7 +126,7 @@ function remember(response = null) {
 }
 
 const verdictBadge = (success, text) =>
-  html("span", { class: success ? "reward success" : "reward" }, `${success ? "✓" : "✗"} ${text}`);
+  html("span", { class: success ? "reward success" : "reward" }, success === null ? text : `${success ? "✓" : "✗"} ${text}`);
 
 function responsesTitle({ shown, responses, signal }) {
   const count = counted(responses, "response");
@@ -136,7 +136,9 @@ function responsesTitle({ shown, responses, signal }) {
 }
 
 function heading(response, threshold, answer) {
-  const success = ("deciding" in response ? (response.deciding ?? -Infinity) : response.score) > threshold;
+  const above = Number.isNaN(threshold) ? response.success_above : threshold;
+  const success = response.deciding !== null && response.deciding > above;
+  const badge = response.status === "unscored" ? verdictBadge(null, "no score") : verdictBadge(success, `reward ${number(response.reward)}`);
   const facts = [
     answer && `expected ${answer}`,
     response.score !== response.reward && `score ${number(response.score)} before its penalty`,
@@ -154,7 +156,7 @@ function heading(response, threshold, answer) {
     remember(response.sample + 1);
     markResponse();
   });
-  return html("h4", {}, name, verdictBadge(success, `reward ${number(response.reward)}`), ...spans(facts));
+  return html("h4", {}, name, badge, ...spans(facts));
 }
 
 for (const [name, show] of [["step", showStep], ["problem", showProblem]]) {

@@ -21,7 +21,7 @@ _CHARTS = {  # title, and whether it is a share
     "groups_without_signal": ("Groups with no signal", True),
     "clipped": ("Clipped tokens", True),
     "logprob_mismatch": ("Logprob mismatch, nats per token", False),
-    "verifier_failures": ("Verifier errors and timeouts", True),
+    "verifier_failures": ("Verifier errors, timeouts and missing scores", True),
     "grad_norm": ("Gradient norm, before clipping", False),
     "loss": ("Loss", False),
     "step_seconds": ("Seconds per step", False),
@@ -32,7 +32,12 @@ _CHARTS = {  # title, and whether it is a share
     "tokens_per_pass": ("Tokens a response gains in a pass", False),
     "peak_memory_gib": ("A learner's peak memory, GiB", False),
 }
-_FAMILIES = {"reward/": "Reward on {}", "reward_part/": "Reward part: {}", "custom/": "Custom: {}"}
+_FAMILIES = {
+    "reward/": "Reward on {}",
+    "reward_part/": "Reward part: {}",
+    "failures/": "Failed calls: {}",
+    "custom/": "Custom: {}",
+}
 
 
 @dataclass(frozen=True)
@@ -59,12 +64,18 @@ def charts(groups: Sequence[Sequence[History]], points: int) -> list[Chart]:
     rewarded = {name for runs in groups for run in runs for name in run.mean_rewards}
     made = [
         Chart(
-            f"{'Mean reward' if name in rewarded else 'Accuracy'} on {name}",
+            f"{'Mean score' if name in rewarded else 'Accuracy'} on {name}",
             name not in rewarded,
             lines(name, accuracies),
         )
         for name in sets
     ]
+    for name in sets:
+        parts: list[list[Mapping[str, Series]]] = [
+            [run.parts.get(name, {}) for run in runs] for runs in groups
+        ]
+        own = dict.fromkeys(part for runs in parts for run in runs for part in run)
+        made += [Chart(f"Part {part} on {name}", False, lines(part, parts)) for part in own]
     made += [Chart(title, share, lines(name, metrics)) for name, (title, share) in shown.items()]
     return [chart for chart in made if any(chart.lines)]
 

@@ -49,7 +49,7 @@ def _entropy(series: Series, run: History) -> Judged:
     if late < _ENTROPY_LEFT * early:
         return "warning", (
             f"{text} Only {late / early:.0%} is left, so responses are growing alike and the model explores "
-            "little. If accuracy has stopped rising, try a lower learner.lr or a higher loss.clip_high."
+            "little. If the score has stopped rising, try a lower learner.lr or a higher loss.clip_high."
         )
     return "fine", f"{text} It has not collapsed."
 
@@ -100,11 +100,19 @@ def _verifier(series: Series, run: History) -> Judged:
     errors, timeouts, responses = (
         int(run.metrics[name].values.sum()) for name in ("verifier_errors", "verifier_timeouts", "responses")
     )
+    by_part = ", ".join(
+        f"{name.removeprefix('failures/')} {own.values.sum():,.0f}"
+        for name, own in run.metrics.items()
+        if name.startswith("failures/")
+    )
+    counts = f" Calls that gave no result: {by_part}." if by_part else ""
     if not errors + timeouts:
-        return "fine", f"There was no error and no timeout in {responses:,} responses."
+        clean = f"The reward had no error and no timeout in {responses:,} responses."
+        return "warning" if by_part else "fine", clean + counts
     text = (
         f"Of {responses:,} responses, the verifier failed on {errors:,} and timed out on {timeouts:,}, most "
-        f"often at step {int(series.steps[series.values.argmax()])}. Each got its group's lowest score, or 0."
+        f"often at step {int(series.steps[series.values.argmax()])}. Each got its group's lowest score, or "
+        f"0, unless the reward returned None, which is left out.{counts}"
     )
     if errors or timeouts > _TIMEOUTS * responses:
         return "warning", f"{text} The saved rollouts give the reasons, in the column “detail”."

@@ -11,7 +11,7 @@ const FILTERS = {
 const heldOut = { sets: [], set: null, problems: [], limit: PROBLEMS_AT_ONCE };
 
 function showHeadlines(run) {
-  const card = ({ name, scores }) => {
+  const card = ({ name, scores, parts, caveats }) => {
     const rewarded = run.mean_rewards.includes(name);
     const [first, last] = [scores[0], scores.at(-1)];
     const value = ({ accuracy, standard_error: error }) => {
@@ -30,9 +30,11 @@ function showHeadlines(run) {
     return html(
       "div",
       { class: "headline" },
-      html("h3", {}, `${rewarded ? "Mean reward" : "Accuracy"} on ${name}${steps}`),
+      html("h3", {}, `${rewarded ? "Mean score" : "Accuracy"} on ${name}${steps}`),
       html("p", { class: "score" }, ...scores.flatMap((score, at) => [at > 0 && " → ", value(score)])),
+      ...parts.map(([part, means]) => html("p", {}, `Part ${part}: ${means.map((mean) => mean.toFixed(3)).join(" → ")}`)),
       html("p", { class: "note" }, facts.filter(Boolean).join(" ")),
+      ...caveats.map((text) => html("p", { class: "warning" }, `▲ ${text}`)),
       caveat && html("p", { class: "warning" }, caveat),
     );
   };
@@ -52,6 +54,8 @@ async function showSet() {
   heldOut.problems = [];
   byId("compared").setAttribute("aria-busy", Boolean(set));
   if (!set) return void (byId("held-out-note").textContent = "This page has no graded samples of this run.");
+  byId("filter").disabled = set.graded; // its scores do not tell right from wrong
+  if (set.graded) byId("filter").value = "all";
   const problems = await unpacked(set.packed);
   if (set !== heldOut.set) return; // another was chosen meanwhile
   heldOut.problems = problems;
@@ -81,14 +85,14 @@ function comparison({ id, question, answer, sides }, steps) {
     if (!side) return html("div", {}, html("h4", {}, when), html("p", { class: "note" }, "It was not in the set then."));
     const facts = [
       answer && `expected ${answer}`,
-      side.samples > 1 && `the first of ${side.samples} responses, of which ${side.successes} succeeded`,
+      side.samples > 1 && `the first of ${side.samples} responses${heldOut.set.graded ? "" : `, of which ${side.successes} succeeded`}`,
       side.finish_reason === "length" && "cut off at the length limit",
       STATUSES[side.status],
     ];
     return html(
       "div",
       {},
-      html("h4", {}, html("b", {}, when), verdictBadge(side.success, `score ${number(side.score)}`), ...spans(facts)),
+      html("h4", {}, html("b", {}, when), verdictBadge(side.success, side.status === "unscored" ? "no score" : `score ${number(side.score)}`), ...spans(facts)),
       html("div", { class: "text", tabindex: 0 }, side.response),
     );
   };

@@ -9,7 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from pepo_rl.evaluation.history import History
+from pepo_rl.evaluation.scores import caveats
+from pepo_rl.evaluation.summary import as_mean_score
 from pepo_rl.page.markup import deflated, embedded
+from pepo_rl.records import deciding_score
 from pepo_rl.runs.folder import samples_file
 
 _LONGEST_TEXT = 4000  # characters. A longer text keeps its start and its end
@@ -20,24 +23,44 @@ _SHOWN = ("score", "status", "finish_reason")
 class Headline:
     name: str
     scores: list[dict[str, float]]  # the first and the latest
+    parts: list[tuple[str, list[float]]]  # each one's mean, at those steps
+    caveats: list[str]
 
 
 def headlines(run: History) -> list[Headline]:
     lines = {(line["name"], line["step"]): line for line in run.folder.scores()}
-    fields = ("step", "accuracy", "standard_error", "truncated", "problems", "samples")
     return [
-        Headline(name, [{key: line[key] for key in fields if _is_number(line.get(key))} for line in own])
+        _headline(run, name, own)
         for name in run.accuracies
         if (own := [lines[name, step] for step in _ends(run, name) if (name, step) in lines])
     ]
+
+
+def _headline(run: History, name: str, lines: list[dict[str, Any]]) -> Headline:
+    lines = list(map(as_mean_score, lines)) if name in run.mean_rewards else lines
+    fields = ("step", "accuracy", "standard_error", "truncated", "problems", "samples")
+    return Headline(
+        name,
+        scores=[{key: line[key] for key in fields if _is_number(line.get(key))} for line in lines],
+        parts=[
+            (part[:200], [line["parts"][part] for line in lines if part in line.get("parts", {})])
+            for part in lines[-1].get("parts", {})
+        ],
+        caveats=[
+            _short(f"At step {line['step']}, {note}.")
+            for line in lines
+            for note in caveats(line.get("failures", {}), line.get("too_long", 0))
+        ],
+    )
 
 
 def held_out_lines(runs: Sequence[History], room: int) -> Iterator[str]:
     """A line for each set of each run, with an equal share of the room."""
     sets = [(place, run, name) for place, run in enumerate(runs) for name in run.accuracies]
     for place, run, name in sets:
-        steps, threshold = _ends(run, name), run.settings.get("credit.success_threshold") or 0
-        line: dict[str, Any] = {"run": place, "set": name[:200], "steps": steps}
+        steps, graded = _ends(run, name), name in run.mean_rewards
+        threshold = None if graded else run.settings.get("credit.success_threshold") or 0
+        line: dict[str, Any] = {"run": place, "set": name[:200], "steps": steps, "graded": graded}
         try:
             sides = [_problems(samples_file(run.folder.samples(step), name), threshold) for step in steps]
         except FileNotFoundError:
@@ -60,20 +83,27 @@ def _ends(run: History, name: str) -> list[int]:
     return sorted({int(steps[0]), int(steps[-1])})
 
 
-def _problems(path: Path, threshold: float) -> dict[str, tuple[dict[str, str], dict[str, Any]]]:
-    """By id: the problem's texts; and its first response, with a count of its successes."""
+def _problems(path: Path, threshold: float | None) -> dict[str, tuple[dict[str, str], dict[str, Any]]]:
+    """By id: the problem's texts; and its first response, with a count of any successes."""
     problems: dict[str, tuple[dict[str, str], dict[str, Any]]] = {}
     with path.open(encoding="utf-8") as file:
         for row in map(partial(json.loads, parse_constant=str), file):
-            success = bool(row.get("success"))
+            success = None if threshold is None else _success(row, threshold)
             if (key := _short(row["problem_id"])) not in problems:
                 side = {name: row[name] for name in _SHOWN} | {"response": _short(row["response"])}
                 side |= {"success": success, "successes": 0, "samples": 0}
                 texts = {name: _short(row.get(name) or "") for name in ("question", "answer")}
                 problems[key] = texts | {"id": key}, side
-            problems[key][1]["successes"] += success
+            problems[key][1]["successes"] += bool(success)
             problems[key][1]["samples"] += 1
     return problems
+
+
+def _success(row: dict[str, Any], threshold: float) -> bool | None:
+    if "success" in row:
+        return row["success"]
+    score = deciding_score(row["status"], row["score"], row.get("parts", {}), row.get("success_part"))
+    return score is not None and score > threshold  # the first release did not write it
 
 
 def _short(text: str) -> str:

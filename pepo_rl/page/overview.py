@@ -9,7 +9,7 @@ from pepo_rl.evaluation.grouping import SetBy, as_text, group_runs
 from pepo_rl.evaluation.history import History
 from pepo_rl.evaluation.report import Choice, build_report
 from pepo_rl.evaluation.results import LeftOut, read_runs, why_unscored
-from pepo_rl.evaluation.tables import LEGEND, as_cells
+from pepo_rl.evaluation.tables import as_cells, legend
 from pepo_rl.page.curves import Chart, charts
 from pepo_rl.page.health import Finding, findings
 from pepo_rl.page.held_out import Headline, headlines
@@ -69,7 +69,7 @@ def read_overview(
         made=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         table=[list(map(_short, row)) for row in as_cells(report)] if report.rows else [],
         table_keys=len(report.keys),
-        table_legend=LEGEND,
+        table_legend=legend(report),
         left_out=[(_name(Path(path), top), _short(reason)) for path, reason in reasons.items()],
         groups=[(_short(group.label(keys)), len(group.runs)) for group in groups],
         charts=charts([group.runs for group in groups], points),

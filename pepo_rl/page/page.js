@@ -43,7 +43,7 @@ function showRuns() {
       const stale = points.length && !run.evaluation && step !== run.steps;
       const rewarded = run.mean_rewards.includes(name);
       const values = points.map(({ accuracy: value }) => (rewarded ? value.toFixed(3) : percent(value)));
-      return (rewarded ? "mean reward " : "") + values.join(" → ") + (stale ? ` at step ${step}` : "");
+      return (rewarded ? "mean score " : "") + values.join(" → ") + (stale ? ` at step ${step}` : "");
     };
     const warnings = run.findings.filter(({ level }) => level === "warning").map(({ title }) => title);
     const health = warnings.length ? html("span", { class: "warning" }, `▲ ${warnings.join(", ")}`) : run.steps ? "none" : "";

@@ -16,6 +16,7 @@ from tokenizers import Tokenizer
 
 from pepo_rl.model.token_text import token_texts
 from pepo_rl.page.markup import deflated
+from pepo_rl.records import deciding_score
 from pepo_rl.system.terminal import printable
 
 _WITH_SIGNAL_FIRST = 3
@@ -27,7 +28,7 @@ class Problem:
     group: int
     id: str
     source: str
-    reward: float  # the mean of all its responses, shown or not
+    reward: float | None  # the mean of all its responses that have one, shown or not
     signal: bool
     responses: int
     shown: int
@@ -69,11 +70,12 @@ def pack(rows: Sequence[pa.RecordBatch], tokenizer: Tokenizer, shown: int) -> Pr
     answer = _value(rows[0], "answer") if "answer" in rows[0].schema.names else None
     answer = answer and printable(answer[:_LONGEST_LABEL])
     content = f'{{"prompt":{_json(prompt)},"answer":{_json(answer)},"responses":[{responses}]}}'
+    rewards = [_value(row, "reward") for row in rows if _value(row, "status") != "unscored"]
     return Problem(
         group=_value(rows[0], "group"),
         id=str(_value(rows[0], "problem_id"))[:_LONGEST_LABEL],
         source=str(_value(rows[0], "source"))[:_LONGEST_LABEL],
-        reward=fmean(_value(row, "reward") for row in rows),
+        reward=fmean(rewards) if rewards else None,
         signal=any(_value(row, "advantage") for row in rows),
         responses=len(rows),
         shown=shown,
@@ -96,7 +98,7 @@ def _response(row: pa.RecordBatch, tokenizer: Tokenizer) -> dict[str, Any]:
         | _by_turn(per_token, row)
         | {
             "detail": printable(_value(row, "detail") or "") if "detail" in row.schema.names else "",
-            **_parts(row),
+            **_scores(row),
             "text": "" if tokenizer.get_vocab_size(False) else printable(_value(row, "response")),
         }
     )
@@ -117,12 +119,17 @@ def _by_turn(per_token: dict[str, list[Any]], row: pa.RecordBatch) -> dict[str, 
     return kept | {"inserted": inserted, "tool_errors": _value(row, "tool_errors")}
 
 
-def _parts(row: pa.RecordBatch) -> dict[str, Any]:
-    if "parts" not in row.schema.names or not (parts := _value(row, "parts")):
-        return {}
-    shown = [(printable(name)[:_LONGEST_LABEL], value) for name, value in parts]
-    decider = _value(row, "success_part")
-    return {"parts": shown} | ({"deciding": dict(parts).get(decider)} if decider else {})
+def _scores(row: pa.RecordBatch) -> dict[str, Any]:
+    """Its parts, and what tells whether it is a success."""
+    parts, decider, above = (
+        _value(row, name) if name in row.schema.names else None
+        for name in ("parts", "success_part", "success_above")
+    )
+    return {
+        "parts": [(printable(name)[:_LONGEST_LABEL], value) for name, value in parts or ()],
+        "deciding": deciding_score(_value(row, "status"), _value(row, "score"), dict(parts or ()), decider),
+        "success_above": above or 0,
+    }
 
 
 def _value(row: pa.RecordBatch, column: str) -> Any:

@@ -35,7 +35,7 @@ def count_failures(calls: Iterable[Outcome]) -> Failures:
 def describe_failures(failures: Failures) -> str:
     """Such as `judge (errors: 1, returned None: 29)`."""
     return ", ".join(
-        f"{part} ({', '.join(f'{_KINDS[status]}: {count}' for status, count in own.items())})"
+        f"{part} ({', '.join(f'{_KINDS.get(status, status)}: {count}' for status, count in own.items())})"
         for part, own in failures.items()
     )
 

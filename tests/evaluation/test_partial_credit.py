@@ -1,49 +1,121 @@
-"""A reward of 0.1 for the format alone must not read as success."""
+"""A reward for the format alone must not read as success, and PEPO must find successes under any reward."""
 
+import csv
+import json
+
+import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 
 from pepo_launch.cli import main
 from pepo_rl.evaluation.history import read_history
 from pepo_rl.page.curves import charts
 from pepo_rl.runs.folder import RunFolder
+from tests.reference import saved_rows, successes, token_advantages
+
+SOURCE = """
+def tidy(response, problem):
+    return sum(response.encode()) % 2
+
+def correct(response, problem):
+    return 0
+
+def bonus(response, problem):
+    return tidy(response, problem) / 10
+
+def penalty(response, problem):
+    return -(sum(response.encode()) % 7)
+
+def fraction(response, problem):
+    return sum(response.encode()) % 5 / 4
+
+def marked(rollout, advantage):
+    return [float(rollout.succeeded())] * len(rollout.logprobs)
+"""
+EVALUATED = ["data.eval=auto", "eval.temperature=1", "eval.samples=4"]
+PARTS = "reward.function=[my.py:tidy,my.py:correct]"
 
 
-@pytest.fixture
-def words(tmp_path):
-    (tmp_path / "tidy.py").write_text(
-        "def tidy(response, problem):\n    return sum(response.encode()) % 2 / 10\n"
+@pytest.fixture(autouse=True)
+def my_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my.py").write_text(SOURCE)
+
+
+def assert_weighted(rows, wanted):
+    assert 0 < sum(wanted) < len(rows)
+    rows = [row | {"success": success} for row, success in zip(rows, wanted, strict=True)]
+    expected = token_advantages("pepo", rows, [row["advantage"] for row in rows], 5)
+    for row, credit in zip(rows, expected, strict=True):
+        assert_allclose(row["token_advantages"], credit, atol=1e-4)
+
+
+def test_under_a_reward_never_above_0_a_success_beats_its_groups_mean(train, capsys):
+    run = train("reward.function=my.py:penalty")
+    rows = saved_rows(run, 1)
+    wanted = [s for n in range(4) for s in successes([row["score"] for row in rows if row["group"] == n])]
+    assert_weighted(rows, wanted)
+    assert main(["replay", str(run.path)]) == 0 and "are the same" in capsys.readouterr().out
+    assert main(["analyze", "difficulty", str(run.path)]) == 2
+    assert "credit.success_threshold" in capsys.readouterr().err
+
+
+def test_under_the_tracker_a_success_beats_v(train):
+    words = "method=pespo", "advantage.first_pass=0", "rollout.prompts_per_step=24"
+    rows = saved_rows(train("reward.function=my.py:fraction", *words), 1)
+    assert_weighted(rows, [row["score"] > 0.5 for row in rows])
+
+
+def test_a_rule_of_ones_own_is_told_of_successes_under_the_runs_threshold(train):
+    words = "credit=custom", "credit.function=my.py:marked", "credit.success_threshold=0.8"
+    rows = saved_rows(train("reward.function=my.py:fraction", *words), 1)
+    assert [row["token_advantages"][0] for row in rows] == [row["score"] > 0.8 for row in rows]
+
+
+def test_a_run_of_the_first_release_keeps_its_successes_but_a_new_evaluation_does_not(train, tmp_path):
+    run = train("reward.function=[my.py:fraction,my.py:penalty]", "edition=1", *EVALUATED)
+    rows = saved_rows(run, 1)
+    assert_weighted(rows, [dict(row["parts"])["fraction"] > 0 for row in rows])
+    samples = [json.loads(line) for line in (run.samples(1) / "holdout.jsonl").open()]
+    assert run.scores()[-1]["accuracy"] == pytest.approx(
+        np.mean([s["parts"]["fraction"] > 0 for s in samples])
     )
-    return [
-        f"reward.function={tmp_path / 'tidy.py'}:tidy",
-        "data.eval=auto",
-        "eval.temperature=1",
-        "eval.samples=4",
-    ]
+    assert read_history(run).settings["reward.success"] == "fraction"
+    assert main(["eval", f"model.path={run.path}", f"run.dir={tmp_path / 'new'}"]) == 0
+    assert not RunFolder(tmp_path / "new").scores()[0]["binary"]
 
 
-@pytest.mark.parametrize("method", ["grpo", "pepo_all"])
-def test_training_warns_once_and_reports_a_mean_reward(train, words, capsys, method):
-    run = train(*words, f"method={method}")
+def test_a_sum_is_reported_as_a_mean_score_and_by_its_parts(train, capsys):
+    run = train(PARTS, *EVALUATED)
     said, [_, after] = capsys.readouterr(), run.scores()
-    assert said.err.count("not all 0 or 1") == 1 and "accuracy" not in said.out + said.err
-    assert (
-        f"mean reward {after['accuracy']:.3f} ±" in said.err and f"{after['accuracy']:.3f} after" in said.out
-    )
-    first = charts([[read_history(run)]], 10)[0]
-    assert (first.title, first.share) == ("Mean reward on holdout", False)
+    tidy = np.mean([json.loads(line)["parts"]["tidy"] for line in (run.samples(1) / "holdout.jsonl").open()])
+    assert (after["binary"], after["pass_at"], after["parts"]) == (False, {}, {"tidy": tidy, "correct": 0})
+    assert "accuracy" not in said.out + said.err
+    assert f"mean score {tidy:.3f} ±" in said.err and f"parts: tidy {tidy:.3f}, correct 0.000" in said.err
+    assert f"{tidy:.3f} after" in said.out and "part correct  0.000 before" in said.out
+    titles = [(chart.title, chart.share) for chart in charts([[read_history(run)]], 10)]
+    assert titles[:2] == [("Mean score on holdout", False), ("Part tidy on holdout", False)]
+    assert main(["report", str(run.path)]) == 0
+    table = capsys.readouterr().out
+    assert "accuracy" not in table and "mean score" in table and "holdout: correct" in table
+    assert main(["report", str(run.path), "--format", "csv"]) == 0
+    [row] = csv.DictReader(capsys.readouterr().out.splitlines())
+    assert (row["mean_scores"], float(row["holdout: correct_mean"])) == ("holdout, Mean", 0)
 
 
-def test_pass_at_k_is_shown_only_once_a_success_is_defined(train, words, tmp_path, capsys):
-    run = train(*words)
+def test_pass_at_k_is_shown_only_once_a_success_is_defined(train, tmp_path, capsys):
+    run = train("reward.function=my.py:bonus", *EVALUATED)
 
     def evaluate(name, *more):
         capsys.readouterr()
         assert main(["eval", f"model.path={run.path}", f"run.dir={tmp_path / name}", *more]) == 0
-        said = capsys.readouterr()
-        return said, next(line.split() for line in said.out.splitlines() if line.startswith("holdout "))
+        return capsys.readouterr().out, RunFolder(tmp_path / name).scores()[0]
 
-    (said, without), (quiet, defined) = evaluate("a"), evaluate("b", "credit.success_threshold=0.5")
-    assert "mean reward" in said.out and "pass@k needs credit.success_threshold" in said.out
-    assert "not all 0 or 1" in said.err and "not all 0 or 1" not in quiet.err + quiet.out
-    assert defined == [*without[:5], "0.00", without[5]]
-    assert RunFolder(tmp_path / "b").scores()[0]["pass_at"]["4"] == 0
+    (said, without), (_, defined) = evaluate("a"), evaluate("b", "credit.success_threshold=0.5")
+    assert "mean score" in said and "pass@k needs credit.success_threshold" in said
+    assert without["pass_at"] == {} and without["accuracy"] == without["mean_score"] > 0
+    assert (defined["accuracy"], defined["pass_at"]["4"], defined["mean_score"]) == (
+        0,
+        0,
+        without["accuracy"],
+    )

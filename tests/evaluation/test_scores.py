@@ -10,12 +10,32 @@ from pepo_rl.evaluation.scores import pass_at_k, summarise
 from pepo_rl.records import Rollout
 
 
-def score(*problems):
+def score(*problems, threshold=None):
+    """None is a response with no score, and "long" one to a prompt that is too long."""
     blank = Rollout(**dict.fromkeys(field.name for field in fields(Rollout)))
-    groups = [
-        [replace(blank, score=s, finish_reason="stop", status="ok") for s in group] for group in problems
-    ]
-    return summarise("set", groups, [{}] * len(groups))
+    graded = replace(blank, response_ids=[1], status="ok", score=0, parts={}, outcomes=())
+    others = {None: replace(graded, status="unscored"), "long": replace(graded, response_ids=[])}
+    groups = [[others.get(s) or replace(graded, score=s) for s in group] for group in problems]
+    return summarise("set", groups, [{}] * len(groups), threshold)
+
+
+@pytest.mark.parametrize(
+    ("problems", "threshold", "expected"),
+    [
+        ([[-1, 1], [-1, -1]], None, (True, 0.25, -0.5)),
+        ([[-1, 1], [0, 0]], None, (False, 0, 0)),
+        ([[0.5, 0], [0.5, 0.5]], None, (False, 0.375, 0.375)),
+        ([[0.5, 0], [1, 0.5]], 0.5, (True, 0.25, 0.5)),
+        ([[1, None], [None, None], [0, 1]], None, (True, 0.75, 0.75)),
+        ([[-1, 1], ["long", "long"]], None, (True, 0.25, 0)),
+        ([[-1, -1], ["long", "long"]], -2, (True, 0.5, -0.5)),
+        ([["long"]], None, (True, 0, 0)),
+    ],
+)
+def test_when_there_is_an_accuracy(problems, threshold, expected):
+    result = score(*problems, threshold=threshold)
+    assert (result.binary, result.accuracy, result.mean_score) == expected
+    assert result.pass_at.get("1") == (result.accuracy if result.binary else None)
 
 
 def test_one_success_in_eight_is_a_certain_pass_at_8():

@@ -43,12 +43,12 @@ def test_a_failure_never_outranks_a_graded_response_and_is_warned_of_once(train,
 
 
 def test_an_evaluation_that_mostly_failed_has_no_score(train, tiny_run, rewards, tmp_path, capsys):
-    for name, get_it in (("good", "yes"), ("bad", "no")):
+    for name, get_it in (("train", "yes"), ("good", "yes"), ("bad", "no")):
         rows = [{"question": f"{name} {i}", "answer": 8 * i, "get_it": get_it} for i in range(12)]
         (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    words = [rewards("mostly_broken"), f"data.train={tmp_path}/good.jsonl"]
+    words = [rewards("mostly_broken"), f"data.train={tmp_path}/train.jsonl"]
     words += [f"data.eval=[{tmp_path}/good.jsonl,{tmp_path}/bad.jsonl]"]
-    message = "bad has no score, as the reward failed on 9 of its 12 responses"
+    message = "bad has no score, as the reward failed on 9 of "
     assert main(["eval", *tiny_run(tmp_path / "scored", *words)]) == 1
     assert message in capsys.readouterr().err
     assert not train(*words, status=1).scores()

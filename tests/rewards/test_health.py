@@ -1,47 +1,76 @@
+"""The one count of failures, and the one rule for stopping."""
+
+from types import SimpleNamespace
+
 import pytest
 
 from pepo_rl.errors import RunError
-from pepo_rl.records import Verdict
-from pepo_rl.rewards.health import VerdictWatch
-from pepo_rl.rewards.settings import RewardConfig
-
-WRONG, CUT = Verdict(0, "ok"), Verdict(0, "truncated")
-ERROR, TIMEOUT = Verdict(0, "error", "KeyError: 'level'"), Verdict(0, "timeout")
+from pepo_rl.records import Outcome, Verdict
+from pepo_rl.rewards.health import FailureWatch, count_failures, failed_calls
+from pepo_rl.rewards.parts import combined
+from pepo_rl.rewards.settings import Part, RewardConfig
 
 
-def stops_at(steps, **settings):
-    watch = VerdictWatch(RewardConfig(**settings))
+def response(tools=(), **statuses):
+    given = {Part(name, name): Verdict(0, status, "KeyError: 'level'") for name, status in statuses.items()}
+    episode = SimpleNamespace(outcomes=[Outcome("search", status, "OSError") for status in tools])
+    return SimpleNamespace(**vars(combined(list(given), given, None)), episode=episode)
+
+
+WRONG, CUT, ERROR, TIMEOUT, NONE = (
+    response(judge=status) for status in ("ok", "truncated", "error", "timeout", "unscored")
+)
+BOTH, HALF = response(judge="ok", tidy="ok"), response(judge="unscored", tidy="ok")
+
+
+def stops_at(steps, first_release=False, **settings):
+    watch = FailureWatch(RewardConfig(**settings), first_release=first_release)
     for number, step in enumerate(steps, 1):
         try:
-            watch.observe(iter(step))
+            watch.observe([step[start : start + 8] for start in range(0, len(step), 8)])
         except RunError:
             return number
     return None
 
 
-@pytest.mark.parametrize(
-    ("steps", "expected"),
-    [
-        ([[ERROR] * 2], 1),
-        ([[ERROR] * 2 + [CUT] * 100], 1),
-        ([[], [CUT] * 8, [WRONG] * 8], None),
-        ([[TIMEOUT, WRONG]] + [[WRONG] * 2] * 200, None),
-        ([[WRONG] * 8, [ERROR] * 16] + [[WRONG] * 8] * 50, None),
-        ([[WRONG] * 900 + [ERROR] * 100, [WRONG] * 8], None),
-        ([[WRONG] * 899 + [ERROR] * 50 + [TIMEOUT] * 51], 1),
-        ([[WRONG] * 8] * 100 + [[ERROR] * 8] * 9, 104),
-        ([[WRONG, TIMEOUT]] * 100, 26),
-    ],
-)
-def test_when_a_run_stops(steps, expected):
-    assert stops_at(steps) == expected
+@pytest.mark.parametrize("failed", [ERROR, TIMEOUT, NONE], ids=["error", "timeout", "None"])
+def test_every_kind_of_failure_stops_a_run_alike(failed):
+    assert stops_at([[failed] * 2] * 9) == 3
+    assert stops_at([[failed] * 5 + [CUT] * 100]) == 1
+    assert stops_at([[], [CUT] * 8, [WRONG] * 8]) is None
+    assert stops_at([[failed, WRONG]] + [[WRONG] * 2] * 200) is None
+    assert stops_at([[WRONG] * 16, [failed] * 16] + [[WRONG] * 8] * 50) is None
+    assert stops_at([[WRONG] * 900 + [failed] * 100, [WRONG] * 8]) is None
+    assert stops_at([[WRONG] * 899 + [failed] * 50 + [TIMEOUT] * 51]) == 1
+    assert stops_at([[WRONG] * 8] * 100 + [[failed] * 8] * 9) == 104
+    assert stops_at([[WRONG, failed]] * 100) == 26
+    assert stops_at([[failed] * 500], max_error_share=1) is None
+    assert stops_at([[WRONG] * 500, [WRONG, failed]], max_error_share=0) == 2
 
 
-def test_the_limit_is_a_setting():
-    assert stops_at([[ERROR] * 500], max_error_share=1) is None
-    assert stops_at([[WRONG] * 500, [WRONG, TIMEOUT]], max_error_share=0) == 2
+def test_a_part_fails_where_it_scores_only_some_of_a_group():
+    assert stops_at([[BOTH] + [HALF] * 7]) == 1
+    assert stops_at([[BOTH] * 8 + [HALF] * 800]) is None
 
 
-def test_the_message_says_what_failed():
-    with pytest.raises(RunError, match=r"4 of the last 4.*reward.max_error_share.*KeyError: 'level'"):
-        VerdictWatch(RewardConfig()).observe([ERROR] * 4)
+def test_a_run_of_the_first_release_does_not_stop_for_none():
+    assert stops_at([[NONE] * 500], first_release=True) is None
+    assert stops_at([[ERROR] * 500], first_release=True) == 1
+
+
+def test_a_tool_stops_a_run_when_most_of_its_calls_fail():
+    def step(*tools):
+        return [response(tools, judge="ok")] * 100
+
+    assert stops_at([step("ok", "error")] * 5) is None
+    assert stops_at([step("ok", "error", "timeout")]) == 1
+    assert stops_at([step("error")], max_error_share=1) is None
+
+
+def test_failures_are_counted_by_part_and_the_message_names_them():
+    responses = [ERROR] * 4 + [NONE, BOTH, response(["timeout", "ok"], judge="ok", tidy="error")]
+    counts = {"judge": {"error": 4, "unscored": 1}, "search": {"timeout": 1}, "tidy": {"error": 1}}
+    assert count_failures(failed_calls(responses)) == counts
+    message = r"6 of the last 7.*max_error_share.*judge \(errors: 4, returned None: 1\).*KeyError: 'level'"
+    with pytest.raises(RunError, match=message):
+        FailureWatch(RewardConfig()).observe([responses])

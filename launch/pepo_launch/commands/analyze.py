@@ -208,8 +208,7 @@ def _curves(asked: _Asked) -> None:
         log.warning("%s is left out: %s", run.path, run.reason)
     if not points:
         raise UserError("no finished training run there has evaluations (data.eval, eval.every)")
-    mean_rewards = {name for run in runs for name in run.mean_rewards}
-    _save(_stem(asked, Path(asked.paths[0])), points, lambda: [curves.draw(points, mean_rewards)])
+    _save(_stem(asked, Path(asked.paths[0])), points, lambda: [curves.draw(points)])
 
 
 def _samples(asked: _Asked) -> None:
