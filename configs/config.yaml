@@ -7,4 +7,4 @@ defaults:
   - advantage: group
   - credit: proximal
   - method: pepo
-  - recipe: quickstart
+  - recipe: quickstart # or general, where a model or data is named: see compose.py

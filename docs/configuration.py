@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 
-from pepo_launch.settings.schema import Key, all_keys
+from pepo_launch.settings.schema import DEFAULT_RECIPES, Key, all_keys
 from pepo_rl.settings.diff import decisive
 
 INTRODUCTION = """\
@@ -17,9 +17,10 @@ pepo train --help memory    # those that match a word
 pepo train --help recipe    # a group's options
 ```
 
-Settings are `key=value` words, and any of them wins over the recipe. The commands above print this page.
+Settings are `key=value` overrides, and any of them wins over the recipe. The commands above print this page.
 
-- **Default** is the schema's value, after the paper. With no `recipe=`, **Quickstart**'s values apply.
+- **Default** is the schema's value, after the paper. With no `recipe=`, **General**'s values apply if you
+  name a model or data, and **Quickstart**'s if you name neither.
 - `null` unsets a key, and a list is `[a,b]`. A misspelt key or a value out of range is refused by name.
 - Counts of workers, samples and ranks go up to 65,536; a step's responses, their length and the window to
   1,048,576.
@@ -31,14 +32,17 @@ def page() -> str:
     parts = [INTRODUCTION]
     for section, members in groupby(keys, key=lambda key: key.name.rpartition(".")[0]):
         rows = [_row(key) for key in members if key.name != "sweep"]
-        parts += [f"## {section or 'Top level'}", _table("Key | Default | Quickstart | Meaning", *rows)]
+        parts += [
+            f"## {section or 'Top level'}",
+            _table("Key | Default | General | Quickstart | Meaning", *rows),
+        ]
     return "\n\n".join([*parts, *_options(keys)]) + "\n"
 
 
 def _row(key: Key) -> str:
     mark = "" if decisive({key.name: None}) else " †"
-    quickstart = f"`{key.quickstart}`" if key.quickstart else ""
-    return f"`{key.name}`{mark} | `{key.default}` | {quickstart} | {key.meaning}"
+    recipes = " | ".join(f"`{key.recipes[name]}`" if name in key.recipes else "" for name in DEFAULT_RECIPES)
+    return f"`{key.name}`{mark} | `{key.default}` | {recipes} | {key.meaning}"
 
 
 def _options(keys: list[Key]) -> Iterator[str]:

@@ -6,6 +6,9 @@ from typing import Any
 from pepo_rl.data.settings import DataConfig
 from pepo_rl.rewards.settings import RewardConfig
 
+EDITION = 2  # runs/migrations.py says what each one changed
+NOT_KEYS = ("edition", "references")  # of Config's fields
+
 
 @dataclass
 class ModelConfig:
@@ -255,7 +258,7 @@ class LogConfig:
 @dataclass
 class Config:
     recipe: str = "quickstart"
-    """A named set of settings."""
+    """A named set of settings. It is general where model.path, data.train or data.eval is set."""
     method: str = "pepo"
     """A named pair of advantage and credit."""
     seed: int = 0
@@ -273,3 +276,7 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     log: LogConfig = field(default_factory=LogConfig)
+    edition: int = EDITION
+    """The behaviour that the run was begun with, and keeps."""
+    references: dict[str, Any] = field(default_factory=dict)
+    """By key, the values that name an environment variable, as they were written."""

@@ -44,6 +44,7 @@ def build_workshop(folder):
 def tiny_words(workshop, folder, *extra):
     """Later words replace earlier ones."""
     given = [
+        "recipe=quickstart",
         f"model.path={workshop / 'model'}",
         "model.dtype=fp32",
         f"data.train={workshop / 'sums.jsonl'}",

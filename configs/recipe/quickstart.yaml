@@ -1,5 +1,5 @@
 # @package _global_
-# A 135M model learns one-step word problems on two cores.
+# A 135M model learns one-step word problems on two cores. It is the default where no model or data is named.
 recipe: quickstart
 data:
   holdout: 128

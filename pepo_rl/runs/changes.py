@@ -6,8 +6,10 @@ from typing import Any
 
 from pepo_rl.config import Config
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.settings.diff import DEFAULTS, decisive, digest
-from pepo_rl.system.redaction import redacted
+from pepo_rl.runs.migrations import first_fingerprint
+from pepo_rl.settings.diff import decisive, digest, flatten
+from pepo_rl.settings.secrets import comparable, sealed
+from pepo_rl.system.redaction import masked
 
 # Keys that name files, and the input whose fingerprint tells whether they are still the same files.
 _FILE_KEYS = {
@@ -60,15 +62,29 @@ def fingerprints_in(facts: Mapping[str, Any]) -> dict[str, str]:
     return facts.get("fingerprints", {}) | ({"data.eval": digest(sets)} if sets else {})
 
 
+def changed_keys(folder: RunFolder, config: Config) -> list[Change]:
+    """Neutral keys too. A value is the same whether it was typed or came from the environment."""
+    was, now = flatten(folder.settings()), flatten(comparable(config))
+    plain = flatten(masked(asdict(config)))
+    return [
+        Change(key, was.get(key), now.get(key))
+        for key in sorted(was.keys() | now.keys())
+        if was.get(key) not in (plain.get(key), sealed(plain.get(key)))
+    ]
+
+
 def find_changes(folder: RunFolder, config: Config, fingerprints: Mapping[str, str]) -> list[Change]:
-    """Keys that the run's version lacked count at their defaults. Fingerprints it lacked are skipped."""
-    before, now = decisive(folder.settings()), decisive(redacted(asdict(config)))
-    was = {key: DEFAULTS.get(key) for key in now} | before
+    """Those that alter the result. Fingerprints that the run's version lacked are skipped."""
     recorded = fingerprints_in(folder.facts())
-    inputs = [name for name, value in fingerprints.items() if recorded.get(name, value) != value]
+    inputs = [
+        name
+        for name, value in fingerprints.items()
+        if recorded.get(name, value) not in (value, first_fingerprint(value))
+    ]
     if "model" not in inputs and "architecture" in inputs:  # the same files, read by another transformers
         inputs.remove("architecture")
-    keys = [Change(key, was[key], now.get(key)) for key in sorted(was) if was[key] != now.get(key)]
+    matter = decisive(folder.settings()) | decisive(asdict(config))
+    keys = [key for key in changed_keys(folder, config) if key.name in matter]
     keys = [key for key in keys if key.moved not in fingerprints.keys() & recorded.keys()]
     return keys + [Change(name, recorded[name], fingerprints[name], is_input=True) for name in inputs]
 

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 from pepo_rl.config import Config
 from pepo_rl.protocols import Pools
 from pepo_rl.runs.checkpoints import TRACKER_FILE, saved_checkpoints, seal
-from pepo_rl.runs.files import discard, replacing
+from pepo_rl.runs.files import discard, replacing, write_json
 from pepo_rl.runs.folder import RunFolder, step_name
 from pepo_rl.runs.writer import Writer
 from pepo_rl.step.single_stream import SingleStream
@@ -90,6 +90,8 @@ class Checkpointer:
                 log.warning("step %d is not saved, as a learner was lost before it had been written", step)
                 raise _IncompleteError
             seal(draft, step, checksums)
+        if (self._folder.checkpoints / step_name(step)).exists() and self._folder.run_file.exists():
+            write_json(self._folder.run_file, self._folder.facts() | {"last_checkpoint": step})
         self._prune()
 
     def _best(self, unsaved: Sequence[int] = ()) -> int | None:

@@ -41,7 +41,7 @@ def newest_checkpoint(folder: RunFolder) -> Checkpoint | None:
     if newest is None:
         if saved:
             raise UserError(
-                f"every checkpoint in {folder.checkpoints} is damaged; remove them to start from step 1"
+                f"every checkpoint in {folder.checkpoints} is damaged; restore one, or name another run.dir"
             )
         return None
     if _manifest(newest.path).get("optimizer_dropped"):

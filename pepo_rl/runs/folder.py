@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
@@ -13,7 +14,10 @@ import yaml
 
 from pepo_rl.config import Config
 from pepo_rl.errors import UserError
+from pepo_rl.runs.migrations import lift_facts, lift_settings
 from pepo_rl.settings.diff import chosen, digest
+from pepo_rl.settings.secrets import from_stored
+from pepo_rl.system.redaction import masked, remember_secrets
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +28,11 @@ SECTIONS = "model data reward advantage credit loss rollout learner eval run che
 
 def step_name(step: int) -> str:
     return f"step-{step:06d}"
+
+
+def machine_keys(config_text: str) -> list[str]:
+    """Those that a config.yaml lists as chosen for its machine."""
+    return " ".join(re.findall(rf"(?m)^{MACHINE_NOTE}(.*)", config_text)).split()
 
 
 def samples_file(folder: Path, name: str) -> Path:
@@ -71,6 +80,11 @@ class RunFolder:
         return self.logs / "first-pass.txt"
 
     @property
+    def rewound(self) -> Path:
+        """The records of steps that were made again, in a folder for each time that happened."""
+        return self.path / "rewound"
+
+    @property
     def model(self) -> Path:
         return self.path / "model"
 
@@ -115,13 +129,19 @@ class RunFolder:
             raise UserError(
                 f"{self.run_file} has format {facts.get('format')!r}; this version reads {FORMAT}"
             )
-        return facts
+        if "error" in facts:  # which may quote one of its secrets
+            with suppress(UserError):
+                self.settings()
+        return lift_facts(facts)
 
-    def settings(self) -> dict[str, Any]:
-        settings = _mapping(self.config_file, yaml.safe_load)
-        if lost := [name for name in SECTIONS.split() if name not in settings]:  # defaults would stand in
+    def settings(self, *, secrets: bool = False) -> dict[str, Any]:
+        """config.yaml. With `secrets`, any that an earlier release stored are left in."""
+        saved = _mapping(self.config_file, yaml.safe_load)
+        if lost := [name for name in SECTIONS.split() if name not in saved]:  # defaults would stand in
             raise UserError(f"{self.config_file} is damaged: it has no {lost[0]}")
-        return settings
+        settings = from_stored(lift_settings(saved))
+        remember_secrets(settings)
+        return settings if secrets else masked(settings) | {"references": settings["references"]}
 
     def metrics(self) -> list[dict[str, Any]]:
         return _lines(self.metrics_file)

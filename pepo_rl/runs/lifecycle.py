@@ -22,7 +22,8 @@ from pepo_rl.runs.lock import locked
 from pepo_rl.runs.resume import steps_done
 from pepo_rl.runs.software import revision, versions
 from pepo_rl.settings.diff import decisive, flatten
-from pepo_rl.system.redaction import redacted
+from pepo_rl.settings.secrets import stored
+from pepo_rl.system.redaction import redacted, without_credentials
 
 log = logging.getLogger(__name__)
 
@@ -66,22 +67,23 @@ def running(
         **facts,
         "changes": _history(folder, config, fingerprints_in(facts), done),
         "starts": [*before.get("starts", []), start],
+        "last_checkpoint": done or None,
     }
-    write_json(folder.run_file, redacted(record))
+    write_json(folder.run_file, without_credentials(record))
     with replacing(folder.config_file) as draft:
-        settings = yaml.safe_dump(redacted(asdict(config)), sort_keys=False, allow_unicode=True)
+        settings = yaml.safe_dump(stored(config), sort_keys=False, allow_unicode=True)
         draft.write_text(_machine_note(asked or config, config) + settings, encoding="utf-8")
     try:
         yield
     except BaseException as error:
         ending = {"status": "unfinished"}
         if isinstance(error, Exception):
-            ending = {"status": "failed", "error": _full_disk(folder, error) or str(error)}
+            ending = {"status": "failed", "error": redacted(_full_disk(folder, error) or str(error))}
         # A full disk or a lost lease must not hide the error that it caused.
-        with suppress(OSError, RunError):
-            write_json(folder.run_file, redacted(record | ending))
+        with suppress(OSError, RunError, UserError):
+            write_json(folder.run_file, folder.facts() | ending)
         raise
-    write_json(folder.run_file, redacted(record | {"status": "finished"}))
+    write_json(folder.run_file, folder.facts() | {"status": "finished"})
 
 
 def _machine_note(asked: Config, settled: Config) -> str:

@@ -9,13 +9,13 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from typing import Any
 
 from pepo_rl.config import Config
 from pepo_rl.errors import UserError
 from pepo_rl.runs.files import write_json
 from pepo_rl.runs.folder import RunFolder
+from pepo_rl.settings.secrets import stored
 from pepo_rl.system.redaction import redacted
 
 log = logging.getLogger(__name__)
@@ -114,7 +114,7 @@ class _WandB:
             id=self._sent["id"],
             name=config.run.name or folder.path.resolve().name,
             dir=folder.path,
-            config=redacted(asdict(config)),
+            config=stored(config),
             resume="allow",
             reinit="create_new",
             # Its monitor of the machine can ask a cloud's metadata address.

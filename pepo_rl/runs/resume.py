@@ -1,15 +1,22 @@
 """Whether a run may go on, and taking its folder back to a checkpoint."""
 
 import json
-from collections.abc import Mapping
+import logging
+import shutil
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from pepo_rl.config import Config
 from pepo_rl.errors import UserError
 from pepo_rl.runs.changes import find_changes, obstacle
 from pepo_rl.runs.checkpoints import saved_checkpoints, was_set_aside
-from pepo_rl.runs.files import discard, remove_leftovers, replacing, write_json
+from pepo_rl.runs.files import remove_leftovers, replacing, write_json
 from pepo_rl.runs.folder import RunFolder
+from pepo_rl.runs.migrations import had_checkpoint
+
+log = logging.getLogger(__name__)
 
 
 def check_resumable(folder: RunFolder, config: Config, fingerprints: Mapping[str, str] | None = None) -> bool:
@@ -19,6 +26,8 @@ def check_resumable(folder: RunFolder, config: Config, fingerprints: Mapping[str
     """
     if folder.run_file.exists() and "evaluation_of" in folder.facts():
         raise UserError(f"run.dir: {folder.path} holds an evaluation; name a new or empty folder")
+    if not is_finished(folder, config.run.steps):
+        check_checkpoints(folder)
     done = steps_done(folder)
     if not done:
         return True
@@ -38,6 +47,18 @@ def check_resumable(folder: RunFolder, config: Config, fingerprints: Mapping[str
     return changes == found
 
 
+def check_checkpoints(folder: RunFolder) -> None:
+    """Refuses to start again from step 1 where checkpoints were saved, and are gone."""
+    if saved_checkpoints(folder) or not (folder.run_file.exists() and folder.config_file.exists()):
+        return
+    facts = folder.facts()
+    if facts.get("last_checkpoint", had_checkpoint(facts, folder.settings(), folder.metrics())):
+        raise UserError(
+            f"{folder.path} saved a checkpoint, but there is none in {folder.checkpoints}; "
+            "put it back, or name another run.dir to start afresh"
+        )
+
+
 def hub_revision(folder: RunFolder, config: Config) -> str | None:
     """The cached folder that the run's hub model came from. The hub may have a newer commit by now."""
     if Path(config.model.path).expanduser().exists() or not steps_done(folder):
@@ -52,9 +73,9 @@ def is_finished(folder: RunFolder, steps: int) -> bool:
 
 
 def rewind(folder: RunFolder, step: int, *, changed: bool = False) -> None:
-    """Removes what came after `step`, so that each step appears once.
+    """Moves aside what came after `step`, so that each step appears once.
 
-    A run that starts again with `changed` settings or inputs loses even its first evaluation.
+    A run that starts again with `changed` settings or inputs repeats even its first evaluation.
     """
     remove_leftovers(folder.path)  # first, as a full disk needs their room
     done = steps_done(folder)
@@ -65,18 +86,33 @@ def rewind(folder: RunFolder, step: int, *, changed: bool = False) -> None:
                 f"start a new run with model.path={folder.model}"
             )
         write_json(folder.run_file, folder.facts() | {"status": "unfinished"})
-    scores, last = folder.scores(), -1 if changed and not step else step
+    last = scored = -1 if changed and not step else step
     # Samples are written before scores, so fewer scores than sets means that a kill cut them short.
-    if sum(score["step"] == step for score in scores) < len(list(folder.samples(step).glob("*.jsonl"))):
-        scores = [score for score in scores if score["step"] != step]
-    for path, records in ((folder.metrics_file, folder.metrics()), (folder.scores_file, scores)):
+    if sum(line["step"] == step for line in folder.scores()) < len(
+        list(folder.samples(step).glob("*.jsonl"))
+    ):
+        scored = step - 1
+    aside = folder.rewound / f"{datetime.now(UTC):%Y%m%d-%H%M%S.%f}"
+    for path, records, limit in (
+        (folder.metrics_file, folder.metrics(), last),
+        (folder.scores_file, folder.scores(), scored),
+    ):
+        if later := [record for record in records if record["step"] > limit]:
+            _write_lines(aside / path.relative_to(folder.path), later)
         if path.exists():
-            with replacing(path) as draft:
-                draft.write_text("".join(json.dumps(r) + "\n" for r in records if r["step"] <= last))
+            _write_lines(path, [record for record in records if record["step"] <= limit])
     for path in [*folder.path.glob("rollouts/step-*.parquet"), *folder.path.glob("eval/step-*")]:
         number = path.name.removeprefix("step-").removesuffix(".parquet")
         if number.isdecimal() and int(number) > last:
-            discard(path)
+            (aside / path.parent.name).mkdir(parents=True, exist_ok=True)
+            shutil.move(path, aside / path.parent.name)
+    if aside.exists():
+        log.info("The records of the steps that are made again are now in %s", aside)
+
+
+def _write_lines(path: Path, records: Sequence[Mapping[str, Any]]) -> None:
+    with replacing(path) as draft:
+        draft.write_text("".join(json.dumps(record) + "\n" for record in records))
 
 
 def steps_done(folder: RunFolder) -> int:

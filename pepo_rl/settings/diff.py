@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from pepo_rl.config import Config
+from pepo_rl.config import NOT_KEYS, Config
+from pepo_rl.system.redaction import MASK, masked
 
-_NEUTRAL_GROUPS = ("checkpoint", "cluster", "log")
+_NEUTRAL_GROUPS = ("checkpoint", "cluster", "log", *NOT_KEYS)
 _NEUTRAL_KEYS = frozenset(
     """recipe advantage.cache_dir reward.workers reward.max_error_share eval.every
     rollout.engine rollout.workers rollout.tensor_parallel rollout.max_sequences rollout.gpu_memory
@@ -27,7 +28,7 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-DEFAULTS = flatten(asdict(Config()))
+DEFAULTS = {key: value for key, value in flatten(asdict(Config())).items() if key not in NOT_KEYS}
 # Under these the user names keys that the schema cannot list.
 OPEN_KEYS = ("reward.args", "credit.args", "loss.args", "rollout.vllm_args")
 
@@ -49,8 +50,9 @@ def decisive(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def chosen(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The decisive settings that are not the schema's default. A key that a later release adds is not one."""
-    return {key: value for key, value in decisive(settings).items() if (key, value) not in DEFAULTS.items()}
+    """The decisive settings, less secrets and the schema's defaults. So a new key alters no hash."""
+    values = decisive(masked(settings)).items()
+    return {key: value for key, value in values if (key, value) not in DEFAULTS.items() and value != MASK}
 
 
 def digest(value: Any) -> str:

@@ -7,7 +7,8 @@ Settings may be in a file, nested as a run's config.yaml is; a run's folder stan
 --config-dir, --config-path and --config-name also name files, and `--cfg job` only prints the settings.
 
 `pepo train --help WORD` shows only the keys that match, such as `lr`, `memory`, `loss` or `recipe`.
-All follow, with the paper's values. A recipe changes some of them, and the default recipe is quickstart.
+All follow, with the paper's values. A recipe changes some of them. The default recipe is general where you
+name a model or data, and otherwise quickstart.
 """
 
 import logging
@@ -39,7 +40,7 @@ def _train(argv: list[str]) -> int:
     # These load Hydra and Arrow, which help should not wait for.
     from pepo_launch.output.console import show_messages
     from pepo_launch.settings.command_line import CommandLine, print_settings
-    from pepo_launch.settings.compose import load_config
+    from pepo_launch.settings.resuming import command_config
     from pepo_launch.sweeps.runner import run_sweep
     from pepo_rl.data.sources import check_sources
     from pepo_rl.system.signals import Stop
@@ -48,7 +49,7 @@ def _train(argv: list[str]) -> int:
     line = CommandLine(argv)
     if line.multirun and not line.only_prints:
         return run_sweep(argv)
-    config = load_config(line.words())
+    config = command_config(argv)
     if line.only_prints:
         return print_settings(config)
     check_sources(config.data)

@@ -7,7 +7,8 @@ import argparse
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +19,20 @@ from pepo_launch.settings.config_files import GROUPS, option_text
 from pepo_launch.settings.overrides import KEYS, PROSE_KEYS, given, is_hydras, typed, unused_functions
 from pepo_launch.settings.user_configs import all_options, as_words, check_option, listed_options
 from pepo_launch.settings.yaml_file import SettingsFile, leaves, read_settings
-from pepo_rl.config import Config
+from pepo_launch.settings.yaml_text import parse_yaml, read_as_typed
+from pepo_rl.config import EDITION, Config
 from pepo_rl.errors import UserError
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.system.redaction import redacted
+from pepo_rl.runs.migrations import FIRST_EDITION
+from pepo_rl.settings.secrets import stored
 
 MULTIRUN = frozenset({"-m", "--multirun"})
 _YAML = (".yaml", ".yml")
 
 
 class CommandLine:
-    def __init__(self, argv: Sequence[str]) -> None:
+    def __init__(self, argv: Sequence[str], edition: int = EDITION) -> None:
+        """With an earlier `edition`, its files are read as that read them."""
         parser = argparse.ArgumentParser(prog="pepo", add_help=False, allow_abbrev=False)
         parser.add_argument("-m", "--multirun", action="store_true")
         parser.add_argument("-cd", "--config-dir", action="append", default=[])
@@ -46,10 +50,15 @@ class CommandLine:
         paths += self._named(flags.config_name, "--config-path" in argv or "-cp" in argv)
         if len(paths) > 1:
             raise UserError(f"name one file of settings, not {' and '.join(paths)}; `defaults:` can join two")
-        self.file = read_settings(Path(paths[0]).expanduser()) if paths else None
-        self.names_folder = bool(paths) and Path(paths[0]).expanduser().is_dir()
-        self._folders += [self.file.path.parent.absolute()] if self.file else []
+        self._path, self._edition = Path(paths[0]).expanduser() if paths else None, edition
+        self.names_folder = bool(self._path and self._path.is_dir())
+        if self._path:
+            self._folders.append((self._path if self.names_folder else self._path.parent).absolute())
         self._composed: dict[tuple[str, ...], dict[str, str]] = {}
+
+    @cached_property
+    def file(self) -> SettingsFile | None:
+        return read_settings(self._path, self._edition) if self._path else None
 
     def words(self, typed_words: Sequence[str] | None = None) -> list[str]:
         """The file's settings, and over them those that were typed, or those of one cell of a sweep."""
@@ -87,7 +96,10 @@ class CommandLine:
         if (name := given(self.typed).get("sweep")) is not None:
             check_option("sweep", name, self._folders)
             own = [path for folder in self._folders if (path := folder / "sweep" / f"{name}.yaml").is_file()]
-            text = own[0].read_bytes() if own else option_text("sweep", name)
+            text = own[0].read_text("utf-8-sig") if own else option_text("sweep", name)
+            if self._edition != FIRST_EDITION:  # for its refusals: the values are in Hydra's syntax
+                parse_yaml(text)
+                read_as_typed(text)
             words += [f"{key}={value}" for key, value in leaves(yaml.load(text, yaml.BaseLoader))]
         return words
 
@@ -107,13 +119,13 @@ class CommandLine:
         if self.multirun and not file.saved:
             file = replace(file, values={k: v for k, v in file.values.items() if not _is_swept(k, v)})
         with hydras_errors(f"{file.path}: " if self.file else ""):
-            return as_words(file, self._folders, choices)
+            return as_words(file, self._folders, choices, self._edition)
 
 
 def print_settings(config: Config) -> int:
     """For --cfg job. What it prints can be saved, and given as a file."""
     unicode = (sys.stdout.encoding or "").lower() == "utf-8"
-    print(yaml.safe_dump(redacted(asdict(config)), sort_keys=False, allow_unicode=unicode), end="")
+    print(yaml.safe_dump(stored(config), sort_keys=False, allow_unicode=unicode), end="")
     return 0
 
 

@@ -1,7 +1,7 @@
 """From `key=value` words to checked settings, through Hydra."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import cache
 from operator import attrgetter
@@ -14,18 +14,24 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pepo_launch.settings.config_files import CONFIGS, GROUPS, options
-from pepo_launch.settings.overrides import CUSTOM, LABELS, escaped, given, normalise
-from pepo_rl.config import Config
+from pepo_launch.settings.overrides import CUSTOM, INTERNAL, escaped, given, normalise
+from pepo_launch.settings.text import word_as_typed
+from pepo_rl.config import EDITION, Config
 from pepo_rl.errors import UserError
+from pepo_rl.runs.migrations import FIRST_EDITION
 from pepo_rl.settings.checks import check_config
+from pepo_rl.settings.diff import flatten, open_key
+from pepo_rl.settings.secrets import ENVIRONMENT, with_values
+from pepo_rl.system.redaction import remember_secrets
 
 METHOD_KEYS = ("advantage.name", "credit.name", "credit.all_rollouts", "credit.score", "rollout.group_size")
 
 ConfigStore.instance().store("schema", Config)
+OmegaConf.register_new_resolver("pepo.if", lambda test, yes, no: yes if test else no, replace=True)
 
 
 def load_config(words: Sequence[str]) -> Config:
-    config = _settings(words)
+    config = unchecked_config(words)
     check_config(config)
     return config
 
@@ -41,12 +47,12 @@ def set_by(method: str) -> dict[str, Any]:
 
 def overridden(base: Config, words: Sequence[str]) -> Config:
     """`base`, such as a run's own settings, with only what the words set changed."""
-    keys = set(given(words)) - set(LABELS)
+    keys = set(given(words)) - set(INTERNAL)
     assert "recipe" not in keys, "a recipe is a base of its own"
     keys |= set(METHOD_KEYS) if "method" in keys else set()
     keys |= {"reward"} if given(words).get("reward.function", "").startswith("[") else set()
     keys = {f"{key}.name" if key in GROUPS and key != "method" else key for key in keys}
-    old, new = asdict(base), asdict(_settings(words))
+    old, new = asdict(base), asdict(unchecked_config(words))
     # A function belongs to the custom option, and arguments to their function.
     for group in ("credit", "reward"):
         if f"{group}.name" in keys and new[group]["name"] != "custom":
@@ -59,13 +65,22 @@ def overridden(base: Config, words: Sequence[str]) -> Config:
         for group in groups:
             source, target = source[group], target.setdefault(group, {})
         target[last] = source[last]
+    old["references"] = {
+        key: written for key, written in old["references"].items() if not _lies_under(key, keys)
+    } | new["references"]
     config = saved_config(old)
     check_config(config)
     return config
 
 
-def _settings(words: Sequence[str]) -> Config:
-    overrides, keys = hydra_overrides(words), given(words)
+def _lies_under(key: str, others: Iterable[str]) -> bool:
+    return any(f"{key}.".startswith(f"{other}.") for other in others)
+
+
+def unchecked_config(words: Sequence[str]) -> Config:
+    keys = given(words)
+    remember_secrets({key: value.strip("'\"") for key, value in keys.items()})  # an error may quote a word
+    overrides = hydra_overrides(words)
     for override in overrides:
         key, _, value = override.partition("=")
         if key in GROUPS and (name := value.strip("'\"")) not in options(key):
@@ -74,8 +89,12 @@ def _settings(words: Sequence[str]) -> Config:
         if key.endswith(".name") and key.partition(".")[0] in GROUPS:
             raise UserError(f"write {key.partition('.')[0]}={value} in place of {override}")
     with hydras_errors():
-        config = OmegaConf.to_object(composed(overrides))
+        config = OmegaConf.to_object(settings := composed(overrides))
     assert isinstance(config, Config)
+    remember_secrets(asdict(config))
+    unresolved: Any = OmegaConf.to_container(settings)
+    config.references = {key: value for key, value in flatten(unresolved).items() if _is_reference(value)}
+    config.edition = edition_of(words)
     config.recipe, config.method = (
         keys.get("recipe.label", config.recipe),
         keys.get("method.label", config.method),
@@ -87,15 +106,41 @@ def _settings(words: Sequence[str]) -> Config:
     return config
 
 
+def _is_reference(value: Any) -> bool:
+    return ENVIRONMENT in str(value).replace(f"\\{ENVIRONMENT}", "")
+
+
+def edition_of(words: Sequence[str]) -> int:
+    return FIRST_EDITION if given(words).get("edition") == str(FIRST_EDITION) else EDITION
+
+
 def hydra_overrides(words: Sequence[str]) -> list[str]:
-    return [normalise(word) for word in words if word.partition("=")[0] not in LABELS]
+    own = [word for word in words if word.partition("=")[0] not in INTERNAL]
+    if edition_of(words) != FIRST_EDITION:
+        own = ["recipe=general"] * _is_general(given(words)) + [word_as_typed(word) for word in own]
+    return [normalise(word) for word in own]
+
+
+def _is_general(keys: Mapping[str, str]) -> bool:
+    """Whether the words name a model or data, and no recipe."""
+    has_eval = keys.get("data.eval", "auto").strip("'\"") not in ("auto", "null")
+    return (has_eval or "model.path" in keys or "data.train" in keys) and keys.keys().isdisjoint(
+        ("recipe", "recipe.label")
+    )
 
 
 def saved_config(settings: Mapping[str, Any]) -> Config:
-    """A run's config.yaml as settings. Keys that are newer than the run get their defaults."""
+    """A run's settings. A function's arguments come from the environment again, where it has them."""
+    arguments = {}
+    for key, written in settings.get("references", {}).items():
+        with suppress(OmegaConfBaseException):
+            resolved: Any = OmegaConf.to_container(OmegaConf.create([written]), resolve=True)
+            arguments |= {key: resolved[0]} if open_key(key) else {}
     with hydras_errors("the run's config.yaml cannot be used: "):
-        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), escaped(settings)))
+        values = escaped(with_values(settings, arguments))
+        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), values))
     assert isinstance(config, Config)
+    remember_secrets(arguments)
     return config
 
 

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -15,12 +16,15 @@ from hydra.errors import HydraException
 from pepo_launch.settings.config_files import GROUPS
 from pepo_rl.errors import UserError
 from pepo_rl.settings.diff import DEFAULTS, OPEN_KEYS, open_key
+from pepo_rl.system.redaction import masked
 
 KEYS = tuple(DEFAULTS)
 # A comma in these is a comma, not a sweep.
 PROSE_KEYS = ("data.instruction", "data.system_prompt", "data.prompt_template", "data.prefill", "run.name")
 # For a recipe or a method of the user's own, whose settings the other words hold.
 LABELS = ("recipe.label", "method.label")
+# Words that a user does not type, and that Hydra never sees.
+INTERNAL = (*LABELS, "edition")
 # The key that chooses `custom` in each group, and the keys that mean nothing without it.
 CUSTOM = {
     "reward": ("reward.function", "reward.args", "reward.weights", "reward.success"),
@@ -49,7 +53,7 @@ def normalise(word: str, *, sweep: bool = False) -> str:
 
 
 def check_key(key: str, word: str) -> None:
-    if open_key(key) or key in (*KEYS, *GROUPS, *LABELS):
+    if open_key(key) or key in (*KEYS, *GROUPS, *INTERNAL):
         return
     if key == "sweep":
         raise UserError(f"{word} names a sweep, which `pepo train -m` runs")
@@ -87,6 +91,16 @@ def unused_functions(settings: Mapping[str, str], choices: Collection[str]) -> l
 def given(words: Sequence[str]) -> dict[str, str]:
     """The keys that the words set, each with its last value as it was typed."""
     return {key.lstrip("+"): value for key, _, value in (word.partition("=") for word in words)}
+
+
+@cache
+def without_secrets(key: str, text: str) -> str:
+    """A word's value, with *** for each secret. One that holds none stays as it was typed."""
+    value: Any = text
+    with suppress(HydraException):
+        value = OverridesParser.create().parse_override(f"key={text}").value()
+    hidden = masked(value, key)
+    return text if hidden == value else typed(hidden)
 
 
 def is_hydras(word: str) -> bool:

@@ -13,9 +13,11 @@ from typing import Any
 import yaml
 
 from pepo_launch.settings.config_files import option_text, options
-from pepo_rl.config import Config
+from pepo_rl.config import NOT_KEYS, Config
 from pepo_rl.errors import UserError
 from pepo_rl.settings.diff import flatten, open_key
+
+DEFAULT_RECIPES = ("general", "quickstart")
 
 
 @dataclass(frozen=True)
@@ -23,19 +25,19 @@ class Key:
     name: str
     default: str  # as it would be typed
     meaning: str
-    quickstart: str | None = None  # the default recipe's value, where that differs
+    recipes: Mapping[str, str] = field(default_factory=dict)  # the default recipes' values, where they differ
     options: Mapping[str, str] = field(default_factory=dict)  # each with its meaning
 
     def __str__(self) -> str:
-        first = f"{self.name}={self.default}" + f"  (quickstart: {self.quickstart})" * bool(self.quickstart)
+        first = "  ".join([f"{self.name}={self.default}", *(f"({n}: {v})" for n, v in self.recipes.items())])
         options = [f"  {name:21}{meaning}" for name, meaning in self.options.items()]
         return "\n    ".join([first, self.meaning, *options])
 
 
 def all_keys() -> list[Key]:
-    recipe = yaml.safe_load(option_text("recipe", "quickstart"))
+    recipes = {name: flatten(yaml.safe_load(option_text("recipe", name))) for name in DEFAULT_RECIPES}
     sweep = Key("sweep", "NAME", "With -m: a named set of runs.", options=_meanings("sweep"))
-    return [sweep, *_keys(Config(), "", flatten(recipe))]
+    return [sweep, *_keys(Config(), "", recipes)]
 
 
 def look_up(words: Sequence[str]) -> list[Key]:
@@ -58,7 +60,7 @@ def _text(key: Key) -> str:
     return " ".join([key.name, key.meaning, *key.options])
 
 
-def _keys(settings: Any, prefix: str, recipe: Mapping[str, Any]) -> Iterator[Key]:
+def _keys(settings: Any, prefix: str, recipes: Mapping[str, Mapping[str, Any]]) -> Iterator[Key]:
     [definition] = ast.parse(inspect.getsource(type(settings))).body
     assert isinstance(definition, ast.ClassDef)
     meanings = {
@@ -69,14 +71,19 @@ def _keys(settings: Any, prefix: str, recipe: Mapping[str, Any]) -> Iterator[Key
     for last, value in vars(settings).items():
         name = prefix + last
         if is_dataclass(value):
-            yield from _keys(value, f"{name}.", recipe)
-        else:
-            changed = _typed(recipe[name]) if recipe.get(name, value) != value else None
+            yield from _keys(value, f"{name}.", recipes)
+        elif name not in NOT_KEYS:
+            changed = {
+                own: _typed(keys[name]) for own, keys in recipes.items() if keys.get(name, value) != value
+            }
+            changed = {} if name == "recipe" else changed
             choices = _meanings(name) if name in ("recipe", "method") else {}
             yield Key(name, _typed(value), meanings[last], changed, choices)
 
 
 def _typed(value: Any) -> str:
+    if choice := re.fullmatch(r"\$\{pepo.if:\$\{(.*)\},(.*),(.*)\}", str(value)):
+        return f"{float(choice[3])}, or {float(choice[2])} with {choice[1]}"
     return value if value and isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 

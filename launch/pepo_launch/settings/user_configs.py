@@ -1,19 +1,53 @@
 """Lets Hydra compose a user's files with ours, and gives the result as words that need no file."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import yaml
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_store import ConfigStore
+from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
 from pepo_launch.settings.compose import composed
-from pepo_launch.settings.config_files import GROUPS, options
+from pepo_launch.settings.config_files import GROUPS, option_text, options
 from pepo_launch.settings.overrides import CUSTOM, is_hydras, quoted, typed
-from pepo_launch.settings.yaml_file import SettingsFile, leaves
+from pepo_launch.settings.yaml_file import SettingsFile, by_key, leaves
+from pepo_launch.settings.yaml_text import parse_yaml, read_as_typed
 from pepo_rl.errors import UserError
+from pepo_rl.runs.migrations import FIRST_EDITION
 
 _LABELLED = ("recipe", "method")  # a user's own has a name, which tables show
+
+
+class _UsersFiles(FileConfigSource):
+    """Those that Hydra opens, such as an own recipe, are read as the file of settings is."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "typed"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = Path(self.path, self._normalize_file_name(config_path))
+        try:
+            parse_yaml(text := path.read_text("utf-8-sig"))
+            header = self._get_header_dict(text)
+            package = header["package"] or os.path.dirname(config_path).replace("/", ".")
+            tree = read_as_typed(text, package.removeprefix("_global_").strip("."))
+            by_key(tree)
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from None
+        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(tree), header)
+
+
+SourcesRegistry.instance().register(_UsersFiles)
+ConfigStore.instance().store(
+    "general", yaml.safe_load(option_text(".", "config").replace("recipe: quickstart", "recipe: general"))
+)
 
 
 def all_options(group: str, folders: Sequence[Path]) -> list[str]:
@@ -27,16 +61,20 @@ def check_option(group: str, name: str, folders: Sequence[Path]) -> None:
         raise UserError(f"there is no {group} {name!r}; choose from {', '.join(known)}{hint}")
 
 
-def as_words(file: SettingsFile, folders: Sequence[Path], choices: Mapping[str, str]) -> dict[str, str]:
+def as_words(
+    file: SettingsFile, folders: Sequence[Path], choices: Mapping[str, str], edition: int
+) -> dict[str, str]:
     """By key. `choices` are the groups' options that were typed."""
     values = dict(file.values)
+    scheme = FileConfigSource.scheme() if edition == FIRST_EDITION else _UsersFiles.scheme()
+    compose = partial(_composed, file, folders, scheme)
     groups = {key: str(values.pop(key)) for key in GROUPS if key in values}
     if file.saved:
         # It holds every key, so only those that it changed may outlast another recipe or method.
         later = {key: name for key, name in choices.items() if key in GROUPS and name in options(key)}
         choices = {key: name for key, name in choices.items() if key not in later}
         known = {key: name for key, name in groups.items() if name in all_options(key, folders)}
-        settings = _composed(file, folders, values, known, choices)
+        settings = compose(values, known, choices)
         settings |= {key: groups[key] for key in _LABELLED if key in groups and key not in choices}
         is_sapo = settings["loss.objective"] == "sapo"  # whose denominator has another default
         words = _words(settings, {"recipe", *choices, *["loss.denominator"] * is_sapo})
@@ -44,7 +82,21 @@ def as_words(file: SettingsFile, folders: Sequence[Path], choices: Mapping[str, 
     for key, (function, *_) in CUSTOM.items():
         if values.get(function) and key not in groups | values:
             (groups if key in GROUPS else values)[key] = "custom"
-    return _words(_composed(file, folders, values, groups, choices), {*choices, *groups, *values})
+    settings, explicit = compose(values, groups, choices), {*choices, *groups, *values}
+    if edition == FIRST_EDITION:
+        return _words(settings, explicit)
+    if "recipe" not in explicit and (file.defaults or choices.keys() - set(GROUPS)):
+        # Other files are taken in. What they set is the same under either default recipe.
+        other, ours = compose(values, groups, choices, base="general"), _flat(["recipe=general"])
+        explicit |= {
+            key for key, value in _flat([]).items() if value != ours[key] and settings[key] == other[key]
+        }
+    words = _words(settings, explicit)
+    if "method" not in explicit | dict(listed_options(file)).keys():
+        recipe = [f"recipe={words['recipe']}"] if "recipe" in words else []
+        if words.get("method") == _flat(recipe)["method"]:
+            del words["method"]  # a resumed run may have another
+    return words
 
 
 def listed_options(file: SettingsFile) -> Iterator[tuple[str, Any]]:
@@ -57,9 +109,11 @@ def listed_options(file: SettingsFile) -> Iterator[tuple[str, Any]]:
 def _composed(
     file: SettingsFile,
     folders: Sequence[Path],
+    scheme: str,
     values: Mapping[str, Any],
     groups: Mapping[str, str],
     choices: Mapping[str, str],
+    base: str = "config",
 ) -> dict[str, Any]:
     """The file becomes Hydra's primary config, with ours first in its defaults list."""
     for group, name in {**groups, **choices}.items():
@@ -67,11 +121,11 @@ def _composed(
     listed = dict(listed_options(file))
     overrides = [{f"override {key}": name} for key, name in {**listed, **groups}.items() if key in GROUPS]
     own = [entry for entry in file.defaults if not _is_ours(entry)]
-    node = OmegaConf.create({"defaults": ["config", *own, *["_self_"] * ("_self_" not in own), *overrides]})
+    node = OmegaConf.create({"defaults": [base, *own, *["_self_"] * ("_self_" not in own), *overrides]})
     for key, value in values.items():
         OmegaConf.update(node, key, [value] if key == "rollout.stop" and isinstance(value, str) else value)
     ConfigStore.instance().store("own", node)
-    search = ",".join(quoted(f"file://{folder}") for folder in folders)
+    search = ",".join(quoted(f"{scheme}://{folder}") for folder in folders)
     words = [f"{'+' * (key not in (*GROUPS, *listed))}{key}={name}" for key, name in choices.items()]
     return _flat([f"hydra.searchpath=[{search}]", *words], "own")
 
@@ -92,7 +146,7 @@ def _words(settings: Mapping[str, Any], explicit: set[str]) -> dict[str, str]:
             ours[key] = settings[key]
     implied = _flat([f"{key}={name}" for key, name in ours.items()])
     if ours.get("recipe") == "quickstart" and "recipe" not in explicit:
-        del ours["recipe"]  # `pepo eval` has another default
+        del ours["recipe"]  # the default depends on the other words
     labels = {f"{key}.label": settings[key] for key in _LABELLED if settings[key] not in options(key)}
     changed = {key for key, value in settings.items() if key not in implied or value != implied[key]}
     keys = [key for key in settings if key in changed | explicit and key not in GROUPS]

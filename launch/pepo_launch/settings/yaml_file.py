@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,15 +12,17 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
 
-from pepo_launch.settings.compose import hydras_errors
 from pepo_launch.settings.config_files import GROUPS
 from pepo_launch.settings.overrides import KEYS, LABELS, check_key, escaped
+from pepo_launch.settings.yaml_text import parse_yaml, read_as_typed
+from pepo_rl.config import EDITION
 from pepo_rl.data.text_files import read_pieces
 from pepo_rl.errors import UserError
-from pepo_rl.runs.folder import MACHINE_NOTE, SECTIONS, RunFolder
+from pepo_rl.runs.folder import SECTIONS, RunFolder, machine_keys
+from pepo_rl.runs.migrations import FIRST_EDITION, lift_settings
 from pepo_rl.settings.diff import OPEN_KEYS, open_key
+from pepo_rl.settings.secrets import from_stored, with_values
 
 log = logging.getLogger(__name__)
 
@@ -43,32 +46,48 @@ class SettingsFile:
     values: dict[str, Any]  # by dotted key. A group's choice is under the group's name
     defaults: list[Any]  # Hydra's list
     hydra: dict[str, Any]  # by dotted key
-    saved: bool  # by a run, so it holds every key, and no references
+    saved: bool  # by a run, so it holds every key, and refers to no other
 
 
-def read_settings(path: Path) -> SettingsFile:
+def read_settings(path: Path, edition: int = EDITION) -> SettingsFile:
     """`path` is the file, or a run's folder."""
     if path.is_dir():
         RunFolder(path).settings()  # refuses what is no run, or is damaged
         path = RunFolder(path).config_file
+    of_a_run = path == (folder := RunFolder(path.parent)).config_file and folder.run_file.is_file()
     try:
         text, tree = _parsed(path)
         saved = all(isinstance(tree.get(name), dict) and len(tree[name]) > 1 for name in SECTIONS.split())
-        if not saved:
-            with hydras_errors():  # its reader takes 1e-6 for a number, and refuses a key that is set twice
-                tree = OmegaConf.to_container(OmegaConf.create(text)) if tree else {}
+        if saved and (of_a_run or edition == FIRST_EDITION):
+            tree = yaml.safe_load(text)
+        elif edition != FIRST_EDITION:
+            tree = read_as_typed(text)
+        if saved:
+            tree = lift_settings(tree) if of_a_run else tree
+            references = from_stored(tree)["references"]
+            tree = {key: value for key, value in tree.items() if key not in ("edition", "resolved")}
         defaults, hydra = tree.pop("defaults", None) or [], tree.pop("hydra", None) or {}
         if not (isinstance(defaults, list) and isinstance(hydra, dict)):
             raise UserError("`defaults` must be a list, and `hydra` must hold keys")
-        values = dict(leaves(tree))
+        values = dict(leaves(tree)) if edition == FIRST_EDITION else by_key(tree)
         for key in values:
             check_key(key, key)
     except (UserError, OSError, UnicodeError, RecursionError, yaml.YAMLError) as error:
         cause = getattr(error, "strerror", None) or " ".join(str(error).split())
         raise UserError(f"{path}: {cause}") from None
-    home = _restore(values, path, text) if saved else path.parent
+    home = _restore(values, path, text, of_a_run) if saved else path.parent
     values |= {key: _found(values[key], home) for key in _PATHS if key in values}
-    return SettingsFile(path, escaped(values) if saved else values, defaults, hydra, saved)
+    if saved:
+        values = with_values(escaped(values), references)
+    return SettingsFile(path, values, defaults, hydra, saved)
+
+
+def by_key(tree: Mapping[Any, Any]) -> dict[str, Any]:
+    """Its leaves. A key may be nested or dotted, but not both."""
+    keys = [key for key, _ in leaves(tree)]
+    if len(set(keys)) < len(keys):
+        raise UserError(f"{Counter(keys).most_common(1)[0][0]} is set twice")
+    return dict(leaves(tree))
 
 
 def leaves(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -89,7 +108,7 @@ def _parsed(path: Path) -> tuple[str, Any]:
     if path.stat().st_size > _MOST_BYTES:
         raise UserError(f"a file of settings may hold at most {_MOST_BYTES >> 20} MiB")
     text = "".join(read_pieces(str(path), lambda _: None))
-    tree = yaml.safe_load(text)
+    tree = parse_yaml(text)
     unread, count = [tree], 0
     while unread:
         value = unread.pop()
@@ -101,11 +120,10 @@ def _parsed(path: Path) -> tuple[str, Any]:
     return text, tree
 
 
-def _restore(values: dict[str, Any], path: Path, text: str) -> Path:
+def _restore(values: dict[str, Any], path: Path, text: str, of_a_run: bool) -> Path:
     """Undoes what belongs to one start on one machine. Returns the folder that the run was started in."""
-    for note in re.findall(rf"(?m)^{MACHINE_NOTE}(.*)", text):
-        for key in note.split():
-            values.pop(key, None)
+    for key in [*machine_keys(text), "run.allow_changes"]:
+        values.pop(key, None)
     if values.get("rollout.engine") == "vllm" and not find_spec("vllm"):
         del values["rollout.engine"]
     if values.get("cluster.address") not in (None, "auto"):
@@ -114,7 +132,7 @@ def _restore(values: dict[str, Any], path: Path, text: str) -> Path:
     folder = RunFolder(path.parent)
     if folder.inputs.is_dir():  # the folder may have moved
         values |= {key: _in_inputs(values[key], folder.inputs) for key in _PATHS if key in values}
-    if not (folder.run_file.is_file() and path == folder.config_file):
+    if not of_a_run:
         return path.parent
     values["run.dir"] = str(folder.path)
     with suppress(LookupError, TypeError):

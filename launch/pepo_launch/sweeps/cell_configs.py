@@ -8,10 +8,11 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from pepo_launch.settings.compose import composed, hydra_overrides, load_config
+from pepo_launch.settings.compose import composed, hydra_overrides, unchecked_config
 from pepo_launch.settings.overrides import given
+from pepo_launch.settings.resuming import run_config
+from pepo_launch.settings.text import TEXT_KEYS
 from pepo_rl.config import Config
-from pepo_rl.settings.checks import check_config
 from pepo_rl.settings.diff import DEFAULTS
 
 # What Hydra reads as Python does.
@@ -26,25 +27,29 @@ class CellConfigs:
         self._first: dict[tuple[Any, ...], tuple[Config, str]] = {}
 
     def load(self, words: Sequence[str]) -> Config:
-        """What `load_config` gives."""
+        """What `run_config` gives."""
+        return run_config(words, self._compose)
+
+    def _compose(self, words: Sequence[str]) -> Config:
         values = given(words)
         plain = {key: text for key, text in values.items() if _is_plain(key, text)}
         shape = tuple((key, None if key in plain else text) for key, text in values.items())
         if shape not in self._first:
-            config = load_config(words)
+            config = unchecked_config(words)
             settings = OmegaConf.to_yaml(composed(hydra_overrides(words)))
-            self._first[shape] = config, " ".join(re.findall(r"\$\{.*", settings))
+            self._first[shape] = copy.deepcopy(config), " ".join(re.findall(r"\$\{.*", settings))
             return config
         first, references = self._first[shape]
         config = copy.deepcopy(first)
         if any(key.rpartition(".")[2] in references for key in plain) or not _set(config, plain):
-            return load_config(words)
-        check_config(config)
+            return unchecked_config(words)
         return config
 
 
 def _is_plain(key: str, text: str) -> bool:
-    return key in DEFAULTS and bool((_PATH if key == "run.dir" else _NUMBER).fullmatch(text))
+    if key == "run.dir":
+        return bool(_PATH.fullmatch(text))
+    return key in DEFAULTS and key not in TEXT_KEYS and bool(_NUMBER.fullmatch(text))
 
 
 def _set(config: Config, texts: Mapping[str, str]) -> bool:

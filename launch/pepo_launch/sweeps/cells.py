@@ -4,7 +4,8 @@ import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -12,8 +13,13 @@ from hydra.core.override_parser.types import Glob, Override, RangeSweep
 
 from pepo_launch.settings.command_line import CommandLine
 from pepo_launch.settings.config_files import GROUPS
-from pepo_launch.settings.overrides import given, is_hydras, normalise, unused_functions
+from pepo_launch.settings.overrides import given, is_hydras, normalise, unused_functions, without_secrets
+from pepo_launch.settings.resuming import AS_FIRST_EDITION, is_first_edition
+from pepo_launch.settings.text import word_as_typed
+from pepo_rl.config import EDITION
 from pepo_rl.errors import UserError
+from pepo_rl.runs.folder import RunFolder
+from pepo_rl.runs.migrations import FIRST_EDITION
 from pepo_rl.settings.diff import decisive, digest
 
 _MOST_CELLS = 10_000
@@ -32,14 +38,35 @@ class Sweep:
     folder: Path
     cells: list[Cell]
     launcher: list[str]  # Hydra's own words, which say where the cells run
+    swept: list[str]  # the keys
 
 
 def expand(argv: Sequence[str]) -> Sweep:
-    line = CommandLine(["-m", *argv])
+    """A sweep that the first edition began goes on under it, so that all of its cells can be compared."""
+    with suppress(UserError):
+        if _was_begun(sweep := _expand(argv, FIRST_EDITION)):
+            return replace(sweep, cells=[Cell(c.name, [*c.words, AS_FIRST_EDITION]) for c in sweep.cells])
+    return _expand(argv, EDITION)
+
+
+def _was_begun(sweep: Sweep) -> bool:
+    """By one of these cells, or by one with other values of the same keys, as when seeds are added."""
+    pattern = "_".join(f"{_label(key)}-*" for key in sweep.swept) or "run"
+    folder = sweep.folder.expanduser()
+    folders = [*(folder / cell.name for cell in sweep.cells), *folder.glob(pattern)]
+    return any(is_first_edition(RunFolder(path)) for path in folders)
+
+
+def _expand(argv: Sequence[str], edition: int) -> Sweep:
+    line = CommandLine(["-m", *argv], edition)
+    # Names leave secrets out, and so they stay the same when one changes.
+    shown = dict if edition == FIRST_EDITION else _without_secrets
     name, listed = given(line.typed).get("sweep"), line.sweep_words()
     launcher = [word for word in [*listed, *line.typed] if is_hydras(word)]
-    shipped = _overrides([word for word in listed if word not in launcher], line)
-    typed = _overrides([w for w in line.typed if w not in launcher and "sweep" not in given([w])], line)
+    shipped = _overrides([word for word in listed if word not in launcher], line, edition)
+    typed = _overrides(
+        [w for w in line.typed if w not in launcher and "sweep" not in given([w])], line, edition
+    )
     place = typed.pop("run.dir", shipped.pop("run.dir", None))
     if place and place.is_sweep_override():
         raise UserError("run.dir cannot be swept: it is the folder that holds every cell's own")
@@ -55,7 +82,7 @@ def expand(argv: Sequence[str]) -> Sweep:
         fixed = {key: own[0] for key, own in values.items() if key in typed and key not in swept}
         fixed = given(line.words([f"{key}={value}" for key, value in fixed.items()]))
         folder = _default_folder(
-            name, {key: value for key, value in fixed.items() if key not in swept}, swept
+            name, shown({key: value for key, value in fixed.items() if key not in swept}), swept
         )
 
     cells: dict[str, Cell] = {}
@@ -66,10 +93,18 @@ def expand(argv: Sequence[str]) -> Sweep:
         unused = unused_functions(
             given(words), [key for key in swept if "custom" in map(_label, values[key])]
         )
-        cell = cell_name({key: settings[key] for key in swept if key not in unused})
+        own = {key: settings[key] for key in swept if key not in unused}
+        # Swept secrets are told apart by their place in the list.
+        cell = cell_name(
+            {k: v if shown({k: v}) == {k: v} else str(values[k].index(v) + 1) for k, v in own.items()}
+        )
         kept = [word for word in words if given([word]).keys().isdisjoint([*unused, "run.dir"])]
         cells[cell] = Cell(cell, [*kept, f"run.dir={folder / cell}"])
-    return Sweep(folder, list(cells.values()), launcher)
+    return Sweep(folder, list(cells.values()), launcher, sorted(swept))
+
+
+def _without_secrets(values: Mapping[str, str]) -> dict[str, str]:
+    return {key: without_secrets(key, text) for key, text in values.items()}
 
 
 def cell_name(values: Mapping[str, str]) -> str:
@@ -94,7 +129,8 @@ def _label(text: str) -> str:
     return f"{readable}+{digest(text)}"
 
 
-def _overrides(words: Sequence[str], line: CommandLine) -> dict[str, Override]:
+def _overrides(words: Sequence[str], line: CommandLine, edition: int) -> dict[str, Override]:
+    words = words if edition == FIRST_EDITION else [word_as_typed(word, sweep=True) for word in words]
     own_groups = [word for word in words if "=" in word and line.is_group(*given([word]))]
     own_groups = [word for word in own_groups if given([word]).keys().isdisjoint(GROUPS)]
     words = [word if word in own_groups else normalise(word, sweep=True) for word in words]

@@ -1,5 +1,6 @@
 """Where a sweep's cells run, from its `hydra/launcher` and `hydra.launcher.*` words."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from pepo_launch.settings.compose import composed, hydras_errors
 from pepo_launch.settings.config_files import CONFIGS
-from pepo_launch.settings.overrides import given, parses, quoted
+from pepo_launch.settings.overrides import given, parses, quoted, without_secrets
 from pepo_launch.sweeps.cells import Cell
 from pepo_launch.train_process import pass_on, training
 from pepo_rl.errors import UserError
@@ -34,11 +35,23 @@ def launcher_settings(words: Sequence[str], folder: Path) -> DictConfig | None:
     return settings
 
 
+def export_secrets(cells: Sequence[Cell]) -> dict[str, str]:
+    """A launcher writes its jobs to files, so words with secrets go in the variables that this returns."""
+    words = dict.fromkeys(word for cell in cells for word in cell.words)
+    secret = [word for word in words if without_secrets(*word.split("=", 1)) != word.partition("=")[2]]
+    names = {word: f"PEPO_SECRET_{number}" for number, word in enumerate(secret)}
+    os.environ.update({name: word for word, name in names.items()})
+    return names
+
+
 def run_launcher(cells: Sequence[Cell], words: Sequence[str], folder: Path) -> None:
     """Through any launcher of Hydra's. Each of its jobs runs `pepo train` for one cell."""
+    names = export_secrets(cells)
+    jobs = [[names.get(word, word) for word in cell.words] for cell in cells]
 
     def train(job: DictConfig) -> int:
-        with stop_requests() as requests, training(cells[job.cell].words) as process:
+        own = [word if "=" in word else os.environ[word] for word in jobs[job.cell]]
+        with stop_requests() as requests, training(own) as process:
             pass_on(requests, process)
             return process.wait()
 

@@ -20,6 +20,7 @@ from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.loggers import check_loggers
 from pepo_rl.runs.resume import check_resumable, is_finished
 from pepo_rl.settings.diff import digest
+from pepo_rl.settings.secrets import check_secrets
 from pepo_rl.system.signals import Stop, stop_requests
 from pepo_rl.system.terminal import printable
 from pepo_rl.user_code.loading import forgetting
@@ -82,6 +83,7 @@ def _check(config: Config, hardware: Hardware | None) -> bool:
 
     check_sources(config.data)
     check_loggers(config)
+    check_secrets(config)
     folder = RunFolder.of(config)
     if hardware and not config.cluster.address:
         config, _ = place(config, hardware)

@@ -21,6 +21,7 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig
 
 from pepo_launch.sweeps.cells import Cell
+from pepo_launch.sweeps.launcher import export_secrets
 from pepo_rl.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
@@ -67,7 +68,7 @@ def _submit(cells: Sequence[Cell], settings: DictConfig) -> list[str]:
     # The launcher would wait through sacct, which some clusters lack, and give up at the first failed cell.
     with patch.object(submitit.Job, "results", lambda job: [job.job_id]):
         try:
-            return launcher.launch([cell.words for cell in cells], initial_job_idx=0)
+            return launcher.launch([[cell.name] for cell in cells], initial_job_idx=0)
         except submitit.core.utils.FailedJobError as error:
             raise UserError(f"Slurm refused the sweep: {error}") from error
 
@@ -75,9 +76,14 @@ def _submit(cells: Sequence[Cell], settings: DictConfig) -> list[str]:
 def _script(cells: Sequence[Cell]) -> list[str]:
     # A single cell is submitted as a plain job, which has no task id of its own.
     tasks = [*map(str, range(len(cells) - 1)), "*"]
+    names = export_secrets(cells)
+    commands = [
+        " ".join(f'"${{{names[word]}:?}}"' if word in names else shlex.quote(word) for word in cell.words)
+        for cell in cells
+    ]
     return [
         'case "${SLURM_ARRAY_TASK_ID:-}" in',
-        *(f"{task}) set -- {shlex.join(cell.words)} ;;" for task, cell in zip(tasks, cells, strict=True)),
+        *(f"{task}) set -- {words} ;;" for task, words in zip(tasks, commands, strict=True)),
         "esac",
         *(
             line

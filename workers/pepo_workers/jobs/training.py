@@ -34,6 +34,7 @@ from pepo_rl.runs.loggers import check_loggers
 from pepo_rl.runs.recorder import Recorder
 from pepo_rl.runs.supervisor import Supervisor
 from pepo_rl.runs.writer import Writer
+from pepo_rl.settings.secrets import check_secrets
 from pepo_rl.step.credit_assignment import CreditAssigner
 from pepo_rl.step.generation import Generator
 from pepo_rl.step.sampler import Sampler
@@ -42,6 +43,7 @@ from pepo_rl.step.stages import Stages
 from pepo_rl.step.timer import StepTimer
 from pepo_rl.step.updates import Updates
 from pepo_rl.system.signals import Stop
+from pepo_rl.user_code.loading import fixed_digests
 from pepo_workers.cluster.pools import WorkerPools, open_pools
 from pepo_workers.cluster.workers import LEARNER, LearnerLost, results
 from pepo_workers.jobs.inputs import (
@@ -65,7 +67,8 @@ def run_job(config: Config) -> RunFolder:
     """Starts the run in `run.dir`, or resumes it. A finished one is left as it is."""
     folder = RunFolder.of(config)
     config = replace(config, run=replace(config.run, dir=config.run.dir or str(folder.path)))
-    with Stop() as stop, ExitStack() as stack:
+    check_secrets(config)
+    with Stop() as stop, fixed_digests(), ExitStack() as stack:
         with stop.at_once():
             revision, hardware = resume.hub_revision(folder, config), find_hardware(config)
             asked = config
@@ -123,6 +126,7 @@ def _warn_of_slow_evaluations(inputs: Inputs, hardware: Hardware) -> None:
 
 
 def _rewind(folder: RunFolder, *, changed: bool = False) -> Checkpoint | None:
+    resume.check_checkpoints(folder)
     checkpoint, reached = newest_checkpoint(folder), resume.steps_done(folder)
     done = checkpoint.step if checkpoint else 0
     resume.rewind(folder, done, changed=changed)
