@@ -6,20 +6,22 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from pepo_rl.episodes.session import Session
-from pepo_rl.records import Completion, Episode, Ids, Message, Verdict
+from pepo_rl.episodes.session import Ending, Session
+from pepo_rl.records import Completion, Episode, Ids, Message, Prompt
 
 
 @dataclass
 class Transcript:
     """An episode so far. Its ids are only ever appended to."""
 
+    prompt: Prompt  # with what the environment's reset added
+    room: int  # for the tokens that follow it
     turns: list[Completion] = field(default_factory=list)
     pieces: list[Ids] = field(default_factory=list)  # the turns' ids, and between them the answers'
     messages: list[Message] = field(default_factory=list)
     text: str = ""  # of the last turn
     out_of_room: bool = False
-    verdict: Verdict | None = None  # the environment's
+    ending: Ending = field(default_factory=Ending)
 
     def __len__(self) -> int:
         return sum(map(len, self.pieces))
@@ -41,7 +43,8 @@ class Transcript:
 
     def episode(self, session: Session) -> Episode:
         sampled = np.repeat(np.arange(len(self.pieces)) % 2 == 0, list(map(len, self.pieces)))
-        return Episode(np.concatenate(self.pieces), sampled, session.calls, session.errors, self.messages)
+        ids = np.concatenate(self.pieces)
+        return Episode(ids, sampled, session.calls, session.errors, self.messages, session.outcomes)
 
 
 async def play(
@@ -51,8 +54,10 @@ async def play(
     max_tokens: int,
 ) -> Transcript:
     """With no tools and no environment the session answers nothing, so there is one turn."""
-    transcript = Transcript()
     async with aclosing(session):
+        shared = len(session.prompt.ids)
+        await session.begin(max_tokens)
+        transcript = Transcript(session.prompt, max_tokens + shared - len(session.prompt.ids))
         for turn in range(1, max_turns + 1):
             completion, transcript.text = await generate(transcript)
             transcript.turns.append(completion)
@@ -64,11 +69,11 @@ async def play(
             transcript.messages[-1], answers = await session.answer(transcript.text, last=turn == max_turns)
             if not answers:
                 break
-            ids = session.encode(answers, after=completion.response_ids)
-            transcript.out_of_room = len(transcript) + len(ids) >= max_tokens
-            if transcript.out_of_room:
+            ids = session.encode(answers, completion.response_ids, transcript.room - len(transcript))
+            if ids is None:
+                transcript.out_of_room = True
                 break
             transcript.pieces.append(ids)
             transcript.messages += answers
-        transcript.verdict = await session.verdict()
+        transcript.ending = await session.finish()
     return transcript

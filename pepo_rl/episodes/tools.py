@@ -1,25 +1,16 @@
-"""Loads the tools and the environment, and describes the tools as chat templates take them."""
+"""Loads the tools, and describes them as chat templates take them."""
 
 import inspect
 from collections.abc import Callable
-from functools import wraps
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property, wraps
+from typing import Any
 
 from pepo_rl.config import RolloutConfig
+from pepo_rl.episodes.environment import Environment, load_environment
+from pepo_rl.episodes.environment import replaces_reward as replaces_reward
 from pepo_rl.errors import UserError
-from pepo_rl.records import Message
-from pepo_rl.rewards.settings import function_name
 from pepo_rl.user_code.loading import load_function, source_digest
-
-
-class ToolCall(NamedTuple):
-    name: str
-    arguments: dict[str, Any]
-    fault: str = ""  # why it cannot be made
-
-    def entry(self) -> Message:
-        """As an assistant's message lists it."""
-        return {"type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
 
 def python(code: str) -> None:
@@ -30,60 +21,93 @@ def python(code: str) -> None:
     """
 
 
-def load_tools(config: RolloutConfig) -> dict[str, Callable[..., Any]]:
+@dataclass(frozen=True)
+class Tool:
+    function: Callable[..., Any]
+    is_method: bool = False  # of the environment, and so called on the episode's own instance
+
+    @cached_property
+    def takes_problem(self) -> bool:
+        """One that asks for text under that name asks the model."""
+        parameter = inspect.signature(self.function).parameters.get("problem")
+        return parameter is not None and parameter.annotation not in (str, "str")
+
+    @property
+    def signature(self) -> inspect.Signature:
+        """As the model sees it."""
+        hidden = {"self"} | ({"problem"} if self.takes_problem else set())
+        whole = inspect.signature(self.function)
+        return whole.replace(parameters=[own for name, own in whole.parameters.items() if name not in hidden])
+
+
+def load_tools(config: RolloutConfig) -> dict[str, Tool]:
     """By the name that the model calls. The built-in `python` is only described here."""
-    tools: dict[str, Callable[..., Any]] = {}
-    for spec in config.tools:
-        if (name := function_name(spec)) in tools:
-            raise UserError(f"rollout.tools has two tools named {name}; rename one")
-        tools[name] = python if spec == "python" else load_function(spec, "rollout.tools")
-    return tools
+    environment, named = load_environment(config), [(_name(spec), spec) for spec in config.tools]
+    tools = [(name, _load(spec, environment)) for name, spec in named]
+    if environment and not any(tool.is_method for _, tool in tools):
+        tools += [(name, Tool(method, is_method=True)) for name, method in environment.own_tools.items()]
+        if not (environment.steps or environment.resets):
+            raise UserError(
+                f"rollout.environment: {config.environment} has no method step(text) or reset(**row), "
+                "and rollout.tools names none of its methods"
+            )
+    names = [name for name, _ in tools]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise UserError(f"rollout.tools has two tools named {twice[0]}; rename one")
+    return dict(tools)
 
 
-def load_environment(config: RolloutConfig) -> Any:
-    """Its class, or None."""
-    if not config.environment:
-        return None
-    environment = load_function(config.environment, "rollout.environment")
-    try:
-        if not callable(getattr(environment, "step", None)):
-            raise TypeError("it has no method step(text)")
-        inspect.signature(environment).bind("problem")
-    except TypeError as error:
-        raise UserError(
-            f"rollout.environment: {config.environment} must be a class that is made from the problem, "
-            f"and has step(text): {error}"
-        ) from None
-    return environment
-
-
-def environment_scores(config: RolloutConfig) -> bool:
-    return callable(getattr(load_environment(config), "reward", None))
+def reads_problem(config: RolloutConfig) -> bool:
+    """Whether an episode may read any column of its row."""
+    return bool(config.environment) or any(tool.takes_problem for tool in load_tools(config).values())
 
 
 def episode_digests(config: RolloutConfig) -> dict[str, str]:
     """The fingerprints of those that are set, which are checked first."""
-    load_tools(config), load_environment(config)
+    load_tools(config)
     specs = {"tool set": config.tools, "environment": [config.environment] if config.environment else []}
     return {name: "+".join(map(source_digest, own)) for name, own in specs.items() if own}
 
 
 def tool_schemas(config: RolloutConfig) -> list[dict[str, Any]]:
-    return [_schema(name, function) for name, function in load_tools(config).items()]
+    return [_schema(name, tool) for name, tool in load_tools(config).items()]
 
 
-def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
+def _name(spec: str) -> str:
+    return spec.rpartition(":")[2].rpartition(".")[2]
+
+
+def _load(spec: str, environment: Environment | None) -> Tool:
+    if spec == "python":
+        return Tool(python)
+    function = load_function(spec, "rollout.tools")
+    if inspect.isclass(function) and any(hasattr(function, name) for name in ("reset", "step")):
+        raise UserError(f"rollout.tools: {spec} is an environment's class; name it in rollout.environment")
+    kind, owner = environment and environment.kind, spec.rpartition(".")[0]
+    takes_self = list(inspect.signature(function).parameters)[:1] == ["self"]
+    if not takes_self:
+        return Tool(function)
+    # One that was given as a value has no class in its name.
+    is_own = ":" not in owner or load_function(owner, "rollout.tools") in getattr(kind, "__mro__", ())
+    if not (is_own and hasattr(kind, _name(spec))):
+        raise UserError(f"rollout.tools: {spec} is a method, so rollout.environment must name its class")
+    return Tool(getattr(kind, _name(spec)), is_method=True)
+
+
+def _schema(name: str, tool: Tool) -> dict[str, Any]:
     from transformers.utils import chat_template_utils
 
-    @wraps(function)
+    @wraps(tool.function)
     def described() -> None: ...
 
-    described.__name__, described.__doc__ = name, inspect.getdoc(function) or name
+    shown = tool.signature.parameters
+    described.__name__, described.__doc__ = name, inspect.getdoc(tool.function) or name
+    described.__signature__ = tool.signature  # type: ignore[attr-defined]
+    hints = described.__annotations__.items()
+    described.__annotations__ = {key: hint for key, hint in hints if key in (*shown, "return")}
     try:
         if "Args:" not in described.__doc__:  # transformers refuses an argument that has no description
-            lines = "".join(
-                f"\n    {argument}: {argument}" for argument in inspect.signature(function).parameters
-            )
+            lines = "".join(f"\n    {argument}: {argument}" for argument in shown)
             summary, returns, rest = described.__doc__.partition("Returns:")
             described.__doc__ = f"{summary}\n\nArgs:{lines}\n\n{returns}{rest}"
         return chat_template_utils.get_json_schema(described)

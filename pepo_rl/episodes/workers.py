@@ -1,99 +1,125 @@
 """The processes that run tools and environments, as the driver sees them.
 
-One server imports the user's code, and forks a worker for each call or episode under way. So one that is
-slow, holds the interpreter's lock or crashes affects no other, and can be killed alone.
+One server imports the user's code, and forks a worker for each episode. So episodes share no state, and one
+that is slow, holds the interpreter's lock or crashes can be killed alone.
 """
 
 import asyncio
 import json
+import math
+import os
 import pickle
 import resource
+import secrets
+import signal
 import socket
 import sys
 import threading
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 from typing import Any, Literal
 
 import psutil
 
 from pepo_rl.config import Config
+from pepo_rl.episodes.failures import CallFailed
 from pepo_rl.episodes.tools import episode_digests
 from pepo_rl.errors import RunError, UserError
-from pepo_rl.records import Status
 from pepo_rl.system.child import Child, start_module
-from pepo_rl.system.futures import event_loop
+from pepo_rl.system.process_clock import TICK, ProcessClock, process_tree
+from pepo_rl.system.resources import count_cores, main_memory
 
-_MOST_AT_ONCE = 1024  # tools, and as many environments
-_LONGEST_REPLY = 1 << 24  # bytes
-
-
-class CallFailed(Exception):
-    def __init__(self, cause: str, status: Status = "error") -> None:
-        super().__init__(cause)
-        self.status = status
+_MOST_CALLS = 1024
+_MOST_WORKERS = 8192
+_WORKER_BYTES = 16 << 20  # allowed for each; an idle one takes far less
+_FEWEST_PROGRAMS = 4
+_GRACE_SECONDS = 1  # for a call to heed its interruption
+_LONGEST_REPLY = 1 << 30  # bytes
+INTERRUPT = signal.SIGUSR2  # ends a call that is over its time, and leaves the worker its state
 
 
 class Worker:
-    def __init__(
-        self, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, seconds: float
-    ) -> None:
-        self._process, self._seconds = psutil.Process(pid), seconds
-        self._reader, self._writer = reader, writer
+    """It is connected to for each call, so an episode that waits for the model holds no file descriptor."""
 
-    @property
-    def alive(self) -> bool:
-        return not (self._writer.is_closing() or self._reader.at_eof())
+    def __init__(self, pid: int, address: bytes, seconds: float, connections: asyncio.Semaphore) -> None:
+        self._process, self._address = psutil.Process(pid), address
+        self._seconds, self._connections = seconds, connections
+        self.pid, self.alive = pid, True
 
     async def call(self, *request: Any) -> Any:
-        self._writer.write(pickle.dumps(request))
-        try:
-            failure, value = json.loads(await asyncio.wait_for(self._reader.readline(), self._seconds))
-        except TimeoutError:
-            self.kill()
-            raise CallFailed(f"no result within {self._seconds:g} s", "timeout") from None
-        except (ValueError, ConnectionError):
-            self.kill()
-            raise CallFailed("its process ended") from None
+        async with self._connections:
+            try:
+                reader, writer = await asyncio.open_unix_connection(self._address, limit=_LONGEST_REPLY)  # type: ignore[arg-type]
+                with closing(writer):
+                    writer.write(pickle.dumps(request))
+                    value, failure = json.loads(await self._in_time(reader))
+            except (ValueError, ConnectionError, psutil.Error):
+                self.kill()
+                raise CallFailed("its process ended") from None
         if failure:
-            raise CallFailed(failure)
+            raise CallFailed(*failure)
         return value
 
     def kill(self) -> None:
-        self._writer.close()
-        with suppress(psutil.Error):
-            for process in (self._process, *self._process.children(recursive=True)):
-                process.kill()
+        if self.alive and self._process.is_running():  # else its id may be another's by now
+            for pid in list(process_tree(self.pid)):
+                with suppress(OSError):
+                    os.kill(pid, signal.SIGKILL)
+        self.alive = False
+
+    async def _in_time(self, reader: asyncio.StreamReader) -> bytes:
+        reply = asyncio.create_task(reader.readline())
+        try:
+            if await self._arrives(reply, self._seconds):
+                return reply.result()
+            cause, where = f"no result within {self._seconds:g} s", ""
+            self._process.send_signal(INTERRUPT)
+            if await self._arrives(reply, _GRACE_SECONDS) and reply.result():
+                where = "".join(json.loads(reply.result())[1][2:3])
+            else:
+                self.kill()
+            raise CallFailed(cause, "timeout", f"{cause}\n{where}".strip())
+        finally:
+            reply.cancel()
+
+    async def _arrives(self, reply: asyncio.Task[bytes], seconds: float) -> bool:
+        """Waiting for a core does not count."""
+        tick = min(max(seconds / 30, TICK), 1)  # hundreds of calls may be watched at once
+        clock = ProcessClock(self.pid, tick=tick)
+        while not (await asyncio.wait([reply], timeout=tick))[0]:
+            if clock.read() > seconds:
+                return reply.done()
+        return True
 
 
 class Workers:
     def __init__(self, config: Config) -> None:
         self._config, self._digests = config, episode_digests(config.rollout)
         self._folder = Path.cwd()  # a replacement must find the same file.py
-        most = min(_MOST_AT_ONCE, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 3)
-        # Episodes in lockstep wait for each other, so none may wait for another's environment.
-        environments = sys.maxsize if config.run.deterministic else most
-        self._room = {"tool": asyncio.Semaphore(most), "environment": asyncio.Semaphore(environments)}
-        self._idle: list[Worker] = []
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._connections = asyncio.Semaphore(min(_MOST_CALLS, descriptors // 3))
+        most = min(_MOST_WORKERS, main_memory() // _WORKER_BYTES)
+        self._room = {
+            # Episodes in lockstep wait for each other, so none may wait for another's worker.
+            "episode": asyncio.Semaphore(sys.maxsize if config.run.deterministic else most),
+            "python": asyncio.Semaphore(max(count_cores(), _FEWEST_PROGRAMS)),
+        }
         self._servers: list[Child] = []  # one that died may have left workers that are still in use
         self._lock, self._closed = threading.Lock(), False
         self._control = self._start_server()
 
     @asynccontextmanager
-    async def take(self, purpose: Literal["tool", "environment"]) -> AsyncIterator[Worker]:
+    async def take(self, purpose: Literal["episode", "python"]) -> AsyncIterator[Worker]:
+        """A new worker, which is ended afterwards."""
+        # The sandbox holds a program to the limit itself.
+        seconds = math.inf if purpose == "python" else self._config.rollout.tool_timeout
         async with self._room[purpose]:
-            while self._idle and not self._idle[-1].alive:
-                self._idle.pop().kill()
-            worker = self._idle.pop() if self._idle else await self._new()
+            worker = await asyncio.to_thread(self._fork, seconds)
             try:
                 yield worker
-            except asyncio.CancelledError:
-                worker.kill()
-                raise
             finally:
-                if worker.alive:
-                    self._idle.append(worker)
+                worker.kill()
 
     def close(self) -> None:
         with self._lock:
@@ -101,25 +127,24 @@ class Workers:
             self._control.close()
             while self._servers:
                 self._servers.pop().kill()
-        for worker in self._idle:
-            event_loop().call_soon_threadsafe(worker.kill)
 
-    async def _new(self) -> Worker:
-        pid, ours = await asyncio.to_thread(self._fork)
-        reader, writer = await asyncio.open_unix_connection(sock=ours, limit=_LONGEST_REPLY)
-        return Worker(pid, reader, writer, self._config.rollout.tool_timeout)
-
-    def _fork(self) -> tuple[int, socket.socket]:
+    def _fork(self, seconds: float) -> Worker:
         with self._lock:
             for _ in range(2):
                 if self._closed:
                     break
-                ours, theirs = socket.socketpair()
-                with theirs, suppress(ConnectionError):
-                    socket.send_fds(self._control, [b"f"], [theirs.fileno()])
-                    if pid := self._control.recv(16):
-                        return int(pid), ours
-                ours.close()
+                address, pid = f"\0pepo-{secrets.token_hex(12)}".encode(), 0
+                with suppress(ConnectionError):
+                    self._control.sendall(address + b"\n")
+                    pid = int(self._control.recv(16) or 0)
+                if pid < 0:
+                    raise RunError(
+                        f"no process could be started for an episode's tools: {os.strerror(-pid)}; raise "
+                        "`ulimit -u`, or lower rollout.prompts_per_step"
+                    )
+                with suppress(psutil.NoSuchProcess):
+                    if pid:
+                        return Worker(pid, address, seconds, self._connections)
                 self._control.close()
                 self._control = self._start_server()
         raise RunError("no process could be started for a tool or an environment")

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -60,15 +61,19 @@ class Generator:
         self._submitting, self._closed = threading.RLock(), False
 
     def start(self, orders: Sequence[Order]) -> list[Future[tuple[Rollout, ...]]]:
-        """A group's first turns are one request, so that they share their prompt."""
+        """A group's first turns are one request, so that they share their prompt.
+
+        Where the environment's reset may add to the prompt, each episode asks for its own first turn.
+        """
         with self._submitting:
             requests = [Request(next(self._keys), o.prompt.ids, o.seeds, o.sampling) for o in orders]
-            first_turns = self._engines.submit(requests)
+            resets = self._world and self._world.resets
+            first_turns = [None] * len(orders) if resets else self._engines.submit(requests)
         episodes = sum(len(order.seeds) for order in orders)
         later = LaterTurns(self._submit, episodes, lockstep=self._config.run.deterministic)
         groups = [
-            asyncio.run_coroutine_threadsafe(self._group(*begun, later), event_loop())
-            for begun in zip(orders, requests, first_turns, strict=True)
+            asyncio.run_coroutine_threadsafe(self._group(order, request, generating, later), event_loop())
+            for order, request, generating in zip(orders, requests, first_turns, strict=True)
         ]
         for group in groups:
             self._running.add(group)
@@ -90,14 +95,14 @@ class Generator:
             return self._engines.submit([replace(request, key=next(self._keys)) for request in requests])
 
     async def _group(
-        self, order: Order, first: Request, generating: Generating, later: LaterTurns
+        self, order: Order, first: Request, generating: Generating | None, later: LaterTurns
     ) -> tuple[Rollout, ...]:
-        completions = await awaited(generating)
+        completions = await awaited(generating) if generating else [None] * len(order.seeds)
         played = await asyncio.gather(
             *(self._episode(order, first, sample, own, later) for sample, own in enumerate(completions))
         )
         transcripts = [transcript for transcript, _ in played]
-        verdicts = await self._verdicts(order, transcripts)
+        verdicts = await self._verdicts(transcripts)
         lowest = failure_score(verdicts)
         verdicts = [replace(v, score=lowest) if v.status in FAILED else v for v in verdicts]
         group = [
@@ -108,21 +113,21 @@ class Generator:
         return judged(group)
 
     async def _episode(
-        self, order: Order, first: Request, sample: int, first_turn: Completion, later: LaterTurns
+        self, order: Order, first: Request, sample: int, first_turn: Completion | None, later: LaterTurns
     ) -> tuple[Transcript, Episode | None]:
         seed, room = order.seeds[sample], order.sampling.max_new_tokens
 
         async def generate(transcript: Transcript) -> tuple[Completion, str]:
-            if not transcript.turns:
+            if first_turn and not transcript.turns:
                 return first_turn, self._text(order.prompt.ids, first_turn.response_ids)
-            ids = np.concatenate([order.prompt.ids, *transcript.pieces])
+            ids = np.concatenate([transcript.prompt.ids, *transcript.pieces])
             request = replace(
                 first,
                 prompt_ids=ids,
                 seeds=(derive_seed(seed, "turn", len(transcript.turns)),),
-                sampling=replace(order.sampling, max_new_tokens=room - len(transcript)),
+                sampling=replace(order.sampling, max_new_tokens=transcript.room - len(transcript)),
                 follows=first.key,
-                seen=len(ids) - len(transcript.pieces[-1]) - 1,
+                seen=len(ids) - len(transcript.pieces[-1]) - 1 if transcript.pieces else 0,
             )
             completion = await later.generate(request, sample)
             return completion, self._text(ids, completion.response_ids)
@@ -132,21 +137,36 @@ class Generator:
             transcript = await play(generate, session, self._config.rollout.max_turns, room)
         return transcript, transcript.episode(session) if self._world else None
 
-    async def _verdicts(self, order: Order, transcripts: Sequence[Transcript]) -> list[Verdict]:
+    async def _verdicts(self, transcripts: Sequence[Transcript]) -> list[Verdict]:
         """The reward grades those that the environment has neither scored nor failed on."""
-        responses = [
-            Response(
-                transcript.text,
-                transcript.out_of_room,
-                np.concatenate(transcript.pieces).tolist(),
-                transcript.policy_version,
-                transcript.messages if self._world else (),
+        verdicts = [own.ending.verdict and _of_environment(own.ending.verdict) for own in transcripts]
+        by_prompt: dict[bytes, list[int]] = defaultdict(list)
+        for place, transcript in enumerate(transcripts):
+            if not verdicts[place]:
+                by_prompt[transcript.prompt.ids.tobytes()].append(place)
+        grading = [
+            self._rewards.grade(
+                transcripts[places[0]].prompt, [self._response(transcripts[p]) for p in places]
             )
-            for transcript in transcripts
-            if not transcript.verdict
+            for places in by_prompt.values()
         ]
-        graded = iter(await awaited(self._rewards.grade(order.prompt, responses)) if responses else ())
-        return [_of_environment(own.verdict) if own.verdict else next(graded) for own in transcripts]
+        for places, graded in zip(by_prompt.values(), grading, strict=True):
+            for place, verdict in zip(places, await awaited(graded), strict=True):
+                verdicts[place] = _with_extra(verdict, transcripts[place].ending.extra_score)
+        return list(filter(None, verdicts))
+
+    def _response(self, transcript: Transcript) -> Response:
+        ids = np.concatenate(transcript.pieces).tolist()
+        response = Response(transcript.text, transcript.out_of_room, ids, transcript.policy_version)
+        if not (world := self._world):
+            return response
+        return replace(
+            response,
+            turns=transcript.messages,
+            episode_text=transcript.text if world.first_edition else world.chat.plain_text(ids),
+            with_tools=bool(world.tools) and not world.first_edition,
+            environment=transcript.ending.instance,
+        )
 
     def _report_first_failures(self, group: Sequence[Rollout]) -> None:
         """Each kind of failure of each part or tool, once."""
@@ -180,6 +200,18 @@ def _of_environment(verdict: Verdict) -> Verdict:
     return replace(verdict, outcomes=[Outcome("environment", verdict.status, verdict.detail)])
 
 
+def _with_extra(verdict: Verdict, score: float | None) -> Verdict:
+    """As in TRL, the environment's get_reward is one more part, of weight 1."""
+    if score is None or verdict.status in FAILED:
+        return verdict
+    return replace(
+        verdict,
+        score=verdict.score + score,
+        status="ok" if verdict.status == "unscored" else verdict.status,
+        parts={**verdict.parts, "environment": score},
+    )
+
+
 def _rollout(
     order: Order, sample: int, transcript: Transcript, episode: Episode | None, verdict: Verdict
 ) -> Rollout:
@@ -187,7 +219,7 @@ def _rollout(
     return Rollout(
         **vars(transcript.joined()),
         **vars(verdict),
-        prompt_ids=order.prompt.ids,
+        prompt_ids=transcript.prompt.ids,
         problem_id=order.prompt.problem.id,
         source=order.prompt.source,
         group=order.group,

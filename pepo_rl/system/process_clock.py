@@ -19,15 +19,15 @@ class ProcessClock:
     It starts at its first reading, so work that ends within one tick costs no look at /proc.
     """
 
-    def __init__(self, *pids: int) -> None:
+    def __init__(self, *pids: int, tick: float = TICK) -> None:
         self.seconds = 0.0
         self.threads = 0
-        self._pids = pids
+        self._pids, self._tick = pids, tick
         self._last: tuple[float, float] | None = None
 
     def read(self) -> float:
         cpu, runnable, self.threads = 0.0, False, 0
-        for pid in (pid for root in self._pids for pid in _tree(root)):
+        for pid in (pid for root in self._pids for pid in process_tree(root)):
             with contextlib.suppress(OSError):  # it ended meanwhile
                 cpu += sum(map(int, _stat(Path(f"/proc/{pid}"))[11:15])) * _JIFFY
                 for thread in Path(f"/proc/{pid}/task").iterdir():
@@ -37,7 +37,7 @@ class ProcessClock:
         if self._last is not None:
             wall, computed = now - self._last[0], max(cpu - self._last[1], 0)
             # A late reading says nothing of the time before it: the whole job may have been suspended.
-            self.seconds += min(wall, computed) if runnable else min(wall, 2 * TICK)
+            self.seconds += min(wall, computed) if runnable else min(wall, 2 * self._tick)
         self._last = now, cpu
         return self.seconds
 
@@ -47,12 +47,12 @@ def _stat(folder: Path) -> list[bytes]:
     return (folder / "stat").read_bytes().rpartition(b")")[2].split()
 
 
-def _tree(pid: int) -> Iterator[int]:
+def process_tree(pid: int) -> Iterator[int]:
     yield pid
     with contextlib.suppress(OSError, psutil.Error):
         if _KERNEL_LISTS_CHILDREN:
             for listing in Path(f"/proc/{pid}/task").glob("*/children"):
                 for child in listing.read_text().split():
-                    yield from _tree(int(child))
+                    yield from process_tree(int(child))
         else:  # far slower: psutil reads every process of the machine
             yield from (child.pid for child in psutil.Process(pid).children(recursive=True))
