@@ -6,7 +6,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 
 from pepo_launch.cli import main
 from pepo_rl.errors import UserError
-from pepo_rl.model.adapters import whole_model
+from pepo_rl.model.adapters import Update, whole_model, write_adapter
+from pepo_rl.model.files import locate_tokenizer
 from tests import families
 from tests.reference import load, sampling_error, saved_rows
 
@@ -74,6 +75,24 @@ def test_training_goes_on_from_an_adapter_and_gives_one_for_its_base(train, work
 def test_an_adapter_that_is_more_than_lora_is_refused(workshop, tmp_path, settings, cause):
     with pytest.raises(UserError, match=f"not plain LoRA, as it has .*{cause}"):
         whole_model(save_adapter(tmp_path / "given", workshop / "model", **settings), "fp32")
+
+
+@pytest.mark.parametrize("with_tokenizer", [True, False])
+def test_an_adapter_s_own_chat_template_is_used_and_handed_on(workshop, tmp_path, with_tokenizer):
+    given, template = save_adapter(tmp_path / "given", workshop / "model"), "Q: {{ messages[0].content }} A:"
+    if with_tokenizer:
+        locate_tokenizer(str(workshop / "model")).save_pretrained(given)
+    (given / "chat_template.jinja").write_text(template)
+    first = whole_model(given, "fp32")
+    rows, columns = load(workshop / "model").model.layers[0].self_attn.q_proj.weight.shape
+    update = Update(torch.ones(rows, 2), torch.ones(2, columns), 1.0)
+    write_adapter(tmp_path / "trained", {"model.layers.0.self_attn.q_proj": update}, first, str(given))
+    for folder in (given, tmp_path / "trained"):
+        assert whole_model(folder, "fp32").tokenizer.chat_template == template
+        assert locate_tokenizer(str(folder)).chat_template == template
+    assert (
+        whole_model(given, "fp32", first_edition=True).tokenizer.chat_template == template
+    ) == with_tokenizer
 
 
 def test_an_adapter_whose_base_has_changed_or_gone_is_refused(train, tmp_path, capsys):

@@ -1,6 +1,8 @@
 """Streams the rows of Parquet files, and of the Arrow files in a saved dataset."""
 
+import json
 from collections.abc import Iterator
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,20 +13,38 @@ from pepo_rl.errors import UserError
 _BATCH_BYTES = 16 << 20
 
 
-def read_arrow(path: str, parquet: bool) -> Rows:
+def read_arrow(path: str, parquet: bool, decodes: bool) -> Rows:
     number = 0
     try:
         for batch in _parquet_batches(path) if parquet else _ipc_batches(path):
             if len(set(batch.schema.names)) < batch.num_columns:
                 raise UserError(f"{path}: two columns have the same name: {', '.join(batch.schema.names)}")
+            encoded = [field for field in batch.schema if decodes and _is_encoded(field)]
             for part in _small_parts(batch):
                 if part.nbytes > MAX_ROW:
                     raise too_large(path, number + 1, MAX_ROW)
                 for row in _as_typed(part).to_pylist():
                     number += 1
-                    yield number, row
-    except (pa.ArrowException, OverflowError) as error:
+                    yield number, row | {field.name: _decoded(row[field.name], field) for field in encoded}
+    except (pa.ArrowException, OverflowError, json.JSONDecodeError) as error:
         raise UserError(f"{path}, row {number + 1}: the file is damaged or cut short: {error}") from None
+
+
+def _is_encoded(field: pa.Field) -> bool:
+    inner = map(field.type.field, range(field.type.num_fields))
+    return isinstance(field.type, pa.JsonType) or field.name == "arguments" or any(map(_is_encoded, inner))
+
+
+def _decoded(value: Any, field: pa.Field) -> Any:
+    """`datasets.Json()` is stored as text, and a struct gives a tool call all others' arguments as nulls."""
+    if isinstance(field.type, pa.JsonType) and value is not None:
+        return json.loads(value)
+    if isinstance(value, list) and hasattr(field.type, "value_field"):
+        return [_decoded(each, field.type.value_field) for each in value]
+    if isinstance(value, dict) and pa.types.is_struct(field.type):
+        kept = [own for own in field.type if field.name != "arguments" or value[own.name] is not None]
+        return {own.name: _decoded(value[own.name], own) for own in kept}
+    return value
 
 
 def _parquet_batches(path: str) -> Iterator[pa.RecordBatch]:

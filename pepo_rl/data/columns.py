@@ -9,10 +9,11 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
+from pepo_rl.data.tool_history import has_calls, history_fields
 from pepo_rl.errors import UserError
 from pepo_rl.rewards.extraction import last_boxes
 
-Messages: TypeAlias = list[dict[str, str]]
+Messages: TypeAlias = list[dict[str, Any]]
 Row: TypeAlias = Mapping[str, Any]
 Tiers: TypeAlias = tuple[tuple[str, ...], ...]
 
@@ -42,6 +43,7 @@ ROLES = {"human": "user", "gpt": "assistant"} | {
     role: role for role in ("system", "developer", "user", "assistant", "tool")
 }
 LISTS_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']""")
+MEDIA_PART = re.compile("image|audio|video|file|document")  # in the type of a message's part
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _PROSE = re.compile(r"(?<![\\\w])[A-Za-z]{2,}(\s+[A-Za-z]{2,}){2}|\n")
 _ABSENT = object()
@@ -148,28 +150,36 @@ def _messages(value: Any, column: str) -> Messages:
         return []
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         raise UserError(f"{column!r} must be text or a list of messages, not {repr(value)[:40]}")
-    messages = [_message(message, column) for message in value]
+    messages = [_message(message, column, has_calls(value)) for message in value]
     if messages[-1]["role"] not in ("user", "tool"):
         raise UserError(
             f"{column!r} ends with a message of the role {messages[-1]['role']}, which could give the answer "
             "away; a prompt must end with the user's"
         )
-    return messages if messages[-1]["content"].strip() else []
+    return messages if messages[-1]["content"].strip() or has_calls(messages) else []
 
 
-def _message(message: dict[str, Any], column: str) -> dict[str, str]:
+def _message(message: dict[str, Any], column: str, in_tool_history: bool) -> dict[str, Any]:
     message = {key.casefold(): value for key, value in message.items()}
-    role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
+    fields = history_fields(message) if in_tool_history else {}
+    role = message.get("role", message.get("from"))
+    content = fields.get("content", message.get("content", message.get("value")))
     if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise UserError(f"a message in {column!r} has a part that is not text")
-        content = "".join(part["text"] for part in content)
-    if str(role).casefold() not in ROLES or not isinstance(content, str) or message.get("tool_calls"):
+        content = "".join(_text_of(part, column) for part in content)
+    if str(role).casefold() not in ROLES or not isinstance(content, str):
         raise UserError(
-            f"a message in {column!r} needs a role (system, user, assistant or tool), text as its content, "
-            f"and no tool calls: {repr(message)[:80]}"
+            f"a message in {column!r} needs a role (system, user, assistant or tool), and text as its "
+            f"content: {repr(message)[:80]}"
         )
-    return {"role": ROLES[str(role).casefold()], "content": content}
+    return {"role": ROLES[str(role).casefold()]} | fields | {"content": content}
+
+
+def _text_of(part: Any, column: str) -> str:
+    if isinstance(part, dict) and isinstance(part.get("text"), str):
+        return part["text"]
+    if isinstance(part, dict) and MEDIA_PART.search(str(part.get("type"))):
+        return ""  # its row is counted, and not trained on
+    raise UserError(f"a message in {column!r} has a part that is not text")
 
 
 def find_answer(row: Row, answer_column: str | None = None) -> Cell | None:

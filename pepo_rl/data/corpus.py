@@ -6,17 +6,18 @@ from hashlib import sha256
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pepo_rl.data.draws import Draws
-from pepo_rl.data.problems import SourceReader
+from pepo_rl.data.identity import Facts, Hashes, all_hashes, as_text, from_text
+from pepo_rl.data.problems import Reading, SourceReader
 from pepo_rl.data.prompt_set import PromptSet
 from pepo_rl.data.prompts import PromptRenderer
-from pepo_rl.data.selection import fitting, held_out, subset
+from pepo_rl.data.selection import fitting, held_out, measured, subset
 from pepo_rl.data.settings import DataConfig, Role
 from pepo_rl.data.sources import check_sources, settle
-from pepo_rl.data.store import ProblemStore
 from pepo_rl.data.summary import describe
-from pepo_rl.data.vetting import Facts, Part, vet
+from pepo_rl.data.vetting import vet
 from pepo_rl.errors import UserError
 from pepo_rl.records import Floats, Prompt
 from pepo_rl.rewards.settings import parts_of
@@ -32,6 +33,7 @@ class Corpus:
     counts: dict[str, Any]  # the same as data: {"train": {source: {...}}, "eval": {set: {...}}}
     fingerprint: str  # of the training problems, their order and their weights; else of the evaluation sets
     longest_prompt: int  # tokens; an upper bound
+    longest_train_prompt: int
     rewards: set[str]
     source_weights: Floats  # one per training prompt; they sum to 1
     draws: Draws
@@ -49,24 +51,67 @@ def reward_digest(spec: str) -> str:
     return "+".join(map(source_digest, parts_of(spec)))
 
 
+@dataclass(frozen=True)
+class Holdout:
+    """The problems that a run has held out, and the settings that it read them with."""
+
+    hashes: list[str]
+    data: DataConfig
+
+
 def load_corpus(
-    data: DataConfig, *, reward: str, renderer: PromptRenderer | None, seed: int, all_columns: bool = False
+    data: DataConfig,
+    *,
+    reward: str | Reading,
+    renderer: PromptRenderer | None,
+    seed: int,
+    max_length: int | None = None,
+    holdout: Holdout | None = None,
 ) -> Corpus:
-    """`reward` is the run's: math, code or a function's name. With no renderer, lengths go unchecked."""
+    """With no renderer, lengths go unchecked. `max_length` is the model's, for a prompt and its response.
+
+    A resumed run keeps those of its `holdout` that the data still has.
+    """
     check_sources(data)
-    loader = _Loader(data, reward, renderer, all_columns)
-    train, evals = loader.train_and_evals()
-    _report_overlap(train, evals)
-    return _corpus(train, evals, seed)
+    loader = _Loader(data, reward, renderer, max_length)
+    evals = {name: _filled(loader.evaluated(prompts)) for name, prompts in loader.benchmarks.items()}
+    train, hashes = loader.training_rows(), []
+    if data.eval == "auto" and len(train):
+        out = _among(train.facts, from_text(holdout.hashes if holdout else ()))
+        # Split before measuring lengths, or another tokenizer would be evaluated on trained problems.
+        out = out if out.any() else held_out(train.facts, data.holdout)
+        held, train = replace(train, facts=train.facts[out]), replace(train, facts=train.facts[~out])
+        if prompts := loader.evaluated(held):
+            evals["holdout"], hashes = prompts, as_text(held.facts["identity"])
+        else:
+            train.parts[0].reader.seen.remarks.append(
+                "too few problems to hold any out, so there is no evaluation"
+            )
+    corpus = _corpus(_filled(loader.trained(train)), evals, seed)
+    if hashes:
+        corpus.counts["eval"]["holdout"]["hashes"] = hashes
+    return corpus
 
 
 def load_evals(
-    data: DataConfig, *, reward: str, renderer: PromptRenderer | None, seed: int, all_columns: bool = False
+    data: DataConfig,
+    *,
+    reward: str | Reading,
+    renderer: PromptRenderer | None,
+    seed: int,
+    max_length: int | None = None,
+    holdout: Holdout | None = None,
 ) -> Corpus:
     """A corpus with no training prompts. `data.train` is read only to hold problems out of it."""
     data.check()
-    loader = _Loader(data, reward, renderer, all_columns)
-    evals = loader.train_and_evals()[1] if data.eval == "auto" else loader.evals()
+    loader = _Loader(data, reward, renderer, max_length)
+    evals = {name: _filled(loader.evaluated(prompts)) for name, prompts in loader.benchmarks.items()}
+    if data.eval == "auto":
+        rows = loader.training_rows()
+        rows = rows if len(rows) else _filled(rows)
+        out = loader.find_again(rows, holdout) if holdout else held_out(rows.facts, data.holdout)
+        if prompts := loader.evaluated(replace(rows, facts=subset(rows.facts[out], data.holdout))):
+            evals["holdout"] = prompts
     if not evals:
         raise UserError("data.eval: there is nothing to evaluate on; name a file or a benchmark")
     some = next(iter(evals.values()))
@@ -75,48 +120,69 @@ def load_evals(
 
 class _Loader:
     def __init__(
-        self, data: DataConfig, reward: str, renderer: PromptRenderer | None, all_columns: bool
+        self, data: DataConfig, reward: str | Reading, renderer: PromptRenderer | None, max_length: int | None
     ) -> None:
-        self.data, self.reward, self.renderer, self.all_columns = data, reward, renderer, all_columns
+        self.data, self.renderer, self.max_length = data, renderer, max_length
+        self.reading = Reading(reward) if isinstance(reward, str) else reward
+        self.benchmarks = {reader.name: self._benchmark(reader) for reader in self._readers(data, "eval")}
 
-    def train_and_evals(self) -> tuple[PromptSet, dict[str, PromptSet]]:
-        evals = self.evals()
-        facts, parts, store = vet(self._readers("train"), "train", self.renderer)
-        if self.data.eval == "auto" and len(facts):
-            # Split before measuring lengths, or another tokenizer would be evaluated on trained problems.
-            out = held_out(facts, self.data.holdout)
-            if holdout := self._fit(facts[out], parts, store, self.data.eval_limit):
-                evals["holdout"] = holdout
-            else:
-                parts[0].reader.seen.remarks.append(
-                    "too few problems to hold any out, so there is no evaluation"
-                )
-            facts = facts[~out]
-        return _filled(self._fit(facts, parts, store)), evals
+    def training_rows(self) -> PromptSet:
+        return PromptSet(*vet(self._readers(self.data, "train"), "train", self.renderer), self.renderer)
 
-    def evals(self) -> dict[str, PromptSet]:
-        evals = {}
-        for reader in self._readers("eval"):
-            facts, parts, store = vet([reader], "eval", self.renderer)
-            if parts[0].findings.counts["unreadable_golds"] >= len(facts):
-                facts = facts[:0]
-            evals[reader.name] = _filled(self._fit(facts, parts, store, self.data.eval_limit))
-        return evals
+    def trained(self, rows: PromptSet) -> PromptSet:
+        """Less the long prompts, and each benchmark's problems, even those beyond data.eval_limit."""
+        facts = rows.facts
+        for name, prompts in self.benchmarks.items():
+            shared = np.isin(facts["identity"], all_hashes(prompts.facts))
+            for fact in facts[shared]:
+                rows.parts[fact["part"]].report("overlap", fact, f"in {name}")
+            facts = facts[~shared]
+        return self._fitting(rows if self.reading.first_edition else replace(rows, facts=facts))
 
-    def _readers(self, role: Role) -> list[SourceReader]:
-        sources = settle(self.data, role, self.reward)
-        return [
-            SourceReader(source, role, self.reward, self.data.system_prompt, self.all_columns)
-            for source in sources
-        ]
+    def evaluated(self, rows: PromptSet) -> PromptSet:
+        if self.data.eval_limit:
+            rows = replace(rows, facts=subset(rows.facts, self.data.eval_limit))
+        if self.reading.first_edition or not self.renderer:
+            return self._fitting(rows)
+        facts = measured(rows.facts, rows.parts, rows.store, self.renderer, self.max_length)
+        return replace(rows, facts=facts, max_length=self.max_length)
 
-    def _fit(
-        self, facts: Facts, parts: list[Part], store: ProblemStore, limit: int | None = None
-    ) -> PromptSet:
-        facts = subset(facts, limit) if limit else facts
-        if self.renderer:
-            facts = fitting(facts, parts, store, self.renderer, self.data.max_prompt_tokens)
-        return PromptSet(facts, parts, store, self.renderer)
+    def find_again(self, rows: PromptSet, holdout: Holdout) -> NDArray[np.bool_]:
+        """Which rows the run held out. Any other choice could score problems that it was trained on."""
+        facts, wanted, then = rows.facts, from_text(holdout.hashes), holdout.data
+        if (then.prompt_column, then.prompt_template) != (self.data.prompt_column, self.data.prompt_template):
+            # Another wording has other hashes, in the same rows.
+            as_then = replace(
+                self.data, prompt_column=then.prompt_column, prompt_template=then.prompt_template
+            )
+            facts = vet(self._readers(as_then, "train"), "train", None)[0]
+        if lost := np.count_nonzero(~np.isin(wanted, all_hashes(facts))):
+            raise UserError(
+                f"data.train no longer has {lost:,} of the {len(wanted):,} problems that the run held out; "
+                "restore its rows, or name other problems with data.eval=FILE"
+            )
+        place = ["part", "file", "row"]
+        held = set(facts[place][_among(facts, wanted)].tolist())
+        return np.array([own in held for own in rows.facts[place].tolist()], bool)
+
+    def _benchmark(self, reader: SourceReader) -> PromptSet:
+        facts, parts, store = vet([reader], "eval", self.renderer)
+        usable = parts[0].findings.counts["unreadable_golds"] < len(facts)
+        return PromptSet(facts if usable else facts[:0], parts, store, self.renderer)
+
+    def _readers(self, data: DataConfig, role: Role) -> list[SourceReader]:
+        sources = settle(data, role, self.reading.reward)
+        return [SourceReader(source, role, self.reading, data.system_prompt) for source in sources]
+
+    def _fitting(self, rows: PromptSet) -> PromptSet:
+        if not self.renderer:
+            return rows
+        limit = self.data.max_prompt_tokens
+        return replace(rows, facts=fitting(rows.facts, rows.parts, rows.store, self.renderer, limit))
+
+
+def _among(facts: Facts, hashes: Hashes) -> NDArray[np.bool_]:
+    return np.asarray(np.isin(all_hashes(facts), hashes).any(axis=0))
 
 
 def _filled(prompts: PromptSet) -> PromptSet:
@@ -128,15 +194,6 @@ def _filled(prompts: PromptSet) -> PromptSet:
                 f"{source.key}={source.path}: none of its {part.rows:,} rows can be used: {cause}"
             )
     return prompts
-
-
-def _report_overlap(train: PromptSet, evals: dict[str, PromptSet]) -> None:
-    facts = train.facts
-    for name, prompts in evals.items():
-        shared = np.isin(facts["question"], prompts.facts["question"])
-        for fact in facts[shared]:
-            train.parts[fact["part"]].report("overlap", fact, f"in {name}")
-        facts = facts[~shared]
 
 
 def _corpus(train: PromptSet, evals: dict[str, PromptSet], seed: int) -> Corpus:
@@ -151,7 +208,8 @@ def _corpus(train: PromptSet, evals: dict[str, PromptSet], seed: int) -> Corpus:
         notes=[printable(note) for note in notes],
         counts=counts,
         fingerprint=train.fingerprint() if train else sha256(joined.encode()).hexdigest()[:16],
-        longest_prompt=max(int(prompts.facts["tokens"].max(initial=0)) for prompts in sets),
+        longest_prompt=max(prompts.longest() for prompts in sets),
+        longest_train_prompt=train.longest(),
         rewards={part.reader.spec for prompts in sets for part in prompts.parts},
         source_weights=np.repeat(np.divide(weights, sizes) / sum(weights), sizes) if train else np.zeros(0),
         draws=Draws(sizes, weights, seed) if weighted else Draws([len(train)], [1], seed),

@@ -4,17 +4,26 @@ import os
 from collections import Counter
 from typing import Any
 
+from pepo_rl.errors import UserError
+
 _KINDS = {
     "empty_prompts": "empty prompts",
     "duplicates": "duplicates",
     "conflicting_answers": "prompts with conflicting answers",
     "unreadable_golds": "answers or tests that the reward cannot use",
     "verbatim_golds": "answers that are unreadable as maths, so that only the same words match",
+    "unsafe_tests": "tests that cannot be run apart from the program",
+    "pictures": "rows with a picture, a sound or a video",
+    "own_tools": "rows with tools of their own",
+    "unseen_text": "rows with a table or documents that are not in the prompt",
     "suspect_answers": "answers that a spreadsheet may have rewritten",
     "guessable_answers": "answers that can be guessed (yes or no, true or false, A to E)",
     "too_long": "prompts over data.max_prompt_tokens",
+    "too_long_for_model": "prompts that are too long for the model, and score 0",
     "overlap": "problems that are also in an evaluation set",
 }
+# A source that is mostly these is refused.
+UNFIT = ("pictures", "own_tools", "unseen_text", "suspect_answers")
 _EXAMPLES = 3
 
 
@@ -38,6 +47,11 @@ class Findings:
             for kind, words in _KINDS.items()
             if self.counts[kind]
         ]
+
+    def check_fit(self, rows: int) -> None:
+        if 2 * (count := sum(self.counts[kind] for kind in UNFIT)) > rows:
+            causes = (f"{_KINDS[kind]} ({self._examples[kind][0]})" for kind in UNFIT if self.counts[kind])
+            raise UserError(f"{count:,} of its {rows:,} rows cannot be used: {'; '.join(causes)}")
 
     def as_dict(self) -> dict[str, Any]:
         return {kind: self.counts[kind] for kind in _KINDS} | {"examples": self._examples}

@@ -8,13 +8,15 @@ import json
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from email.utils import mktime_tz, parsedate_tz
 from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 from urllib.parse import quote
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub.utils import parse_ratelimit_headers
 
 from pepo_rl.errors import UserError
 from pepo_rl.system.redaction import redacted
@@ -26,6 +28,7 @@ T = TypeVar("T")
 
 _PATIENCE = 10.0  # seconds
 _RETRY_SECONDS = (2, 10, 30)
+_LONGEST_WAIT = 3600  # seconds. A hub that asks for more is reported at once
 
 _silent: dict[str, Exception] = {}  # by endpoint: a firewall that drops packets is waited for only once
 
@@ -33,15 +36,24 @@ _silent: dict[str, Exception] = {}  # by endpoint: a firewall that drops packets
 class _BusyError(UserError):
     """The file is not cached and the hub did not answer, so another try may work."""
 
+    def __init__(self, message: str, retry_after: float) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
 
 def _patient(fetch: Callable[P, T]) -> Callable[P, T]:
+    """huggingface_hub backs off for files, but not for a repository's listing, which comes first."""
+
     @wraps(fetch)
     def retrying(*args: P.args, **kwargs: P.kwargs) -> T:
         for seconds in _RETRY_SECONDS:
-            with contextlib.suppress(_BusyError):
+            try:
                 return fetch(*args, **kwargs)
-            log.warning("the hub is busy or silent; asking again in %d s", seconds)
-            time.sleep(seconds)
+            except _BusyError as busy:
+                if (wait := max(seconds, busy.retry_after)) > _LONGEST_WAIT:
+                    raise UserError(f"the hub asks to be tried again in {wait:,.0f} s; {busy}") from None
+            log.warning("the hub is busy or silent; asking again in %.0f s", wait)
+            time.sleep(wait)
             _silent.clear()
         return fetch(*args, **kwargs)
 
@@ -124,9 +136,21 @@ def _ask(kind: str, repository: str, revision: str | None) -> Any:
 
 def _refusal(opening: str, kind: str, error: Exception) -> UserError:
     causes = [error, error.__cause__]
-    statuses = [cause.response.status_code for cause in causes if isinstance(cause, errors.HfHubHTTPError)]
-    busy = any(status == 429 or status >= 500 for status in statuses) or error in _silent.values()
-    return (_BusyError if busy else UserError)(opening + _explain(kind, error))
+    replies = [cause.response for cause in causes if isinstance(cause, errors.HfHubHTTPError)]
+    busy = [reply.headers for reply in replies if reply.status_code == 429 or reply.status_code >= 500]
+    if not busy and error not in _silent.values():
+        return UserError(opening + _explain(kind, error))
+    return _BusyError(opening + _explain(kind, error), max(map(_retry_after, busy), default=0))
+
+
+def _retry_after(headers: Mapping[str, str]) -> float:
+    """In seconds. The hub writes RateLimit, and a proxy Retry-After, which may be a date."""
+    limit, after = parse_ratelimit_headers(headers), headers.get("Retry-After", "").strip()
+    if limit and not limit.remaining:
+        return limit.reset_in_seconds + 1
+    if date := parsedate_tz(after):
+        return mktime_tz(date) - time.time() + 1
+    return int(after) if after.isdecimal() else 0
 
 
 def _explain(kind: str, error: Exception) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pepo_rl.data.columns import Messages, parsed
+from pepo_rl.data.tool_history import has_calls
 from pepo_rl.errors import UserError
 from pepo_rl.rewards.suites import Cases, assertions, preview
 
@@ -40,7 +41,10 @@ def worded(
     if system_prompt is not None:
         system = [{"role": "system", "content": system_prompt}] if system_prompt else []
         messages = system + [message for message in messages if message["role"] != "system"]
-    text = messages[-1]["content"]
+    # A tool's result stays as the tool gave it.
+    users = [at for at, message in enumerate(messages) if message["role"] == "user"]
+    asks = users[-1] if users and has_calls(messages) else len(messages) - 1
+    text = messages[asks]["content"]
     if reward == "code":
         text, default = _code_task(text, columns)
     else:
@@ -49,7 +53,7 @@ def worded(
         )
     if instruction := default if instruction is None else instruction:
         text = f"{text.rstrip()}\n\n{instruction}"
-    return [*messages[:-1], {"role": messages[-1]["role"], "content": text}]
+    return [*messages[:asks], messages[asks] | {"content": text}, *messages[asks + 1 :]]
 
 
 def chat_marker(messages: Messages) -> str | None:

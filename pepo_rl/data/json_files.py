@@ -67,12 +67,32 @@ def _unwrapped(values: Iterator[tuple[int, Any]], known: set[str]) -> Iterator[t
     """
     head = list(islice(values, 2))
     if len(head) == 1 and isinstance(only := head[0][1], dict):
+        if rows := _frame_rows(only, known):
+            return enumerate(rows, start=1)
         lists = [only[key] for key in _WRAPPERS if isinstance(only.get(key), list)]
         if len(lists) == 1 and lists[0] and all(isinstance(row, dict) for row in lists[0]):
             outer, inner = (len(known & set(map(plain_name, row))) for row in (only, lists[0][0]))
             if not outer or inner > outer:
                 return enumerate(lists[0], start=1)
     return chain(head, values)
+
+
+def _frame_rows(frame: dict[str, Any], known: set[str]) -> list[dict[str, Any]]:
+    """The rows of a table as pandas writes it: split, by index, or by column, which is its default."""
+    names, data, parts = frame.get("columns"), frame.get("data"), list(frame.values())
+    if frame.keys() <= {"columns", "index", "data"} and isinstance(names, list) and isinstance(data, list):
+        if len({*map(str, names)}) == len(names) and all(
+            isinstance(r, list) and len(r) == len(names) for r in data
+        ):
+            return [dict(zip(map(str, names), cells, strict=True)) for cells in data]
+    elif all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts):
+        outer, inner = (
+            len(known & set(map(plain_name, keys))) for keys in (frame, parts[0] if parts else ())
+        )
+        if inner > outer or (not outer and all(map(str.isdecimal, frame))):
+            return parts
+        return [{column: cells[label] for column, cells in frame.items()} for label in parts[0]]
+    return []
 
 
 def _line_values(pieces: Iterator[str], path: str) -> Iterator[tuple[int, Any]]:

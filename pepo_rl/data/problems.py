@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Generator, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pepo_rl.data import columns
+from pepo_rl.data.answers import was_rewritten
 from pepo_rl.data.columns import Messages
 from pepo_rl.data.gym import GYM, gym_rows
 from pepo_rl.data.instructions import worded
@@ -13,6 +15,7 @@ from pepo_rl.data.rows import TABLES, read_rows, suffix
 from pepo_rl.data.settings import Role, Source
 from pepo_rl.data.sources import find_files, on_hub
 from pepo_rl.data.text_files import Remark, Rows
+from pepo_rl.data.unseen import Flaw, unread, unseen
 from pepo_rl.data.word_problems import word_problems
 from pepo_rl.errors import UserError
 from pepo_rl.records import Problem
@@ -22,11 +25,17 @@ from pepo_rl.system.terminal import printable
 
 _REPORTED = ("difficulty", "platform")  # an evaluation is broken down by these
 _TOTALS = ("total", "totals", "subtotal", "grand total")
-# Decimal commas, rounded long numbers, the dates that 1/2 turns into, and accountants' negatives.
-_REWRITTEN = re.compile(
-    r"-?[\d.\s]*\d,(\d\d?|\d{4,})|-?0,\d+|-?\d[.,]\d+E\+\d+|\d\d?-[A-Z][a-z]{2}|[A-Z][a-z]{2}-\d\d"
-    r"|\d\d?[./]\d\d?[./]\d{4}|\d{4}-\d\d-\d\d|\(\d[\d.]*\)|\d[\d.]*-"
-)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the rest of a run's settings mean for its data."""
+
+    reward: str  # math, code or a function's name
+    last_number: bool = False
+    all_columns: bool = False  # an environment or a tool may read any column
+    tools: tuple[str, ...] = ()  # their names
+    first_edition: bool = False  # a run that 57d2edc began keeps that release's rows, cells and split
 
 
 class Entry(NamedTuple):
@@ -35,22 +44,21 @@ class Entry(NamedTuple):
     problem: Problem  # it has no messages where a hub dataset's prompt is empty
     question: Messages  # before any wording was added
     others: columns.Row  # the cells that the messages and the answer do not repeat
+    flaw: Flaw | None
 
 
 class SourceReader:
     """Iterates over a settled source, and remembers how it read it."""
 
-    def __init__(
-        self, source: Source, role: Role, reward: str, system_prompt: str | None, all_columns: bool = False
-    ) -> None:
-        if source.reward == "custom" and reward in BUILT_IN:
+    def __init__(self, source: Source, role: Role, reading: Reading, system_prompt: str | None) -> None:
+        if source.reward == "custom" and reading.reward in BUILT_IN:
             raise UserError(f"{source.key}.reward must name its function, as file.py:name or module:name")
-        self.source, self.name, self._role = source, str(source.name), role
+        self.source, self.name, self.reading, self._role = source, str(source.name), reading, role
         self.own_reward = None if source.reward == "custom" else source.reward
-        self.spec = self.own_reward or reward
+        self.spec = self.own_reward or reading.reward
         self.reward = verifier_of(self.spec)
         # A custom reward or an environment may read any column, even one that was taken for the answer.
-        self.all_columns = all_columns or self.spec not in BUILT_IN
+        self.all_columns = reading.all_columns or self.spec not in BUILT_IN
         self.files = find_files(source, role)
         self.origins = self.files or [source.path]  # generated problems have no file
         self.system_prompt = system_prompt
@@ -72,17 +80,6 @@ class SourceReader:
         if not count:
             raise UserError(f"{self.source.key}={self.source.path}: it holds no rows")
 
-    def doubt(self, entry: Entry) -> str | None:
-        """Why a math problem's answer may not be what its author meant."""
-        answer = entry.problem.answer
-        if self.reward != "math":
-            return None
-        if answer is None:
-            return "the row has no answer"
-        if entry.file in self._tables and _REWRITTEN.fullmatch(answer):
-            return f"{answer!r} is graded as typed; if it stands for a number, write it like -3.5 or 1/2"
-        return None
-
     def _all_rows(self) -> Iterator[columns.Row]:
         return (row for file in self.origins for _, row in self._rows(file, lambda _: None))
 
@@ -92,7 +89,8 @@ class SourceReader:
         if not self.files:
             return word_problems(str(self.source.split))
         fields = re.findall(r"\{([^{}]+)\}", self.source.prompt_template or "")
-        return read_rows(file, (self.source.prompt_column, self.source.answer_column, *fields), remark)
+        named = (self.source.prompt_column, self.source.answer_column, *fields)
+        return read_rows(file, named, remark, decodes=not self.reading.first_edition)
 
     def _entry(self, file: str, number: int, row: dict[str, Any], count: int, first: bool) -> Entry:
         if self.reward == "code":
@@ -100,7 +98,8 @@ class SourceReader:
         asked, column, answer, lettered = self._questions.read(row, answer_required=first)
         if asked is None:
             raise UserError(no_column("prompt", self.source.prompt_column, row))
-        if not asked and self._editable:
+        flaw = None if self.reading.first_edition else self._flaw(file, row, asked, column, answer)
+        if not (asked or flaw) and self._editable:
             raise UserError(f"the prompt in {column or 'data.prompt_template'!r} is empty")
         if (
             file in self._tables
@@ -123,6 +122,22 @@ class SourceReader:
         if not self.all_columns:
             wanted = (*SUITE_COLUMNS, *_REPORTED) if self.reward == "code" else _REPORTED
             kept = {key: others[key] for key in wanted if key in others}
-        return Entry(
-            file, number, Problem(name, messages, answer.value if answer else None, kept), asked, others
-        )
+        problem = Problem(name, messages, answer.value if answer else None, kept)
+        return Entry(file, number, problem, asked, others, flaw)
+
+    def _flaw(
+        self, file: str, row: columns.Row, asked: Messages, column: str, answer: columns.Cell | None
+    ) -> Flaw | None:
+        text = answer and answer.value
+        if (
+            answer
+            and text
+            and was_rewritten(text, in_table=file in self._tables, is_math=self.reward == "math")
+        ):
+            remedy = "write it like -3.5, 1/2 or 3, 5, or save the rows as JSONL"
+            return Flaw("suspect_answers", f"{text!r} in {answer.column!r}; {remedy}")
+        flaw = unseen(row, asked, column, self.reward, self.reading.tools)
+        if flaw or self.all_columns or self.reading.tools:
+            return flaw
+        named = self.source.prompt_column or self.source.prompt_template
+        return unread(row, asked, chosen=bool(named) or isinstance(row.get(column), list))

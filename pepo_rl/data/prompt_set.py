@@ -1,15 +1,16 @@
 """A sequence of prompts that holds only a few numbers of each in memory."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import overload
 
 import numpy as np
 
+from pepo_rl.data.identity import Facts
 from pepo_rl.data.prompts import PromptRenderer
 from pepo_rl.data.store import ProblemStore
-from pepo_rl.data.vetting import Facts, Part
+from pepo_rl.data.vetting import Part
 from pepo_rl.records import Prompt
 
 
@@ -21,6 +22,7 @@ class PromptSet(Sequence[Prompt]):
     parts: list[Part]
     store: ProblemStore
     renderer: PromptRenderer | None
+    max_length: int | None = None  # the most tokens that the model takes in a prompt and its response
 
     def __len__(self) -> int:
         return len(self.facts)
@@ -36,7 +38,17 @@ class PromptSet(Sequence[Prompt]):
         index = range(len(self))[index]
         fact = self.facts[index]
         reader = self.parts[fact["part"]].reader
-        return self.renderer.render(self.store[fact["slot"]], index, reader.name, reader.own_reward)
+        problem = self.store[fact["slot"]]
+        if reader.all_columns:
+            known = dict.fromkeys(name for part in self.parts for name in part.reader.seen.columns)
+            problem = replace(problem, absent=tuple(name for name in known if name not in problem.columns))
+        prompt = self.renderer.render(problem, index, reader.name, reader.own_reward)
+        return replace(prompt, room=max(self.max_length - len(prompt.ids), 0)) if self.max_length else prompt
+
+    def longest(self) -> int:
+        """A bound on the tokens of the prompts that reach an engine."""
+        tokens = self.facts["tokens"]
+        return int(tokens[tokens < (self.max_length or np.inf)].max(initial=0))
 
     def sizes(self) -> list[int]:
         """Problems from each source."""

@@ -9,9 +9,11 @@ import numpy as np
 
 from pepo_rl.data.columns import ROLES, Messages
 from pepo_rl.data.instructions import chat_marker
+from pepo_rl.data.tool_history import calls_as_text, has_calls
 from pepo_rl.errors import UserError
 from pepo_rl.records import Ids, Problem, Prompt
 
+TOOL_HISTORY = ("tool_calls",)  # the shape of any prompt with those
 _SWITCHES = ("enable_thinking", "thinking")
 QUESTION = {"role": "user", "content": "What is 1 + 1?"}  # for trying a template
 # Llama 3.2's template prints the date, which would change every prompt at midnight. This is its own fallback.
@@ -39,13 +41,18 @@ class PromptRenderer:
         self._probe_opens = _inside_reasoning(self.text([QUESTION]).rpartition(QUESTION["content"])[2])
 
     def render(self, problem: Problem, index: int, source: str, reward: str | None) -> Prompt:
-        text = self.text(problem.messages)
+        text = self.prompt_text(problem.messages)
         # A <think> that the problem itself mentions opens nothing.
         opens = _inside_reasoning(text) if self._probe_opens else text.rstrip().endswith("<think>")
         return Prompt(problem, self._encode(text), index, source, reward, opens)
 
     def ids(self, messages: Messages) -> Ids:
-        return self._encode(self.text(messages))
+        return self._encode(self.prompt_text(messages))
+
+    def prompt_text(self, messages: Messages) -> str:
+        if has_calls(messages) and "tool_calls" not in str(self.tokenizer.chat_template):
+            messages = list(map(calls_as_text, messages))
+        return self.text(messages)
 
     def text(self, messages: Messages, **options: Any) -> str:
         if chat_marker(messages):
@@ -87,6 +94,19 @@ class PromptRenderer:
         # Text may stop the template's own characters from merging, or gain a leading space.
         return len(self._encode(text)) + 8 * len(roles)
 
+    def history_tokens(self, messages: Messages) -> int:
+        """A bound on the tokens of a prompt with tool calls. Templates refuse or drop those in many ways."""
+        text = self.prompt_text(messages)
+        for at, message in enumerate(messages):
+            if message["role"] == "tool" or "tool_calls" in message:
+                marked = _marked(message)
+                if "probe_mark" not in self.prompt_text([*messages[:at], marked, *messages[at + 1 :]]):
+                    what = "result" if message["role"] == "tool" else "call"
+                    raise UserError(
+                        f"the model's chat template leaves out the tool {what} in message {at + 1}"
+                    )
+        return _most_bytes(text + self.prefill) + 8
+
     def _encode(self, text: str) -> Ids:
         ids = self.tokenizer.encode(text + self.prefill, add_special_tokens=False, verbose=False)
         return np.array(ids if ids[:1] == self._start else self._start + ids, dtype=np.int32)
@@ -106,12 +126,22 @@ class PromptRenderer:
         )
 
 
+def _marked(message: dict[str, Any]) -> dict[str, Any]:
+    """With a mark in its last call, or else in its text."""
+    if "tool_calls" not in message:
+        return message | {"content": "probe_mark"}
+    *calls, last = message["tool_calls"]
+    return message | {"tool_calls": [*calls, last | {"function": last["function"] | {"name": "probe_mark"}}]}
+
+
 def _inside_reasoning(text: str) -> bool:
     return text.rfind("<think>") > text.rfind("</think>")
 
 
 def shape(messages: Messages) -> tuple[str, ...]:
     """Their roles, or the marker of a prompt that is rendered already."""
+    if has_calls(messages):
+        return TOOL_HISTORY
     marker = chat_marker(messages)
     return (marker,) if marker else tuple([message["role"] for message in messages])
 

@@ -24,8 +24,8 @@ _CHOICE_ANSWERS = (
 )
 _CODE_COLUMNS = (*SUITE_COLUMNS, "starter_code")
 _FOR_THE_PROMPT = (
-    *(*_CONTEXT, *_FORMATS, "instruction", "input", "system", "system_prompt", "tools", "functions"),
-    *("table", "documents", "image", "images", "figure", "diagram", "audio", "video"),
+    *(*_CONTEXT, *_FORMATS, "instruction", "input", "system", "system_prompt"),
+    *("table", "documents", "figure", "diagram"),
 )
 # LaTeX's own braces stay, and {{x}} gives {x}.
 _FIELD = re.compile(r"\{(\{[^{}]*\})\}|(?:\\[a-zA-Z]+|[_^])(?!\{\{)(?:\{[^{}]*\})+|\{([^\W\d][\w .-]*)\}")

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterable
 from pathlib import PurePath
 
+from pepo_rl.data.cells import decoded
 from pepo_rl.data.columns import KNOWN_COLUMNS, plain_name
 from pepo_rl.data.json_files import read_json
 from pepo_rl.data.tables import read_table
@@ -29,17 +30,23 @@ def suffix(path: str) -> str:
     return PurePath(path.lower().removesuffix(".gz")).suffix
 
 
-def read_rows(path: str, named: Iterable[str | None], remark: Remark) -> Rows:
+def read_rows(path: str, named: Iterable[str | None], remark: Remark, decodes: bool = True) -> Rows:
     """Each row with its number: the line in JSONL, the spreadsheet's row in a table, else its place from 1.
 
     The columns that the user has `named` help to find a table's header. Empty rows are skipped.
+    Without `decodes`, nested values that were stored as text stay text.
     """
     parts = (part for column in named if column for part in (column, column.partition(".")[0]))
     known = KNOWN_COLUMNS | set(map(plain_name, parts))
+    in_table = suffix(path) in TABLES
     try:
-        for number, row in _reader(os.path.expanduser(path), known, lambda said: remark(f"{path} {said}")):
+        rows = _reader(os.path.expanduser(path), known, lambda said: remark(f"{path} {said}"), decodes)
+        for number, row in rows:
             if any(row.values()) or any(value not in (None, "") for value in row.values()):
-                yield number, row
+                try:
+                    yield number, decoded(row, known, in_table) if decodes else row
+                except UserError as error:
+                    raise UserError(f"{path}, row {number}: {error}") from None
     except FileNotFoundError:
         raise UserError(f"there is no file {path}") from None
     except UnicodeError:
@@ -48,7 +55,7 @@ def read_rows(path: str, named: Iterable[str | None], remark: Remark) -> Rows:
         raise UserError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _reader(path: str, known: set[str], remark: Remark) -> Rows:
+def _reader(path: str, known: set[str], remark: Remark, decodes: bool) -> Rows:
     if os.path.exists(path) and not os.path.isfile(path):
         raise UserError(f"{path} is a folder, a pipe or a device, not a file")
     with open(path, "rb") as file:
@@ -59,7 +66,7 @@ def _reader(path: str, known: set[str], remark: Remark) -> Rows:
     if head.startswith(b"PAR1") or suffix(path) in (".parquet", ".arrow"):
         from pepo_rl.data.arrow_files import read_arrow  # pyarrow takes a while to import
 
-        return read_arrow(path, parquet=head.startswith(b"PAR1") or suffix(path) == ".parquet")
+        return read_arrow(path, head.startswith(b"PAR1") or suffix(path) == ".parquet", decodes)
     if suffix(path) in JSON or (suffix(path) not in TABLES and _opens_like_json(path)):
         return read_json(path, remark, known)
     return read_table(path, remark, known)

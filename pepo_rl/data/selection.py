@@ -3,27 +3,39 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from pepo_rl.data.identity import Facts
 from pepo_rl.data.prompts import PromptRenderer
 from pepo_rl.data.store import ProblemStore
-from pepo_rl.data.vetting import Facts, Part
+from pepo_rl.data.vetting import Part
 
 _ALWAYS_MEASURED = 512
 _LONGEST_TOKEN = 256  # bytes
 
 
 def held_out(facts: Facts, wanted: int) -> NDArray[np.bool_]:
-    """The questions with the lowest hashes, so the split is the same for any seed, row order and model."""
+    """The problems with the lowest hashes, so the split is the same for any seed, row order and model."""
     sizes = np.bincount(facts["part"])
     quotas = np.diff(np.cumsum(sizes) * min(wanted, len(facts)) // len(facts), prepend=0)
     chosen = []
     for part, quota in enumerate(np.minimum(quotas, sizes // 5)):
-        questions, copies = np.unique(facts["question"][facts["part"] == part], return_counts=True)
-        chosen.append(questions[np.cumsum(copies) <= quota])
-    return np.isin(facts["question"], np.concatenate(chosen))
+        hashes, copies = np.unique(facts["identity"][facts["part"] == part], return_counts=True)
+        chosen.append(hashes[np.cumsum(copies) <= quota])
+    return np.isin(facts["identity"], np.concatenate(chosen))
 
 
 def subset(facts: Facts, limit: int) -> Facts:
-    return facts[np.sort(np.argsort(facts["question"], kind="stable")[:limit])]
+    return facts[np.sort(np.argsort(facts["identity"], kind="stable")[:limit])]
+
+
+def measured(
+    facts: Facts, parts: list[Part], store: ProblemStore, renderer: PromptRenderer, max_length: int | None
+) -> Facts:
+    """An evaluation set keeps every prompt. Those that leave no room for a response are counted."""
+    facts = facts.copy()
+    facts["tokens"] = [len(renderer.ids(store[slot].messages)) for slot in facts["slot"]]
+    for fact in facts[facts["tokens"] >= max_length] if max_length else ():
+        parts[fact["part"]].report("too_long_for_model", fact, f"{fact['tokens']:,} tokens")
+    return facts
 
 
 def fitting(
@@ -42,7 +54,7 @@ def fitting(
     if (facts["tokens"] > bounds).any():  # this template repeats or expands the text, so no bound holds
         measure(np.sort(order[doubtful:]))
     for fact in facts[facts["tokens"] > limit]:
-        measured = fact["tokens"] < (limit + 64) * _LONGEST_TOKEN
-        length = f"{fact['tokens']:,} {'tokens' if measured else 'bytes'}"
+        is_exact = fact["tokens"] < (limit + 64) * _LONGEST_TOKEN
+        length = f"{fact['tokens']:,} {'tokens' if is_exact else 'bytes'}"
         parts[fact["part"]].report("too_long", fact, f"{length}, and the limit is {limit:,} tokens")
     return facts[facts["tokens"] <= limit]

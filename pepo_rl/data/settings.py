@@ -36,7 +36,7 @@ class DataConfig:
     prefill: str | None = None
     """Starts the assistant's turn. It is part of the prompt, and the reward sees it before the response."""
     max_prompt_tokens: int = 2048
-    """Longer prompts are counted and left out, never cut."""
+    """Longer prompts are counted and left out of training, never cut. An evaluation keeps them."""
     eval_limit: int | None = None
     """Evaluate on at most this many problems of each set, the same ones in every run."""
 

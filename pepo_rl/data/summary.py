@@ -67,7 +67,11 @@ def _example(prompts: PromptSet, part: Part) -> list[str]:
     number = [other is part for other in prompts.parts].index(True)
     problem = prompts.store[prompts.facts["slot"][(prompts.facts["part"] == number).argmax()]]
     text = "\n".join(f"{message['role']}: {message['content']}" for message in problem.messages)
-    text = prompts.renderer.text(problem.messages) + prompts.renderer.prefill if prompts.renderer else text
+    text = (
+        prompts.renderer.prompt_text(problem.messages) + prompts.renderer.prefill
+        if prompts.renderer
+        else text
+    )
     if len(text) > 2 * _SHOWN:
         text = f"{text[:_SHOWN]} […] {text[-_SHOWN:]}"
     gold = "" if problem.answer is None else f"\n  whose answer is: {problem.answer[:_SHOWN]}"

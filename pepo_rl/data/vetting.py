@@ -5,36 +5,43 @@ import re
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from hashlib import blake2b
 
 import numpy as np
-from numpy.typing import NDArray
 
-from pepo_rl.data.columns import Messages, comparable
-from pepo_rl.data.findings import Findings
+from pepo_rl.data.columns import comparable
+from pepo_rl.data.findings import UNFIT, Findings
 from pepo_rl.data.gym import GYM, gym_version
+from pepo_rl.data.identity import LEVELS, Facts, hash_of, identities, level_hashes
 from pepo_rl.data.problems import Entry, SourceReader
-from pepo_rl.data.prompts import PromptRenderer, most_tokens, shape
+from pepo_rl.data.prompts import TOOL_HISTORY, PromptRenderer, most_tokens, shape
 from pepo_rl.data.settings import Role
 from pepo_rl.data.store import ProblemStore, packed
+from pepo_rl.data.tool_history import has_calls
 from pepo_rl.errors import UserError
 from pepo_rl.records import Problem
-from pepo_rl.rewards.golds import only_matches_as_text, unreadable_gold
+from pepo_rl.rewards.golds import is_number, only_matches_as_text, unreadable_gold
+from pepo_rl.rewards.pytest_files import isolation_fault
 from pepo_rl.rewards.settings import BUILT_IN
 
-# What is remembered of each problem. `prompt`, `question` and `content` are hashes; `tokens` is a bound.
+# What is remembered of each problem: its place, hashes, a bound on its tokens, and the shape of its messages.
 FACTS = np.dtype(
     [
         (name, "i8")
-        for name in ("slot", "part", "file", "row", "prompt", "question", "content", "tokens", "shape")
+        for name in (
+            "slot",
+            "part",
+            "file",
+            "row",
+            "prompt",
+            "content",
+            *LEVELS,
+            "identity",
+            "tokens",
+            "shape",
+        )
     ]
 )
-Facts = NDArray[np.void]
 _LONGEST_PROMPT = 8 << 20  # characters. Tokenizing takes some 35 bytes of memory for each
-
-# The wording that DAPO and verl put round a question, which must not hide its overlap with a benchmark.
-_OPENING = re.compile(r"solvethefollowingmathproblemstepbystep\..{0,200}?istheanswertotheproblem\.")
-_CLOSINGS = ("remembertoputyouransweron", "let'sthinkstepbystep", "pleasereasonstepbystep")
 _GUESSABLE = re.compile(r"(\\text\{)?\(?((?i:yes|no|true|false)|[A-E])\)?\}?")
 
 
@@ -54,9 +61,7 @@ def vet(
     readers: list[SourceReader], role: Role, renderer: PromptRenderer | None
 ) -> tuple[Facts, list[Part], ProblemStore]:
     """The problems of one set, from the cache if these files were read with these settings before."""
-    settings = [
-        (role, reader.source, reader.spec, reader.system_prompt, reader.all_columns) for reader in readers
-    ]
+    settings = [(role, reader.source, reader.reading, reader.system_prompt) for reader in readers]
     gym = [gym_version() for reader in readers if reader.source.path == GYM]
     files = [file for reader in readers for file in reader.files]
     store = ProblemStore(
@@ -67,15 +72,23 @@ def vet(
     for reader, (seen, findings, rows) in zip(readers, outcomes, strict=True):
         reader.seen = seen
         parts.append(Part(reader, findings, rows))
-    for number, roles in enumerate(shapes if renderer else ()):
-        alike = facts["shape"] == number
         try:
-            facts["tokens"][alike] += renderer.overhead(roles) if renderer and alike.any() else 0
+            findings.check_fit(rows)
         except UserError as error:
-            first = facts[alike][0]
-            raise UserError(
-                f"{readers[first['part']].origins[first['file']]}, row {first['row']}: {error}"
-            ) from None
+            raise UserError(f"{reader.source.key}={reader.source.path}: {error}") from None
+    for number, roles in enumerate(shapes):
+        if renderer and len(alike := np.flatnonzero(facts["shape"] == number)):
+            place = alike[0]
+            try:
+                if roles == TOOL_HISTORY:
+                    for place in alike:
+                        facts["tokens"][place] = renderer.history_tokens(store[facts["slot"][place]].messages)
+                else:
+                    facts["tokens"][alike] += renderer.overhead(roles)
+            except UserError as error:
+                fact = facts[place]
+                origin = readers[fact["part"]].origins[fact["file"]]
+                raise UserError(f"{origin}, row {fact['row']}: {error}") from None
     return facts, parts, store
 
 
@@ -91,16 +104,16 @@ class _Vetting:
 
     def entries(self, readers: list[SourceReader]) -> Iterator[tuple[bytes, bytes]]:
         values, parts = array("q"), []
-        kept = {"suspect_answers", "verbatim_golds", "guessable_answers", "overlap"}
+        first_edition = readers[0].reading.first_edition
+        kept = {"verbatim_golds", "guessable_answers", "too_long_for_model"}
+        kept |= {"overlap"} if first_edition else set()
         if self.role == "eval":
-            kept.add("unreadable_golds")  # leaving such a problem out would raise a benchmark's score
+            kept |= {"unreadable_golds", *UNFIT}  # leaving such a problem out would raise a benchmark's score
         for reader in readers:
             parts.append(part := Part(reader, Findings(kept)))
             files = {file: at for at, file in enumerate(reader.origins)}
             for entry in reader:
                 part.rows += 1
-                if entry.problem.answer and (doubt := reader.doubt(entry)):
-                    part.findings.add("suspect_answers", entry.file, entry.row, doubt)
                 try:
                     if hashes := self._admit(entry, part):
                         values.extend((len(self._ids), len(parts) - 1, files[entry.file], entry.row, *hashes))
@@ -109,19 +122,25 @@ class _Vetting:
                     raise UserError(f"{entry.file}, row {entry.row}: {_cause(error)}") from None
         facts = np.frombuffer(values, FACTS)
         facts = facts[~np.isin(facts["prompt"], np.array(list(self._conflicts), np.int64))]
+        facts["identity"] = facts["question"] if first_edition else identities(facts)
         outcomes = [(part.reader.seen, part.findings, part.rows) for part in parts]
         yield pickle.dumps((facts, list(self._shapes), outcomes)), b""
 
     def _admit(self, entry: Entry, part: Part) -> tuple[int, ...] | None:
         problem, reward, spec = entry.problem, part.reader.reward, part.reader.spec
+        if entry.flaw:
+            part.findings.add(entry.flaw.kind, entry.file, entry.row, entry.flaw.cause)
+            if self.role == "train":
+                return None
         if not problem.messages:
             part.findings.add("empty_prompts", entry.file, entry.row)
             return None
         kind = spec if spec in BUILT_IN else "custom"  # the data is the same wherever the function lies
         text = "\0".join([kind, *[f"{m['role']}\0{m['content'].strip()}" for m in problem.messages]])
+        text += ascii(problem.messages) if has_calls(problem.messages) else ""
         if len(text) > _LONGEST_PROMPT:
             raise UserError(f"the prompt is longer than the limit of {_LONGEST_PROMPT:,} characters")
-        content = _hash(f"{text}\0{problem.answer!a}\0{entry.others!a}")
+        content = hash_of(f"{text}\0{problem.answer!a}\0{entry.others!a}")
         # A custom reward may read any column, so only rows that are equal throughout are the same to it.
         prompt = hash(f"{spec}\0{content}" if part.reader.all_columns else text)
         answer = hash(comparable(problem.answer)) if reward == "math" and problem.answer else 0
@@ -132,6 +151,8 @@ class _Vetting:
             part.findings.add("unreadable_golds", entry.file, entry.row, cause)
             if self.role == "train":
                 return None
+        elif not (part.reader.reading.first_edition or _can_be_graded(entry, part)):
+            return None
         if prompt in self._answers:
             fault = "duplicates" if prompt in self._conflicts else "conflicting_answers"
             part.findings.add(fault, entry.file, entry.row, f"{problem.answer!r}, unlike an earlier row")
@@ -144,7 +165,14 @@ class _Vetting:
             if only_matches_as_text(problem.answer):
                 part.findings.add("verbatim_golds", entry.file, entry.row, repr(problem.answer))
         roles = self._shapes.setdefault(shape(problem.messages), len(self._shapes))
-        return prompt, _question(entry.question), content, most_tokens(problem.messages), roles
+        return (
+            prompt,
+            content,
+            *level_hashes(entry, part.reader.all_columns),
+            0,
+            most_tokens(problem.messages),
+            roles,
+        )
 
     def _with_own_id(self, problem: Problem) -> Problem:
         """Scores are grouped by id, so two problems must not share one."""
@@ -155,20 +183,17 @@ class _Vetting:
         return problem if name == problem.id else replace(problem, id=name)
 
 
-def _hash(text: str) -> int:
-    return int.from_bytes(blake2b(text.encode(), digest_size=8).digest(), signed=True)
-
-
-def _question(messages: Messages) -> int:
-    """Equal for one question in any spacing, case and well-known wording."""
-    text = "".join([m["content"] for m in messages if m["role"] != "system"])
-    text = "".join(text.casefold().replace(" ", "").split())  # a split at every space is slow
-    if opening := _OPENING.match(text):
-        text = text[opening.end() :]
-    for closing in _CLOSINGS:
-        if (start := text.find(closing, -120)) > 0:
-            text = text[:start]
-    return _hash(text)
+def _can_be_graded(entry: Entry, part: Part) -> bool:
+    reader, answer = part.reader, entry.problem.answer
+    if reader.reward == "math" and reader.reading.last_number and not (entry.flaw or is_number(answer or "")):
+        raise UserError(
+            f"the answer {str(answer)[:40]!r} is not a number, but reward.last_number, which "
+            "recipe=quickstart sets, grades a response by its last number; use recipe=general"
+        )
+    if reader.reward == "code" and (cause := isolation_fault(entry.problem.columns)):
+        part.findings.add("unsafe_tests", entry.file, entry.row, cause)
+        return False
+    return True
 
 
 def _cause(error: Exception) -> str:

@@ -18,7 +18,14 @@ from torch import Tensor
 from pepo_rl.errors import UserError
 from pepo_rl.model import lora
 from pepo_rl.model.dtypes import DTYPES
-from pepo_rl.model.files import ADAPTER_CONFIG, ModelFiles, adapter_settings, base_model, is_adapter
+from pepo_rl.model.files import (
+    ADAPTER_CONFIG,
+    ModelFiles,
+    adapter_settings,
+    adapter_tokenizer,
+    base_model,
+    is_adapter,
+)
 from pepo_rl.model.saved_weights import Weight, WeightFiles
 from pepo_rl.model.write_weights import write_weights
 from pepo_rl.settings.diff import digest
@@ -60,14 +67,18 @@ def merged_weights(model: ModelFiles, updates: Mapping[str, Update], dtype: str)
         yield name, lora.merged(tensor, *by_name[name]) if name in by_name else tensor
 
 
-def whole_model(folder: Path, dtype: str) -> ModelFiles:
-    """For an adapter's folder, its base model with it merged in, which is kept in Hugging Face's cache."""
+def whole_model(folder: Path, dtype: str, *, first_edition: bool = False) -> ModelFiles:
+    """For an adapter's folder, its base model with it merged in, which is kept in Hugging Face's cache.
+
+    A run of the `first_edition` goes on without a chat template that the adapter has by itself.
+    """
     if not is_adapter(folder):
         return ModelFiles(folder)
     base, updates = ModelFiles(base_model(folder)), _read(folder)
     base.check_weights()
     own = ModelFiles(folder)
-    key = digest([base.fingerprint, own.fingerprint, adapter_settings(folder), dtype])
+    template = [own.lone_template] if own.lone_template and not first_edition else []
+    key = digest([base.fingerprint, own.fingerprint, adapter_settings(folder), dtype, *template])
     try:
         merged = cached_assets_path("pepo-rl", "adapters", "merged") / key
         if not merged.is_dir():
@@ -75,7 +86,9 @@ def whole_model(folder: Path, dtype: str) -> ModelFiles:
                 (draft := Path(scratch, "model")).mkdir()
                 write_weights(merged_weights(base, updates, dtype), draft)
                 base.describe(draft, dtype)
-                if own.has_tokenizer:  # fine-tuning often brings a chat template
+                if template:
+                    adapter_tokenizer(folder, base).save_pretrained(draft)
+                elif own.has_tokenizer:
                     own.tokenizer.save_pretrained(draft)
                 _write(draft / _MERGED, updates, adapter_settings(folder)["base_model_name_or_path"], base)
                 with suppress(OSError):  # another job was first
@@ -100,6 +113,7 @@ def write_adapter(folder: Path, updates: Mapping[str, Update], model: ModelFiles
             for layer in {**earlier, **updates}
         }
     _write(folder, updates, name, model)
+    model.tokenizer.save_pretrained(folder)  # its chat template may not be the base model's
 
 
 def _joined(updates: list[Update]) -> Update:

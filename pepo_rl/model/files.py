@@ -35,11 +35,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 def locate_model(path: str, *, weights: bool = True) -> Path:
     """The folder of a hub id, or the folder itself. Without `weights`, an adapter's is its base model's."""
-    folder = Path(path).expanduser()
-    if not folder.is_dir():
-        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", path) or Path(path.partition("/")[0]).exists():
-            raise UserError(f"model.path: there is no folder {path}")
-        folder = _download(path, _SMALL_FILES + ["*.safetensors"] * weights)
+    folder = _folder(path, weights)
     if is_adapter(folder):
         base = base_model(folder, weights=weights)
         return folder.resolve() if weights else base
@@ -51,6 +47,32 @@ def locate_model(path: str, *, weights: bool = True) -> Path:
     if weights and not any(folder.glob("*.safetensors")):
         raise UserError(f"model.path: {path} has no weights in the safetensors format")
     return folder.resolve()
+
+
+def _folder(path: str, weights: bool) -> Path:
+    if (folder := Path(path).expanduser()).is_dir():
+        return folder
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", path) or Path(path.partition("/")[0]).exists():
+        raise UserError(f"model.path: there is no folder {path}")
+    return _download(path, _SMALL_FILES + ["*.safetensors"] * weights)
+
+
+def locate_tokenizer(path: str) -> Any:
+    """The one that a run would use. It needs no weights, and a folder with only a tokenizer will do."""
+    folder = _folder(path, weights=False)
+    if is_adapter(folder):
+        return adapter_tokenizer(folder, ModelFiles(base_model(folder, weights=False)))
+    return ModelFiles(folder).tokenizer
+
+
+def adapter_tokenizer(adapter: Path, base: "ModelFiles") -> Any:
+    """Fine-tuning often brings a chat template, with or without the rest of a tokenizer."""
+    own = ModelFiles(adapter)
+    tokenizer = copy.copy((own if own.has_tokenizer else base).tokenizer)
+    tokenizer.chat_template = (
+        (own.has_tokenizer and tokenizer.chat_template) or own.lone_template or base.tokenizer.chat_template
+    )
+    return tokenizer
 
 
 def is_adapter(folder: Path) -> bool:
@@ -97,6 +119,20 @@ class ModelFiles:
     @property
     def has_tokenizer(self) -> bool:
         return any(any(self.folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
+
+    @property
+    def lone_template(self) -> Any:
+        """A chat template that was saved with no tokenizer, or None."""
+        if self.has_tokenizer:
+            return None
+        if (template := self.folder / "chat_template.jinja").is_file():
+            return template.read_text(encoding="utf-8")
+        if not (settings := self.folder / "tokenizer_config.json").is_file():
+            return None
+        try:
+            return json.loads(settings.read_bytes()).get("chat_template")
+        except ValueError as error:
+            raise UserError(f"model.path: {settings} is not JSON: {error}") from error
 
     @cached_property
     def tokenizer(self) -> Any:

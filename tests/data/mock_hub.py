@@ -33,6 +33,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
         self.send_header(*header)
+        if status == 429 and server.back_off:
+            self.send_header(*server.back_off)
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body)
@@ -48,6 +50,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.asked, self.pages, self.gated, self.fault, self.closing = [], {}, set(), None, threading.Event()
         self.busy = []  # the statuses of the next answers
+        self.back_off = None  # the header that comes with a 429
 
     def publish(self, name, files, revision="main", gated=False):
         """`name` starts with models/ or datasets/."""

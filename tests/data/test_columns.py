@@ -66,7 +66,7 @@ def test_the_prompt_is_found(row):
         (read_answer, {"answer": "1", "final_answer": "2"}, "'answer' and 'final_answer' differ"),
         (find_prompt, {"question": "A", "problem": "B"}, "data.prompt_column"),
         (find_prompt, {"messages": [*USER, {"role": "assistant", "content": "4"}]}, "give the answer away"),
-        (find_prompt, {"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, "not text"),
+        (find_prompt, {"prompt": [{"role": "user", "content": [{"type": "other"}]}]}, "not text"),
         (find_prompt, {"prompt": [{"role": "usr", "content": "Q"}]}, "needs a role"),
         (find_prompt, {"prompt": 5}, "must be text or a list of messages"),
     ],

@@ -63,54 +63,6 @@ def test_the_length_limit_is_exact(load, write):
     assert len(corpus.train[-1].ids) == corpus.longest_prompt == 1206
 
 
-def test_answers_that_a_spreadsheet_rewrote_are_pointed_out(load, write):
-    corpus = load(write("a.csv", "Question;Answer\nA;3,5\nB;2-Jan\nC;1,000\nD;1/2\nE;1.23E+15\n"))
-    assert answers(corpus.train) == ["3,5", "2-Jan", "1,000", "1/2", "1.23E+15"]
-    assert corpus.counts["train"]["a"]["suspect_answers"] == 3
-
-
-def test_a_custom_reward_needs_no_answer_and_may_tell_equal_prompts_apart(load, write):
-    path = write("a.jsonl", [{"prompt": "Guess.", "secret": secret} for secret in (1, 2, 2)])
-    corpus = load(path, reward="my.py:score")
-    assert [(p.problem.secret, p.problem.answer) for p in corpus.train] == [(1, None), (2, None)]
-    assert corpus.train[0].problem.messages == [{"role": "user", "content": "Guess."}]
-    assert corpus.rewards == {"my.py:score"}
-
-
-def test_a_custom_reward_keeps_the_columns_that_became_the_prompt_and_the_answer(load, write):
-    path = write("a.jsonl", [{"question": "Make 6.", "nums": [2, 3], "target": 6}])
-    problem = load(path, reward="my.py:score").train[0].problem
-    assert (problem.answer, problem.target, problem.question) == ("6", 6, "Make 6.")
-
-
-@pytest.mark.parametrize(
-    ("rows", "settings", "message"),
-    [
-        (
-            [{"text": "Q", "answer": 1}],
-            {},
-            "a.jsonl, row 1: no prompt column was found among 'text', 'answer'",
-        ),
-        ([{"question": "Q"}], {}, "row 1: no answer column"),
-        ([{"question": "Q", "answer": 1}], {"answer_column": "gold"}, "no answer column 'gold'"),
-        (
-            [{"question": "Q", "answer": 1}, {"question": " ", "answer": 1}],
-            {},
-            "row 2: the prompt .* is empty",
-        ),
-        ([{"question": "Q", "answer": [1, 2]}], {}, "row 1: the answer .* has several parts"),
-        ([{"question": "Q\ud800", "answer": 1}], {}, "row 1: .*surrogate"),
-        ([CODE | {"solution": "f = abs"}], {}, "set reward=code"),
-        ([{"question": "Q", "answer": 1}], {"reward": "code"}, "none of its 1 rows .* no tests"),
-        ([{"question": "Q", "answer": 1}], {"max_prompt_tokens": 5}, "none of .* data.max_prompt_tokens"),
-        ([], {}, "holds no rows"),
-    ],
-)
-def test_a_file_that_cannot_be_trained_on_is_refused(load, write, rows, settings, message):
-    with pytest.raises(UserError, match=message):
-        load(write("a.jsonl", rows), **settings)
-
-
 def test_the_held_out_split_is_the_same_for_every_seed_row_order_and_length_limit(load, write, sums):
     rows = sums(100)
     corpus = load(write("a.jsonl", rows), eval="auto", holdout=12)
@@ -123,7 +75,7 @@ def test_the_held_out_split_is_the_same_for_every_seed_row_order_and_length_limi
         "c.jsonl", [row | {"question": row["question"] + " " * 99 * (row["answer"] % 2)} for row in rows]
     )
     short = load(longer, eval="auto", holdout=12, instruction="", max_prompt_tokens=50)
-    assert set(answers(short.evals["holdout"])) == {answer for answer in held if int(answer) % 2 == 0}
+    assert set(answers(short.evals["holdout"])) == held
 
 
 def test_a_small_file_keeps_most_of_its_problems(load, write, sums):
@@ -147,7 +99,7 @@ def test_overlap_with_a_benchmark_is_seen_through_dapos_wording(load, write, sum
     )
     train = write("a.jsonl", [row | {"question": wording.format(**row)} for row in sums(10)])
     corpus = load(train, eval=[write("x/test.jsonl", sums(5, start=7)), write("y/test.jsonl", sums(1))])
-    assert (corpus.counts["train"]["a"]["overlap"], len(corpus.train)) == (4, 10)
+    assert (corpus.counts["train"]["a"]["overlap"], len(corpus.train)) == (4, 6)
     assert list(corpus.evals) == ["test", "test_y"]
 
 

@@ -1,3 +1,6 @@
+import time
+from email.utils import formatdate
+
 import pytest
 from huggingface_hub import constants
 
@@ -49,3 +52,17 @@ def test_on_a_cold_cache_a_busy_hub_is_asked_again(hub, load):
         load("org/sums")
     hub.busy = [503, 429]
     assert len(load("org/sums").train) == 1 and not hub.busy
+
+
+def test_a_hub_that_names_its_wait_is_given_it(hub, load, monkeypatch):
+    waits = []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    later = formatdate(time.time() + 200, usegmt=True)
+    for header in (("Retry-After", later), ("Retry-After", "200"), ("RateLimit", '"api";r=0;t=200')):
+        hub.busy, hub.back_off = [429], header
+        hub.publish(name := f"datasets/org/set{len(waits)}", {"train.csv": b"question,answer\nQ,1\n"})
+        assert len(load(name.removeprefix("datasets/")).train) == 1
+    assert waits == pytest.approx([200] * 3, abs=60)
+    hub.busy, hub.back_off = [429], ("Retry-After", "86400")
+    with pytest.raises(UserError, match="tried again in 86,400 s"):
+        load("org/sums")

@@ -105,11 +105,11 @@ def test_a_template_builds_the_question(read, capsys):
 
 
 def test_the_notes_show_a_prompt_and_what_was_not_used(load, write):
-    row = {"id": 1, "question": "Q", "answer": "about 5", "tools": [{"name": "add"}], "level": 2}
+    row = {"id": 1, "question": "Q", "answer": "about 5", "system": "Be brief.", "level": 2}
     corpus = load(write("a.jsonl", [row]), instruction="")
     notes = "\n".join(corpus.notes)
     assert "| <|bos|>u:Q<|end|>a:\n  whose answer is: about 5" in notes
-    assert "not used: 'tools', 'level'" in notes and "does not see 'tools'," in notes
+    assert "not used: 'system', 'level'" in notes and "does not see 'system'," in notes
     assert corpus.counts["train"]["a"]["verbatim_golds"] == 1
     named = load(str(CASES / "body_and_question.jsonl"), prompt_column="Question")
     assert "does not see 'Body'" in "\n".join(named.notes)

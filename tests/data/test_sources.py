@@ -137,7 +137,7 @@ def test_the_math_benchmarks_and_deepmath_read_as_laid_out_on_the_hub(load, writ
 
 def test_the_code_sets_bring_their_reward_and_livecodebench_is_its_six_files(load, write, tmp_path):
     info = [{"function_declaration": "def f(x):"}]
-    row = {"question": "Q", "solution": "x", "test": "def test_f(): ...", "test_info": info}
+    row = {"question": "K", "solution": "x", "test": "def test_f(): f(1)", "test_info": info}
     write("KodCode/KodCode-Light-RL-10K/data/train-00000-of-00001.parquet", [row])
     cases = json.dumps([{"input": "1", "output": "1", "testtype": "stdin"}])
     for part in ("", *"234567"):

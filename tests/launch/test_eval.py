@@ -10,6 +10,7 @@ import yaml
 from pepo_launch.cli import main
 from pepo_launch.output.console import show_messages
 from pepo_launch.settings.evaluation import for_evaluation
+from pepo_rl.errors import UserError
 from pepo_rl.runs.folder import RunFolder
 
 HERE = [
@@ -146,34 +147,49 @@ def test_an_analysis_and_an_evaluation_do_not_take_each_others_folder(tiny_run, 
         assert f"holds {first}" in capsys.readouterr().err
 
 
-def test_a_holdout_that_the_run_trained_on_is_warned_of(run, tmp_path, capsys):
+def test_a_holdout_that_the_run_trained_on_is_refused(run, tmp_path):
     other = RunFolder(shutil.copytree(run.path, tmp_path / "other"))
     other.config_file.write_text(run.config_file.read_text().replace("eval: auto", "eval: null"))
-    show_messages()
-    for folder, word, warns in [
-        (run, "data.holdout=2", False),
-        (run, "data.holdout=200", True),
-        (other, "data.eval=auto", True),
-    ]:
-        for_evaluation([f"model.path={folder.path}", word])
-        assert ("may have been trained on" in capsys.readouterr().err) == warns
+    for_evaluation([f"model.path={run.path}", "data.holdout=2"])
+    for folder, word in [(run, "data.holdout=2000"), (other, "data.eval=auto")]:
+        with pytest.raises(UserError, match="would score some that it was trained on"):
+            for_evaluation([f"model.path={folder.path}", word])
 
 
-def test_a_holdout_that_changed_rows_have_moved_is_warned_of(train, workshop, tmp_path, capsys):
+def test_a_run_keeps_its_held_out_problems_whatever_its_file_gains(train, workshop, tmp_path, capsys):
     rows, own = (workshop / "sums.jsonl").read_text().splitlines(True), tmp_path / "own.jsonl"
     own.write_text("".join(rows[:15]))
     words = [f"data.train={own}", "data.eval=auto", "rollout.max_new_tokens=3"]
     run = train(*words)
 
-    def warns(name, *more):
-        assert main(["eval", f"model.path={run.path}", f"run.dir={tmp_path / name}", *more]) == 0
-        return "may have been trained on" in capsys.readouterr().err
+    def answers(folder, step):
+        return {row["answer"] for row in samples(folder, step, "holdout")}
 
-    assert not warns("same") and not warns("reworded", "data.instruction=Quick.")
-    own.write_text("".join(rows))
-    assert warns("grown")
-    train(*words, "run.steps=2", "run.allow_changes=true")
-    assert "may have been trained on" in capsys.readouterr().err and warns("extended")
+    held, out = answers(run, 0), RunFolder(tmp_path / "out")
+    own.write_text("".join(rows[::-1]))
+    reworded = ["data.instruction=Quick.", "data.prompt_template=Say: {question}"]
+    assert main(["eval", str(run.path), f"run.dir={out.path}", *reworded]) == 0
+    assert len(held) == 3 and answers(out, 1) == held
+    assert answers(train(*words, "run.steps=2", "run.allow_changes=true"), 2) == held
+
+    own.write_text("".join(row for row in rows if str(json.loads(row)["answer"]) != min(held)))
+    assert main(["eval", str(run.path), f"run.dir={tmp_path / 'lost'}"]) == 2
+    assert "no longer has 1 of the 3 problems" in capsys.readouterr().err
+
+
+def test_a_benchmark_keeps_its_long_problems_and_those_beyond_the_model_score_0(evaluate, workshop, tmp_path):
+    context = json.loads((workshop / "model/config.json").read_text())["max_position_embeddings"]
+    frame = len("<u:<a:")  # the template's tokens
+    rows = [
+        {"question": "x" * (length - frame)} for length in (10, 100, context - 3, context - 1, 3 * context)
+    ]
+    (tmp_path / "long.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "one.py").write_text("def always(response, problem):\n    return 1.0\n")
+    words = [f"data.eval={tmp_path / 'long.jsonl'}", f"reward.function={tmp_path / 'one.py'}:always"]
+    assert evaluate(*words, "data.max_prompt_tokens=20", "eval.samples=1") == 0
+    graded = samples(out := RunFolder(tmp_path / "out"), 0, "long")
+    assert [row["score"] for row in graded] == [1, 1, 1, 0, 0] and graded[2]["tokens"] <= 2
+    assert (out.scores()[0]["problems"], out.scores()[0]["accuracy"]) == (5, pytest.approx(0.6))
 
 
 def test_keys_of_training_do_not_enter_the_record_of_a_runs_evaluation(run, capsys):
@@ -206,7 +222,15 @@ def test_words_and_a_recipe_change_only_their_part_of_a_runs_settings(run):
     )
 
 
-def test_a_benchmark_gets_the_papers_protocol_unless_a_recipe_is_named():
+def test_a_benchmark_gets_room_and_an_instruction_unless_the_quickstart_is_named(run):
+    for words in (["data.eval=gsm8k"], [f"model.path={run.path}", "recipe=general", "data.eval=gsm8k"]):
+        config, _ = for_evaluation(words)
+        assert config.rollout.max_new_tokens >= 1024
+        assert (config.data.instruction, config.reward.spec, config.reward.last_number) == (
+            None,
+            "math",
+            False,
+        )
     assert for_evaluation(["data.eval=aime24", "eval.samples=32"])[0].rollout.max_new_tokens == 4096
     assert for_evaluation(["data.eval=aime24", "recipe=quickstart"])[0].rollout.max_new_tokens == 48
     assert for_evaluation([])[0].data.eval == "auto"

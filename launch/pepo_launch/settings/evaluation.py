@@ -100,8 +100,7 @@ def _settings(words: Sequence[str]) -> tuple[Config, Subject]:
     if not run.run_file.is_file():
         named = {source.name or source.path for source in asked.data.sources("eval")}
         if "recipe" not in keys and named & {*BENCHMARKS, "livecodebench"}:
-            # The default recipe's short, greedy responses would say nothing about a benchmark.
-            words = ["recipe=paper", *words]
+            words = ["recipe=paper", *words]  # these need its long responses, and are shown beside its scores
         config = load_config(words)
         return config, Subject(config.model.path)
 
@@ -111,7 +110,7 @@ def _settings(words: Sequence[str]) -> tuple[Config, Subject]:
     if idle := [key for key in keys if key.startswith(_ONLY_IN_TRAINING)]:  # a report would show them as used
         log.warning("%s is trained already, so these are ignored: %s", run.path, ", ".join(idle))
         words = _without(idle, words)
-    trained = saved_config(run.settings())
+    trained = saved_config(run.settings(secrets=True))
     steps = checkpoint.step if checkpoint else trained.run.steps
     if checkpoint:
         log.info("Evaluating %s", checkpoint.path)
@@ -124,33 +123,41 @@ def _settings(words: Sequence[str]) -> tuple[Config, Subject]:
         cluster=replace(trained.cluster, address=None),
     )
     if "recipe" in keys:
-        base = _with_protocol(base, load_config([f"recipe={keys['recipe']}"]))
+        base = _with_protocol(base, load_config([f"recipe={keys['recipe']}"]), "data.eval" in keys)
     config = overridden(base, _without(["recipe"], words))
     config.model.path = str(checkpoint.path if checkpoint else run.model)
-    _check_holdout(trained.data, config.data)
+    _check_holdout(run, trained.data, config.data)
     return config, Subject(trained.model.path, steps, run)
 
 
-def _check_holdout(trained: DataConfig, asked: DataConfig) -> None:
-    held_out = trained.holdout if trained.eval == "auto" else 0
-    if asked.eval == "auto" and asked.train == trained.train and asked.holdout > held_out:
-        log.warning(
-            "the run held out %s, so the problems that data.eval=auto takes from data.train may have been "
-            "trained on",
-            f"at most {held_out} problems" if held_out else "no problems",
+def _check_holdout(run: RunFolder, trained: DataConfig, asked: DataConfig) -> None:
+    if asked.eval != "auto":
+        return
+    facts = run.facts()
+    has_holdout = trained.eval == "auto" and ("data" not in facts or facts["data"]["eval"])
+    if asked.holdout > (held_out := trained.holdout if has_holdout else 0):
+        raise UserError(
+            f"the run held out {f'at most {held_out}' if held_out else 'no'} problems, so data.eval=auto "
+            "would score some that it was trained on; name other problems with data.eval=FILE"
         )
+    for change in facts.get("changes", []):
+        if change["name"] == "data.holdout" or (change["name"], change["now"]) == ("data.eval", "auto"):
+            log.warning(
+                "the run's holdout was chosen after step %d, so some of it may have been trained on",
+                change["after_step"],
+            )
 
 
 def _without(keys: Sequence[str], words: Sequence[str]) -> list[str]:
     return [word for word in words if given([word]).keys().isdisjoint(keys)]
 
 
-def _with_protocol(run: Config, recipe: Config) -> Config:
+def _with_protocol(run: Config, recipe: Config, names_sets: bool) -> Config:
     """A run's settings with a recipe's evaluation sets, wording, sampler and reward."""
     sampler = {
         key: getattr(recipe.rollout, key) for key in ("max_new_tokens", "temperature", "top_p", "top_k")
     }
-    if recipe.data.eval == "auto":
+    if recipe.data.eval == "auto" and not names_sets:
         raise UserError(f"recipe={recipe.recipe} names no evaluation sets; leave it out to use the run's own")
     return replace(
         run,

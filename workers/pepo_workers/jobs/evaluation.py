@@ -1,7 +1,6 @@
 """A job with engines and no learner: an evaluation, or an analysis. Its folder is laid out as a run's is."""
 
 import json
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -19,13 +18,12 @@ from pepo_rl.records import Prompt
 from pepo_rl.rewards.pool import RewardPool
 from pepo_rl.runs import lifecycle
 from pepo_rl.runs.files import replacing
-from pepo_rl.runs.folder import RunFolder
+from pepo_rl.runs.folder import RunFolder, samples_file
+from pepo_rl.settings.secrets import check_secrets
 from pepo_rl.step.generation import Generator
 from pepo_workers.cluster import pools
 from pepo_workers.jobs.export import model_folder
-from pepo_workers.jobs.inputs import Inputs, load_inputs, open_rewards, settle
-
-log = logging.getLogger(__name__)
+from pepo_workers.jobs.inputs import Inputs, held_out_hashes, load_inputs, open_rewards, settle
 
 Kind = Literal["evaluation", "analysis"]  # run.json has the job's identity under this name
 
@@ -87,17 +85,35 @@ def run_evaluation(config: Config, subject: Subject) -> tuple[RunFolder, list[Sc
 @contextmanager
 def open_job(kind: Kind, config: Config, subject: Subject) -> Iterator[Job]:
     """Loads and checks its inputs."""
+    check_secrets(config, ("reward", "rollout", "data"))
     folder = RunFolder.of(config)
     config, placement = settle(config, trains=False)
     _check_free(folder, kind)
     # A checkpoint is converted beside the results, where every node of a cluster can read it.
     with open_rewards(config, trains=False) as rewards, model_folder(config.model.path, folder.path) as path:
-        inputs = load_inputs(replace(config, model=replace(config.model, path=str(path))), placement)
-        if subject.holdout_has_moved(config, inputs.corpus.counts):
-            log.warning("the holdout has changed since the run began, so some of it may have been trained on")
+        converted = replace(config, model=replace(config.model, path=str(path)))
+        inputs = load_inputs(converted, placement, resumed=subject.run)
+        _check_holdout(config, subject, inputs)
         rewards.check(inputs.rewards)
         with inputs.open_world() as world:
             yield Job(kind, config, inputs, folder, subject, rewards, world)
+
+
+def _check_holdout(config: Config, subject: Subject, inputs: Inputs) -> None:
+    """Of a run that has no hashes of its held-out problems, as the first edition kept none."""
+    if not subject.run or config.data.eval != "auto" or held_out_hashes(subject.run):
+        return
+    moved = subject.holdout_has_moved(config, inputs.corpus.counts)
+    # Another wording changes the fingerprints, but not the answers.
+    first = samples_file(subject.run.samples(0), "holdout")
+    if first.is_file() and config.data.eval_limit == subject.run.settings()["data"]["eval_limit"]:
+        scored = {json.loads(line)["answer"] for line in first.read_bytes().splitlines()}
+        moved |= any(prompt.problem.answer not in scored for prompt in inputs.corpus.evals["holdout"])
+    if moved:
+        raise UserError(
+            "data.train, or how it is read, has changed since the run began, so the holdout may now have "
+            "problems that were trained on; restore it, or name other problems with data.eval=FILE"
+        )
 
 
 def _check_free(folder: RunFolder, kind: Kind, identity: str | None = None) -> None:

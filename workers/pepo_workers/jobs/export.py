@@ -112,7 +112,8 @@ def _initial_model(run: RunFolder) -> ModelFiles:
     found_at = facts.get("model_folder")  # a relative path or a hub id may mean another model by now
     try:
         folder = locate_model(found_at if found_at and Path(found_at).is_dir() else name)
-        model = whole_model(folder, run.settings()["model"]["dtype"])
+        settings = run.settings()
+        model = whole_model(folder, settings["model"]["dtype"], first_edition=settings["edition"] == 1)
     except UserError as error:
         raise UserError(f"the checkpoint needs the model that {run.path} started from: {error}") from error
     if facts.get("fingerprints", {}).get("model") not in (None, model.fingerprint):

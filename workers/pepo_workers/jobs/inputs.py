@@ -1,18 +1,18 @@
 """Loads and checks all that a job needs, so that a mistake is named before any engine starts."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pepo_rl.config import Config
-from pepo_rl.data.corpus import Corpus, load_corpus, load_evals
+from pepo_rl.data.corpus import Corpus, Holdout, load_corpus, load_evals
 from pepo_rl.data.prompts import PromptRenderer
+from pepo_rl.data.reading import reading_of
+from pepo_rl.data.settings import DataConfig
 from pepo_rl.episodes.chat import Chat
-from pepo_rl.episodes.session import World
-from pepo_rl.episodes.tools import environment_scores, tool_schemas
-from pepo_rl.episodes.workers import Workers
+from pepo_rl.episodes.session import World, open_world
+from pepo_rl.episodes.tools import tool_schemas
 from pepo_rl.errors import UserError
 from pepo_rl.model.adapters import whole_model
 from pepo_rl.model.architecture import context_length, shape_of
@@ -43,26 +43,21 @@ class Inputs:
         """Those that the prompts name, and the reward pool must load."""
         return self.corpus.rewards - {self.config.rollout.environment}
 
-    @contextmanager
-    def open_world(self) -> Iterator[World | None]:
-        rollout = self.config.rollout
-        if not self.chat:
-            yield None
-            return
-        with closing(Workers(self.config)) as workers:
-            yield World(self.chat, workers, bool(rollout.environment), environment_scores(rollout))
+    def open_world(self) -> AbstractContextManager[World | None]:
+        return open_world(self.config, self.chat)
 
     @property
     def engine_spec(self) -> EngineSpec:
         rollout = self.config.rollout
         assert rollout.gpu_memory is not None
+        needed = self.corpus.longest_prompt + rollout.max_new_tokens
         return EngineSpec(
             kind=rollout.engine,
             path=str(self.model.folder),
             dtype=self.config.model.dtype,
             device=self.placement.device,
             stop_ids=self.model.stop_ids,
-            max_length=self.corpus.longest_prompt + rollout.max_new_tokens,
+            max_length=min(needed, _max_length(self.model) or needed),
             entropy_temperature=rollout.entropy_temperature,
             max_sequences=rollout.max_sequences,
             tensor_parallel=rollout.tensor_parallel,
@@ -141,9 +136,15 @@ def open_rewards(config: Config, *, trains: bool) -> RewardPool:
     return RewardPool(config.reward, [source.reward for source in sources if source.reward], config.run.steps)
 
 
-def load_inputs(config: Config, placement: Placement, model_folder: str | None = None) -> Inputs:
-    """Takes what `settle` returned. `model_folder` is where model.path is known to lie."""
-    model = whole_model(locate_model(model_folder or config.model.path), config.model.dtype)
+def load_inputs(
+    config: Config, placement: Placement, model_folder: str | None = None, resumed: RunFolder | None = None
+) -> Inputs:
+    """Takes what `settle` returned. `model_folder` is where model.path is known to lie.
+
+    `resumed` is the run that is resumed or evaluated, whose held-out problems stay the same.
+    """
+    folder = locate_model(model_folder or config.model.path)
+    model = whole_model(folder, config.model.dtype, first_edition=config.edition == 1)
     support = probe(model.config) if placement.learners or config.rollout.engine == "transformers" else None
     config = for_tier(config, model.config) if placement.learners else config
     model.check_weights()
@@ -153,19 +154,27 @@ def load_inputs(config: Config, placement: Placement, model_folder: str | None =
     several_turns = config.rollout.tools or config.rollout.environment
     chat = Chat(renderer, model.stop_ids, model.config.model_type) if several_turns else None
     load = load_corpus if placement.learners else load_evals
-    environment = config.rollout.environment
-    reward = environment if environment and environment_scores(config.rollout) else config.reward.spec
+    reading, max_length = reading_of(config), _max_length(model)
+    if not placement.learners and config.data.eval != "auto":  # only its held-out split ties it to old rules
+        reading = replace(reading, first_edition=False)
+    holdout = _holdout(resumed, config, trains=bool(placement.learners)) if resumed else None
     corpus = load(
-        config.data, reward=reward, renderer=renderer, seed=config.seed, all_columns=bool(environment)
+        config.data,
+        reward=reading,
+        renderer=renderer,
+        seed=config.seed,
+        max_length=max_length,
+        holdout=holdout,
     )
     inputs = Inputs(config, placement, model, corpus, chat)
 
-    context = context_length(model.config)
-    if context and inputs.engine_spec.max_length >= context:
+    longest = corpus.longest_prompt if reading.first_edition else corpus.longest_train_prompt
+    if max_length and longest + config.rollout.max_new_tokens > max_length:
+        remedy = "lower that, or data.max_prompt_tokens" if longest else "lower that"
+        prompt = f"the longest prompt ({longest} tokens)" if longest else "a prompt"
         raise UserError(
-            f"the longest prompt ({corpus.longest_prompt} tokens) and rollout.max_new_tokens "
-            f"({config.rollout.max_new_tokens}) do not fit in the model's {context} positions; "
-            "lower that, or data.max_prompt_tokens"
+            f"{prompt} and rollout.max_new_tokens ({config.rollout.max_new_tokens}) do not fit in the "
+            f"model's {max_length + 1} positions; {remedy}"
         )
     if (
         placement.learners
@@ -180,12 +189,26 @@ def load_inputs(config: Config, placement: Placement, model_folder: str | None =
         log.info("%s", note)
     if support:
         log.info("Model: %s; %s", model.config.model_type, support.describe())
-    if warning := outgrows_quickstart(config, model.config):
-        log.warning("%s", warning)
-    if reward == environment:
+    if reading.reward == config.rollout.environment:
         log.info("Reward: the environment's own, in place of any other")
     elif len(parts := config.reward.parts) > 1:
         weighted = " + ".join(f"{part.weight:g} × {part.name}" for part in parts)
         log.info("Reward: %s; %s tells a success (reward.success)", weighted, config.reward.success_part.name)
     log.info("Engine: %s in %s; %s", config.rollout.engine, config.model.dtype, placement.describe())
     return inputs
+
+
+def _max_length(model: ModelFiles) -> int | None:
+    """Of a prompt and its response. vLLM needs one position more, to score them."""
+    context = context_length(model.config)
+    return context - 1 if context else None
+
+
+def held_out_hashes(run: RunFolder) -> list[str]:
+    return run.facts().get("data", {}).get("eval", {}).get("holdout", {}).get("hashes", [])
+
+
+def _holdout(run: RunFolder, config: Config, *, trains: bool) -> Holdout | None:
+    hashes, then = held_out_hashes(run), DataConfig(**run.settings()["data"])
+    # Where run.allow_changes has brought another data.holdout, the split is made again.
+    return Holdout(hashes, then) if hashes and not (trains and then.holdout != config.data.holdout) else None

@@ -1,0 +1,16 @@
+"""What a run's reward, tools and environment mean for how its data is read."""
+
+from pepo_rl.config import Config
+from pepo_rl.data.problems import Reading
+from pepo_rl.episodes.tools import reads_problem, replaces_reward, tool_schemas
+
+
+def reading_of(config: Config) -> Reading:
+    rollout = config.rollout
+    return Reading(
+        reward=rollout.environment if rollout.environment and replaces_reward(config) else config.reward.spec,
+        last_number=config.reward.last_number,
+        all_columns=reads_problem(rollout),
+        tools=tuple(schema["function"]["name"] for schema in tool_schemas(rollout)),
+        first_edition=config.edition == 1,
+    )
