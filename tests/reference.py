@@ -71,6 +71,29 @@ def load(path):
     return auto_class.from_pretrained(path, dtype=torch.float32, attn_implementation="eager").eval()
 
 
+def with_adapters(model, rank, alpha, seed):
+    """peft's own LoRA on every linear layer but the head, from the run's seed."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    head = model.get_output_embeddings()
+    layers = [name for name, m in model.named_modules() if type(m) is torch.nn.Linear and m is not head]
+    torch.manual_seed(seed)
+    return inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=alpha or rank, target_modules=layers), model)
+
+
+def merged(weights, rank, alpha):
+    """Under a plain model's names, with W + alpha / rank · B · A for each adapted weight."""
+    plain = {
+        name.replace(".base_layer", ""): value for name, value in weights.items() if ".lora_" not in name
+    }
+    for layer in (
+        name.removesuffix(".base_layer.weight") for name in weights if ".base_layer.weight" in name
+    ):
+        b, a = (weights[f"{layer}.lora_{factor}.default.weight"] for factor in "BA")
+        plain[f"{layer}.weight"] = plain[f"{layer}.weight"] + (alpha or rank) / rank * b @ a
+    return plain
+
+
 def relative_error(ours, reference):
     assert ours.keys() == reference.keys()
     error = sum(float((ours[k].double() - reference[k].double()).square().sum()) for k in reference)
@@ -150,6 +173,9 @@ class Replay:
         settings = folder.settings()
         learner, loss, rollout = settings["learner"], settings["loss"], settings["rollout"]
         self.model, initial, start = (load(settings["model"]["path"]) for _ in range(3))
+        self.lora = learner["lora_rank"], learner["lora_alpha"]
+        if learner["lora_rank"]:
+            self.model, start = (with_adapters(m, *self.lora, settings["seed"]) for m in (self.model, start))
         adamw = torch.optim.AdamW(
             self.model.parameters(),
             betas=learner["betas"],
@@ -226,11 +252,11 @@ def assert_matches_plain_torch(folder):
     for line, norm, loss in zip(metrics, replay.grad_norms, replay.losses, strict=True):
         assert line["grad_norm"] == norm or math.isclose(line["grad_norm"], norm, rel_tol=1e-3)
         assert math.isclose(line["loss"], loss, rel_tol=1e-3, abs_tol=1e-5)
-    first = replay.versions[0]
+    first, last = (merged(replay.versions[end], *replay.lora) for end in (0, -1))
     moved = {
         name: value - first[name] for name, value in load(folder.model).state_dict().items() if name in first
     }
-    assert relative_error(moved, {name: replay.versions[-1][name] - first[name] for name in first}) < 1e-3
+    assert relative_error(moved, {name: last[name] - first[name] for name in first}) < 1e-3
     return replay
 
 
