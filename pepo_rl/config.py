@@ -43,7 +43,7 @@ class CreditConfig:
     all_rollouts: bool = False
     """Proximal: weight failures too."""
     success_threshold: float | None = None
-    """For PEPO and for pass@k: a success scores above this, before any penalty; null is 0."""
+    """A success scores above this. With null it scores 1 of 0 or 1, or else above its group's mean."""
     bonus_scale: float = 0.4
     """Entropy bonus: its factor on H."""
     fraction: float = 0.2
@@ -110,7 +110,7 @@ class RolloutConfig:
     stop: list[str] = field(default_factory=list)
     """A response ends with the token that completes one of these, keeps it, and counts as finished."""
     tools: list[str] = field(default_factory=list)
-    """Functions that the model may call: file.py:name, module:name, or the built-in python."""
+    """Functions that the model may call: file.py:name, module:name, file.py:Env.method, or python."""
     environment: str | None = None
     """file.py:Name or module:Name of a class that answers each turn of the model."""
     max_turns: int = 8

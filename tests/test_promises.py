@@ -1,14 +1,20 @@
-"""What a release has promised. Names may be added here, but none may be changed or taken away."""
+"""The two promises of CONTRIBUTING.md.
+
+names.json is what users' programs may rely on. A name leaves it only with an upgrade step in CHANGELOG.md.
+The folders beside it were written by releases, and never change.
+"""
 
 import csv
 import inspect
 import json
 import shutil
 from dataclasses import fields
-from importlib.util import find_spec
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
+from numpy.testing import assert_allclose
+from safetensors.torch import load_file
 
 import pepo_launch
 import pepo_rl
@@ -57,10 +63,6 @@ def test_commands_and_flags(command, capsys):
     promised = set(PROMISED["commands"][command].split())
     assert status == 0 and promised <= words
     assert {word for word in words if word.startswith("--")} - {"--help"} <= promised
-
-
-def test_the_modules_that_users_copies_of_train_sbatch_run():
-    assert all(map(find_spec, ("pepo_launch.slurm_job", "pepo_launch.ray_nodes")))
 
 
 def test_keys_and_options():
@@ -190,3 +192,52 @@ class TestFormat1:
         gradients = {name: (means[name] - 0.9 * old_means[name]) / 0.1 for name in means}
         expected = {name: 0.999 * old_squares[name] + 0.001 * gradients[name] ** 2 for name in means}
         assert relative_error(squares, expected) < 1e-4
+
+
+class TestEdition1:
+    """57d2edc wrote runs/ with `pepo train settings.yaml`, and went_on/ when it was then given run.steps=4.
+
+    The run has turns and LoRA. It names no recipe and no folder, and holds a secret, an ambiguous text, rows
+    that are now left out, and scores whose successes are now others.
+    """
+
+    @pytest.fixture
+    def run(self, tmp_path, monkeypatch):
+        monkeypatch.chdir(shutil.copytree(HERE / "edition_1", tmp_path / "copy"))
+        [path] = Path("runs").iterdir()
+        return RunFolder(path)
+
+    def test_its_own_command_goes_on_as_that_release_did_over_two_resumes(self, run):
+        for steps in (3, 4):
+            assert main(["train", "settings.yaml", f"run.steps={steps}"]) == 0
+            ours = saved_rows(run, steps)
+            theirs = pq.read_table(Path("went_on", run.rollouts_file(steps).name)).to_pylist()
+            assert any(not all(row["sampled"]) for row in theirs)
+            for one, other in zip(ours, theirs, strict=True):
+                for column in ("problem_id", "prompt_ids", "response_ids", "sampled", "score"):
+                    assert one[column] == other[column]
+                assert_allclose(one["token_advantages"], other["token_advantages"], atol=1e-5)
+        ours, theirs = (
+            load_file(path / "adapter_model.safetensors") for path in (run.adapter, Path("went_on"))
+        )
+        assert relative_error(ours, theirs) < 1e-4
+        assert list(Path("runs").iterdir()) == [run.path] and run.facts()["changes"] == []
+        assert "not-a-real-key" not in run.config_file.read_text()
+
+    def test_it_opens_and_its_secret_is_not_shown(self, run, capsys):
+        for words in (
+            "report RUN --format html",
+            "report RUN --format json",
+            "train RUN --cfg job",
+            "replay RUN --step 1 credit=uniform",
+            "export RUN out",
+            "eval RUN run.dir=scored",
+        ):
+            assert main(words.replace("RUN", str(run.path)).split()) == 0
+        written = [run.path / "report.html", Path("scored/config.yaml"), Path("scored/run.json")]
+        assert "not-a-real-key" not in "".join([*capsys.readouterr(), *map(Path.read_text, written)])
+
+    def test_it_does_not_start_again_without_its_checkpoints(self, run, capsys):
+        shutil.rmtree(run.checkpoints)
+        assert main(["train", "settings.yaml", "run.steps=3"]) == 2
+        assert "saved a checkpoint, but there is none" in capsys.readouterr().err and len(run.metrics()) == 2

@@ -6,7 +6,7 @@ from typing import Any
 
 from pepo_rl.config import Config
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.runs.migrations import first_fingerprint
+from pepo_rl.runs.migrations import FIRST_EDITION, first_fingerprint
 from pepo_rl.settings.diff import decisive, digest, flatten
 from pepo_rl.settings.secrets import comparable, sealed
 from pepo_rl.system.redaction import masked
@@ -102,4 +102,9 @@ def obstacle(changes: Sequence[Change], config: Config) -> str | None:
             return f"{change}, and a run has the tracker throughout or not at all"
         if change.name == "data" and config.advantage.name == "tracker":
             return f"{change}, and the tracker's counts belong to the old problems"
+        holds_out_more = (change.name, change.now) == ("data.eval", "auto") or (
+            change.name == "data.holdout" and config.data.eval == "auto" and change.now > change.was
+        )
+        if holds_out_more and config.edition != FIRST_EDITION:
+            return f"{change}, which would hold out problems that have been trained on"
     return None

@@ -11,6 +11,7 @@ from statistics import fmean
 from safetensors.numpy import save_file
 
 from pepo_rl.config import Config
+from pepo_rl.evaluation.summary import as_mean_score
 from pepo_rl.protocols import Pools
 from pepo_rl.runs.checkpoints import TRACKER_FILE, saved_checkpoints, seal
 from pepo_rl.runs.files import discard, replacing, write_json
@@ -85,22 +86,29 @@ class Checkpointer:
             log.warning("step %d could not be saved: %s", step, error)
 
     def _seal(self, step: int, draft: Path, commit: ExitStack) -> None:
-        with suppress(_IncompleteError), commit:
-            if (checksums := self._pools.learners.saved()) is None:
-                log.warning("step %d is not saved, as a learner was lost before it had been written", step)
-                raise _IncompleteError
-            seal(draft, step, checksums)
-        if (self._folder.checkpoints / step_name(step)).exists() and self._folder.run_file.exists():
-            write_json(self._folder.run_file, self._folder.facts() | {"last_checkpoint": step})
+        facts = self._folder.facts() | {"last_checkpoint": step}
+        with suppress(_IncompleteError):
+            with commit:
+                if (checksums := self._pools.learners.saved()) is None:
+                    log.warning(
+                        "step %d is not saved, as a learner was lost before it had been written", step
+                    )
+                    raise _IncompleteError
+                seal(draft, step, checksums, facts)
+            write_json(self._folder.run_file, facts)
         self._prune()
 
     def _best(self, unsaved: Sequence[int] = ()) -> int | None:
         """The saved step with the best mean score over the sets. The earliest wins a tie."""
         steps = {*unsaved, *(checkpoint.step for checkpoint in saved_checkpoints(self._folder))}
         scores = defaultdict(list)
-        for score in self._folder.scores():
-            if score["step"] in steps:
-                scores[score["step"]].append(score["accuracy"])
+        lines = self._folder.scores()
+        graded = {line["name"] for line in lines if not line.get("binary", True)}  # at any step
+        for line in lines:
+            if line["step"] in steps:
+                scores[line["step"]].append(
+                    (as_mean_score(line) if line["name"] in graded else line)["accuracy"]
+                )
         return max(scores, key=lambda step: (len(scores[step]), fmean(scores[step]), -step), default=None)
 
     def _prune(self) -> None:

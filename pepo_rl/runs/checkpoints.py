@@ -108,11 +108,11 @@ def drop_optimizer_state(folder: RunFolder) -> None:
             path.unlink()
 
 
-def seal(draft: Path, step: int, known: Mapping[str, str]) -> None:
-    """Writes the manifest of a checkpoint whose other files are complete."""
+def seal(draft: Path, step: int, known: Mapping[str, str], facts: Mapping[str, Any] | None = None) -> None:
+    """Writes the manifest of a checkpoint whose other files are complete. `facts` are a copy of run.json."""
     names = sorted({*known, *(path.name for path in draft.iterdir())})
     checksums = {name: known.get(name) or _checksum(draft / name) for name in names}
-    write_json(draft / _MANIFEST, {"format": FORMAT, "step": step, "sha256": checksums})
+    write_json(draft / _MANIFEST, {"format": FORMAT, "step": step, "sha256": checksums, "run": facts})
 
 
 def _checksum(path: Path) -> str:

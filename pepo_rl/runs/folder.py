@@ -121,10 +121,15 @@ class RunFolder:
         try:
             facts = _mapping(self.run_file, json.loads)
         except _DamagedError as damage:
-            if not any(self.checkpoints.glob("step-*/checkpoint.json")):
+            if not (manifests := sorted(self.checkpoints.glob("step-*/checkpoint.json"))):
                 raise
-            _warn_once(f"{damage}. The checkpoints are used, but changed inputs cannot be noticed without it")
-            return {"format": FORMAT, "status": "unfinished"}
+            facts = {"format": FORMAT}
+            for manifest in manifests:
+                with suppress(UserError):
+                    facts = _mapping(manifest, json.loads).get("run") or facts
+            limit = "" if "fingerprints" in facts else ", but changed inputs cannot be noticed without it"
+            _warn_once(f"{damage}. The checkpoints are used{limit}")
+            return facts | {"status": "unfinished"}
         if facts.get("format") != FORMAT:
             raise UserError(
                 f"{self.run_file} has format {facts.get('format')!r}; this version reads {FORMAT}"

@@ -6,7 +6,7 @@ Edition 1, to commit 57d2edc:
 - config.yaml names no edition, and it and run.json hold secrets in clear.
 - The recipe is quickstart unless another is named, and YAML or Hydra may have rewritten the text of a key.
 - A default folder's name is a hash of the secrets too.
-- run.json does not say whether a checkpoint was ever saved.
+- run.json does not say whether a checkpoint was ever saved, and checkpoints hold no copy of it.
 - A success scores above 0, and fewer rows are left out of training.
 
 A new key needs no edition, as long as its default in the schema is what runs did before it.

@@ -5,6 +5,8 @@ import pytest
 from pepo_launch.cli import main
 from pepo_launch.settings.compose import load_config
 from pepo_launch.settings.config_files import options
+from pepo_launch.settings.resuming import command_config
+from pepo_launch.sweeps.cells import expand
 from pepo_rl.runs.folder import RunFolder
 
 PAPER = {
@@ -37,6 +39,30 @@ def test_a_paper_recipe_has_the_papers_settings(recipe):
 def test_the_method_on_the_command_line_wins(words, expected):
     config = load_config(words.split())
     assert (config.method, config.advantage.name, config.credit.name, config.rollout.group_size) == expected
+
+
+@pytest.mark.parametrize(
+    ("words", "recipe"),
+    [
+        ("model.path=mine", "general"),
+        ("data.train=mine.csv", "general"),
+        ("data.eval=gsm8k", "general"),
+        ("model.path=mine recipe=quickstart", "quickstart"),
+        ("method=grpo data.eval=null", "quickstart"),
+    ],
+)
+def test_the_default_recipe_follows_what_is_named(words, recipe, tmp_path):
+    (file := tmp_path / "mine.yaml").write_text(words.replace(" ", "\n").replace("=", ": "))
+    assert command_config(words.split()).recipe == command_config([str(file)]).recipe == recipe
+    assert load_config(expand([str(file), "seed=0,1"]).cells[0].words).recipe == recipe
+
+
+def test_general_is_for_real_work():
+    config = load_config(["data.train=mine.csv"])
+    assert (config.rollout.temperature, config.rollout.top_p, config.rollout.max_new_tokens) == (1, 1, 1024)
+    assert (config.data.instruction, config.reward.last_number, config.data.eval) == (None, False, "auto")
+    rates = ([], ["learner.lora_rank=8"], ["learner.lora_rank=8", "learner.lr=1e-6"])
+    assert [load_config(["data.train=mine.csv", *words]).learner.lr for words in rates] == [1e-6, 1e-5, 1e-6]
 
 
 def test_single_stream_measures_entropy_at_the_sampling_temperature():

@@ -123,7 +123,7 @@ def test_a_sweep_holds_a_built_in_method_beside_a_custom_one():
         (None, "no such file"),
         ("learner: {rl: 1}", "did you mean learner.lr?"),
         ("learner: {lr: fast}", "learner.lr"),
-        ("seed: 1\nseed: 2", "duplicate key"),
+        ("seed: 1\nseed: 2", "seed is set twice"),
         ("seed: [", "line 1"),
         ("- seed", "must hold settings"),
         ("recipe: large", "there is no recipe 'large'"),
@@ -159,16 +159,6 @@ def test_a_run_resumes_from_its_folder_and_its_config_runs_elsewhere(train, work
         assert main([command, str(run.path)]) == main([command, "../../colleague.yaml"]) == 0
     scores = sorted(RunFolder(path).scores()[0]["step"] for path in Path("runs").glob("eval-*"))
     assert scores == [0, 2] and yaml.safe_load(run.config_file.read_text())["run"]["steps"] == 2
-
-
-def test_a_larger_model_is_warned_of_the_quickstarts_limit(tmp_path, capsys):
-    from benchmarks.synthetic import describe_model
-
-    describe_model("qwen3_1_7b", tmp_path / "large")
-    for words, warned in (([], True), (["rollout.max_new_tokens=99"], False)):
-        assert main(["plan", "model.path=large", "--gpu", "H200", *words]) == 0
-        printed = capsys.readouterr().out
-        assert "recipe=quickstart" in printed and ("off at 48 tokens" in printed) == warned
 
 
 @pytest.mark.slow

@@ -102,7 +102,7 @@ def test_help_names_a_groups_options(capsys, group):
 
 def test_help_gives_the_value_that_a_bare_command_takes(capsys):
     taken = load_config([]).rollout.max_new_tokens
-    assert f"=4096  (quickstart: {taken})" in looked_up(capsys, "max_new_tokens")
+    assert f"=4096  (general: 1024)  (quickstart: {taken})" in looked_up(capsys, "max_new_tokens")
 
 
 @pytest.mark.parametrize(("word", "hint"), [("learner.lrr", "did you mean learner.lr?"), ("[", "lists them")])
@@ -136,7 +136,7 @@ def test_a_run_ends_with_a_report_which_only_more_steps_replace(train):
 )
 def test_a_run_that_learns_nothing_says_why_once(train, workshop, tmp_path, capsys, words, cause):
     (tmp_path / "my.py").write_text("def rule(rollout, advantage):\n    return 0 * rollout.entropies\n")
-    train("run.steps=4", *words.format(workshop=workshop, folder=tmp_path).split())
+    train("run.steps=4", *words.format(workshop=workshop, folder=tmp_path).split(), status=1 if cause else 0)
     warnings = re.findall("nothing was learned in the last 3 step.*", capsys.readouterr().err)
     assert [cause in warning for warning in warnings] == ([True] if cause else [])
 

@@ -1,8 +1,12 @@
-"""Run folders whose small files were cut short."""
+"""Run folders whose files were cut short or lost."""
+
+import json
+import shutil
 
 import pytest
 
 from pepo_launch.cli import main
+from pepo_rl.runs.folder import RunFolder
 from tests.reference import assert_matches_plain_torch
 
 SHORT = "rollout.max_new_tokens=4"
@@ -45,3 +49,36 @@ def test_a_half_written_run_json_does_not_block_a_checkpoint(train, tmp_path, ca
     assert train(*words, "run.steps=2").facts()["starts"][-1]["after_step"] == 1
     if not rank:
         assert_matches_plain_torch(run)
+
+
+def test_a_checkpoint_stands_in_for_run_json_in_noticing_changes(train, workshop, tmp_path, capsys):
+    data = shutil.copy(workshop / "sums.jsonl", tmp_path / "sums.jsonl")
+    train(SHORT, f"data.train={data}").run_file.write_text("{")
+    data.write_text(data.read_text().replace("What", "How much"))
+    train(SHORT, f"data.train={data}", "run.steps=2", status=2)
+    assert "the data has changed" in capsys.readouterr().err
+
+
+def test_a_run_that_has_lost_its_checkpoints_does_not_start_again(train, capsys):
+    run = train(SHORT, "checkpoint.every=0")
+    shutil.rmtree(run.checkpoints)
+    run.run_file.write_text(json.dumps(run.facts() | {"status": "running"}))
+    before = {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
+    train(SHORT, "run.steps=2", status=2)
+    assert "saved a checkpoint, but there is none" in capsys.readouterr().err
+    assert before == {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
+
+
+def test_steps_that_are_made_again_leave_their_records_aside(train):
+    words = [SHORT, "data.eval=auto", "checkpoint.every=0", "checkpoint.final=false"]
+    run = train(*words)
+    run.run_file.write_text(json.dumps(run.facts() | {"status": "running"}))
+    metrics, scores, rollouts = run.metrics(), run.scores(), run.rollouts_file(1).read_bytes()
+    assert [line["step"] for line in train(*words).metrics()] == [1]
+    [aside] = map(RunFolder, run.rewound.iterdir())
+    assert (aside.metrics(), aside.scores(), aside.rollouts_file(1).read_bytes()) == (
+        metrics,
+        scores[1:],
+        rollouts,
+    )
+    assert (aside.samples(1) / "holdout.jsonl").is_file()

@@ -232,7 +232,7 @@ def test_what_cannot_change_the_result_does_not_block_a_resume(train, workshop, 
 def test_a_key_that_is_newer_than_the_run_had_its_default(train, capsys):
     run = train(SHORT)
     run.config_file.write_text(run.config_file.read_text().replace("  kl: 0.0\n", ""))
-    assert "kl" not in run.settings()["loss"]
+    assert "kl:" not in run.config_file.read_text()
     train(SHORT, "run.steps=2", "loss.kl=0.5", status=2)
     assert "loss.kl was 0.0 and is now 0.5" in capsys.readouterr().err
     train(SHORT, "run.steps=2")
@@ -279,3 +279,14 @@ def test_the_first_evaluation_outlives_a_restart_unless_settings_changed(train, 
         run = train(*words, extra, status=2)
         assert ("Step 0, holdout" in capsys.readouterr().err) == evaluates
         assert [score["step"] for score in run.scores()] == [0] and run.samples(0).is_dir()
+
+
+def test_older_checkpoints_outlive_a_resume_that_does_not_say_how_many_to_keep(train):
+    train(SHORT, "run.steps=3", "checkpoint.keep=10")
+    assert len(list(train(SHORT, "run.steps=4").checkpoints.iterdir())) == 4
+
+
+def test_problems_that_were_trained_on_are_never_held_out_later(train, capsys):
+    train(SHORT)
+    train(SHORT, "run.steps=2", "data.eval=auto", "run.allow_changes=true", status=2)
+    assert "problems that have been trained on" in capsys.readouterr().err

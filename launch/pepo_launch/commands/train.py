@@ -74,23 +74,15 @@ def _report(folder: "RunFolder") -> Path:
 
     page = folder.path / "report.html"
     is_current = page.exists() and page.stat().st_mtime_ns >= folder.run_file.stat().st_mtime_ns
-    return page if is_current else write_page(folder.path)
+    shows_secrets = folder.settings(secrets=True) != folder.settings()  # as an earlier release wrote it
+    return page if is_current and not shows_secrets else write_page(folder.path)
 
 
 def summary(folder: "RunFolder") -> str:
+    from pepo_rl.evaluation.summary import summary_lines
+
     folder.warn_of_gaps()
-    lines, scores = [], folder.scores()
-    moments = {0: "before", folder.settings()["run"]["steps"]: "after"}
-    for name in dict.fromkeys(score["name"] for score in scores):
-        own = [score for score in scores if score["name"] == name]
-        ends = {moments.get(end["step"], f"at step {end['step']}"): end for end in (own[0], own[-1])}
-        binary = all(score.get("binary", True) for score in own)
-        title, form = ("accuracy", "6.1%") if binary else ("mean reward", "6.3f")
-        lines += [
-            f"{name} ({own[-1]['problems']} problems)",
-            f"  {title:12}" + ", ".join(f"{end['accuracy']:{form}} {when}" for when, end in ends.items()),
-            "  truncated   " + ", ".join(f"{end['truncated']:6.1%} {when}" for when, end in ends.items()),
-        ]
+    lines = summary_lines(folder.scores(), folder.settings()["run"]["steps"])
     if folder.best_checkpoint.exists():
         lines.append(f"The best checkpoint is {folder.checkpoints / folder.best_checkpoint.resolve().name}")
     return "\n".join([*lines, f"The model is in {folder.model}"])

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -87,14 +87,14 @@ def as_words(
         return _words(settings, explicit)
     if "recipe" not in explicit and (file.defaults or choices.keys() - set(GROUPS)):
         # Other files are taken in. What they set is the same under either default recipe.
-        other, ours = compose(values, groups, choices, base="general"), _flat(["recipe=general"])
+        other, ours = compose(values, groups, choices, base="general"), _built_in("recipe=general")
         explicit |= {
-            key for key, value in _flat([]).items() if value != ours[key] and settings[key] == other[key]
+            key for key, value in _built_in().items() if value != ours[key] and settings[key] == other[key]
         }
     words = _words(settings, explicit)
     if "method" not in explicit | dict(listed_options(file)).keys():
         recipe = [f"recipe={words['recipe']}"] if "recipe" in words else []
-        if words.get("method") == _flat(recipe)["method"]:
+        if words.get("method") == _built_in(*recipe)["method"]:
             del words["method"]  # a resumed run may have another
     return words
 
@@ -140,11 +140,11 @@ def _is_ours(entry: Any) -> bool:
 def _words(settings: Mapping[str, Any], explicit: set[str]) -> dict[str, str]:
     """The closest built-in options, plus each key that is `explicit` or differs from their values."""
     ours = {key: settings[key] for key in _LABELLED if settings[key] in options(key)}
-    implied = _flat([f"{key}={name}" for key, name in ours.items()])
+    implied = _built_in(*(f"{key}={name}" for key, name in ours.items()))
     for key in GROUPS:
         if key not in _LABELLED and (key in explicit or settings[key] != implied[key]):
             ours[key] = settings[key]
-    implied = _flat([f"{key}={name}" for key, name in ours.items()])
+    implied = _built_in(*(f"{key}={name}" for key, name in ours.items()))
     if ours.get("recipe") == "quickstart" and "recipe" not in explicit:
         del ours["recipe"]  # the default depends on the other words
     labels = {f"{key}.label": settings[key] for key in _LABELLED if settings[key] not in options(key)}
@@ -153,7 +153,12 @@ def _words(settings: Mapping[str, Any], explicit: set[str]) -> dict[str, str]:
     return ours | labels | {key: typed(settings[key]) for key in keys}
 
 
-def _flat(overrides: list[str], primary: str = "config") -> dict[str, Any]:
+@cache
+def _built_in(*choices: str) -> Mapping[str, Any]:
+    return _flat(list(choices), "config")
+
+
+def _flat(overrides: list[str], primary: str) -> dict[str, Any]:
     """With references to other keys left as they are."""
     tree: Any = OmegaConf.to_container(composed(overrides, primary=primary))
     return dict(leaves(tree))

@@ -13,7 +13,6 @@ from safetensors.numpy import load_file
 
 from pepo_rl.algorithm.objective import function_digests
 from pepo_rl.algorithm.rules import CreditRule
-from pepo_rl.algorithm.tracker import Tracker
 from pepo_rl.config import Config
 from pepo_rl.episodes.tools import episode_digests
 from pepo_rl.errors import RunError
@@ -28,7 +27,7 @@ from pepo_rl.runs.changes import find_changes, fingerprints_in
 from pepo_rl.runs.checkpointer import Checkpointer
 from pepo_rl.runs.checkpoints import TRACKER_FILE, Checkpoint, drop_optimizer_state, newest_checkpoint
 from pepo_rl.runs.files import replacing
-from pepo_rl.runs.first_pass import first_pass
+from pepo_rl.runs.first_pass import initial_tracker
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.loggers import check_loggers
 from pepo_rl.runs.recorder import Recorder
@@ -82,11 +81,15 @@ def run_job(config: Config) -> RunFolder:
             check_loggers(config)
             resume.check_resumable(folder, config)
             rewards = stack.enter_context(open_rewards(config, trains=True))
-            inputs = load_inputs(config, placement, revision)
+            inputs = load_inputs(config, placement, revision, folder if resume.steps_done(folder) else None)
             rewards.check(inputs.rewards)
             if not resume.is_finished(folder, config.run.steps):
                 check_memory(
-                    inputs.config, placement, hardware, inputs.model.config, inputs.corpus.longest_prompt
+                    inputs.config,
+                    placement,
+                    hardware,
+                    inputs.model.config,
+                    inputs.corpus.longest_train_prompt,
                 )
                 _warn_of_slow_evaluations(inputs, hardware)
             stack.enter_context(lifecycle.claimed(folder))
@@ -232,10 +235,8 @@ def _single_stream(
         return SingleStream.restored(
             config, inputs.corpus, pools.learners, load_file(checkpoint.path / TRACKER_FILE)
         )
-    successes = first_pass(config, inputs.corpus, generator, inputs.model.fingerprint)
-    return SingleStream(
-        config, inputs.corpus, pools.learners, Tracker.from_first_pass(successes, config.advantage.first_pass)
-    )
+    tracker = initial_tracker(config, inputs.corpus, generator, inputs.model.fingerprint)
+    return SingleStream(config, inputs.corpus, pools.learners, tracker)
 
 
 def _describe(config: Config) -> str:
