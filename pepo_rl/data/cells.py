@@ -9,7 +9,7 @@ from pepo_rl.data.choices import LISTS
 from pepo_rl.data.columns import ROLES, parsed, plain_name
 from pepo_rl.errors import UserError
 
-_NESTED = re.compile(r"""[\[{]+\s*(["']|array\(|np\.|list\()""")
+_NESTED = re.compile(r"""\s*[\[{]+\s*(["']|array\(|np\.|list\()""")
 _STRING = r"""'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?"""
 # A value's end, and the blanks that NumPy writes before the next value in place of a comma.
 _VALUE = re.compile(rf"""({_STRING}|[\]}})]|[\w.]++)(\s++(?=[\[{{'"\w.-]))?""", re.DOTALL)
@@ -39,7 +39,7 @@ def _from_numpy(text: str, column: str) -> str:
     if with_commas == text and "array(" not in text and "np." not in text:
         return text
     try:
-        tree = ast.parse(with_commas, mode="eval")
+        tree = ast.parse(with_commas.strip(), mode="eval")
         value = ast.literal_eval(_WithoutNumpy(column).visit(tree))
         return json.dumps(value, ensure_ascii=False)
     except UserError:

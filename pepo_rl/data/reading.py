@@ -2,7 +2,8 @@
 
 from pepo_rl.config import Config
 from pepo_rl.data.problems import Reading
-from pepo_rl.episodes.tools import reads_problem, replaces_reward, tool_schemas
+from pepo_rl.episodes.environment import replaces_reward
+from pepo_rl.episodes.tools import reads_problem, tool_schemas
 
 
 def reading_of(config: Config) -> Reading:
