@@ -1,7 +1,7 @@
 """Every pair of features meets in some run, and each run is replayed with plain torch.
 
-To add a feature, give its values' words in FEATURES. A value that needs more than words goes in COSTLY or in
-`check`, and tests/reference.py must know whatever it changes in the gradient.
+To add a feature, give its values' words in FEATURES, and have `check` see that it took part. tests/reference.py
+must know whatever it changes in the gradient.
 """
 
 import random
@@ -100,14 +100,15 @@ def talker(tmp_path_factory):
 def test_a_run_is_what_plain_torch_makes_of_its_rollouts(case, train, tiny_run, workshop, talker, tmp_path):
     text = " ".join([COMMON, *(FEATURES[feature][value] for feature, value in case.items())])
     words = [word.format(workshop=workshop, talker=talker) for word in text.split()]
-    for steps in (1, STEPS) if case["resume"] else (STEPS,):
-        if case["ranks"]:
-            on_cpus_or(3)
-            with started(tiny_run, tmp_path, *words, f"run.steps={steps}") as job:
-                assert job.watch() == 0, job.output
-            run = job.folder
-        else:
-            run = train(*words, f"run.steps={steps}")
+    if case["resume"]:  # Ray is slow to start, so two ranks resume what one began
+        train(*words, "learner.workers=1", "run.steps=1")
+    if case["ranks"]:
+        on_cpus_or(3)
+        with started(tiny_run, tmp_path, *words, f"run.steps={STEPS}") as job:
+            assert job.watch() == 0, job.output
+        run = job.folder
+    else:
+        run = train(*words, f"run.steps={STEPS}")
     check(case, run)
 
 
