@@ -1,9 +1,13 @@
-"""How long 64 episodes of three turns wait for a tool that takes a second: python -m benchmarks.tools"""
+"""The cost of an episode's process, and the wait for a slow tool: python -m benchmarks.tools"""
 
+import asyncio
 import os
+import statistics
 import tempfile
 import time
 from pathlib import Path
+
+_EPISODES = 200
 
 
 def add(a: int, b: int) -> int:
@@ -11,8 +15,45 @@ def add(a: int, b: int) -> int:
     return a + b
 
 
-def main() -> None:
+def _cost_of_an_episode() -> None:
+    """One after another, so that nothing overlaps: a fork, three calls, and the end of the process."""
     # Imported here, as the tools' process imports this file.
+    import psutil
+
+    from pepo_rl.config import Config, RolloutConfig
+    from pepo_rl.episodes.workers import Workers
+
+    async def episode(workers: Workers) -> tuple[float, int]:
+        start = time.perf_counter()
+        async with workers.take("episode") as worker:
+            for a in range(3):
+                assert await worker.call(0, "tool", "add", {"a": a, "b": 1}) == str(a + 1)
+            computed = _computed(worker.pid)
+        return time.perf_counter() - start, computed
+
+    async def measure() -> None:
+        workers = Workers(Config(rollout=RolloutConfig(tools=[f"{__file__}:add"])))
+        [server] = psutil.Process().children()
+        before = time.process_time() + _computed(server.pid) / 1e9
+        played = [await episode(workers) for _ in range(_EPISODES)]
+        cpu = time.process_time() + (_computed(server.pid) + sum(own for _, own in played)) / 1e9 - before
+        workers.close()
+        mean = statistics.mean(seconds for seconds, _ in played)
+        print(
+            f"An episode of three calls: {1000 * mean:.1f} ms, and {1000 * cpu / _EPISODES:.1f} ms of CPU "
+            "(the driver's, the server's, and the worker's until it is killed)"
+        )
+
+    os.environ["TOOL_SECONDS"] = "0"
+    asyncio.run(measure())
+
+
+def _computed(pid: int) -> int:
+    """Nanoseconds on a core."""
+    return time.clock_gettime_ns((~pid << 3) | 2)  # the id that clock_getcpuclockid(3) gives
+
+
+def _waiting_for_a_slow_tool() -> None:
     from pepo_launch.cli import main as pepo
     from pepo_rl.runs.folder import RunFolder
     from tests.episodes.talker import call, save_talker
@@ -35,4 +76,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    _cost_of_an_episode()
+    _waiting_for_a_slow_tool()

@@ -1,3 +1,4 @@
+recipe: quickstart
 model:
   path: ibm-granite/granite-4.0-350m
 data:

@@ -73,6 +73,6 @@ def _has(kind: Any, method: str) -> bool:
 def _takes(kind: Any, *arguments: str) -> bool:
     try:
         inspect.signature(kind).bind(*arguments)
-    except TypeError:
+    except (TypeError, ValueError):  # the second, of a compiled class that declares no signature
         return False
     return True

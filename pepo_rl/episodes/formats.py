@@ -162,6 +162,7 @@ class _Tags:
     key: str
     value_end: str
     end: str
+    remains: str  # what a damaged argument leaves in the value before it
 
 
 # One line break on each side of a value belongs to the format.
@@ -170,9 +171,14 @@ _QWEN_TAGS = _Tags(
     r"<parameter=([^<>\n]+)>\n?",
     r"\n?</parameter>",
     r"</function>\s*(?:</tool_call>|\Z)",
+    r"\n</parameter>\n",
 )
 _GLM_TAGS = _Tags(
-    r"<tool_call>\s*([^\s<]+)", r"<arg_key>([^<>\n]+)</arg_key>\s*<arg_value>", "</arg_value>", "</tool_call>"
+    r"<tool_call>\s*([^\s<]+)",
+    r"<arg_key>([^<>\n]+)</arg_key>\s*<arg_value>",
+    "</arg_value>",
+    "</tool_call>",
+    "</?arg_key>",
 )
 
 
@@ -190,8 +196,9 @@ def _read_tags(tags: _Tags, parameters: Parameters, text: str, opener: re.Match[
     arguments = _unique(pairs)
     missing = set(parameters.get(named[1], ())) - set(arguments)
     for key, value in pairs:  # with its closing tag left out, it would swallow the next argument or call
-        if missing & set(re.findall(tags.key, value)) or re.search(
-            rf"{tags.end}\s*{tags.start}\s*{tags.key}", value
-        ):
+        holds_argument = missing & set(re.findall(tags.key, value)) or (
+            missing and re.search(tags.remains, value)
+        )
+        if holds_argument or re.search(rf"{tags.end}\s*{tags.start}\s*{tags.key}", value):
             raise ValueError(f"the value of {key} is not closed")
     return {"name": named[1], "arguments": arguments}, place.end()

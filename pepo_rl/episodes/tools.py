@@ -8,7 +8,6 @@ from typing import Any
 
 from pepo_rl.config import RolloutConfig
 from pepo_rl.episodes.environment import Environment, load_environment
-from pepo_rl.episodes.environment import replaces_reward as replaces_reward
 from pepo_rl.errors import UserError
 from pepo_rl.user_code.loading import load_function, source_digest
 
@@ -84,7 +83,10 @@ def _load(spec: str, environment: Environment | None) -> Tool:
     if inspect.isclass(function) and any(hasattr(function, name) for name in ("reset", "step")):
         raise UserError(f"rollout.tools: {spec} is an environment's class; name it in rollout.environment")
     kind, owner = environment and environment.kind, spec.rpartition(".")[0]
-    takes_self = list(inspect.signature(function).parameters)[:1] == ["self"]
+    try:
+        takes_self = list(inspect.signature(function).parameters)[:1] == ["self"]
+    except ValueError as error:  # compiled functions may not declare a signature
+        raise UserError(f"rollout.tools: {spec} cannot be described to the model: {error}") from None
     if not takes_self:
         return Tool(function)
     # One that was given as a value has no class in its name.

@@ -107,10 +107,10 @@ class UserCalls:
 
 def _can_take(function: Any, arguments: dict[str, Any], hidden: dict[str, Any]) -> bool:
     try:
-        inspect.signature(function).bind(**arguments, **hidden)
+        inspect.signature(function).bind(**arguments | hidden)
     except TypeError:
         return False
-    return True
+    return arguments.keys().isdisjoint(hidden)
 
 
 def _run_python(sandbox: Sandbox, seconds: float, code: str) -> str:

@@ -36,7 +36,7 @@ _WORKER_BYTES = 16 << 20  # allowed for each; an idle one takes far less
 _FEWEST_PROGRAMS = 4
 _GRACE_SECONDS = 1  # for a call to heed its interruption
 _LONGEST_REPLY = 1 << 30  # bytes
-INTERRUPT = signal.SIGUSR2  # ends a call that is over its time, and leaves the worker its state
+INTERRUPT = signal.SIGRTMIN  # ends a call that is over its time. Slurm may send the user's two to a whole job
 
 
 class Worker:

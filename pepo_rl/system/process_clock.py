@@ -51,8 +51,8 @@ def process_tree(pid: int) -> Iterator[int]:
     yield pid
     with contextlib.suppress(OSError, psutil.Error):
         if _KERNEL_LISTS_CHILDREN:
-            for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-                for child in listing.read_text().split():
+            for thread in os.listdir(f"/proc/{pid}/task"):
+                for child in Path(f"/proc/{pid}/task/{thread}/children").read_bytes().split():
                     yield from process_tree(int(child))
         else:  # far slower: psutil reads every process of the machine
             yield from (child.pid for child in psutil.Process(pid).children(recursive=True))

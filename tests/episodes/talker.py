@@ -51,6 +51,23 @@ class Game(Echo):
     def reward(self):
         return float(sum(map(len, self.heard)) % 2)
 
+class Sum:
+    def reset(self, **row):
+        self.total = random.randrange(3)
+        return f" Start at {self.total}."
+
+    def add(self, a: int, b: int) -> int:
+        """Adds to the total."""
+        self.total += a
+        return self.total
+
+    def get_reward(self):
+        return float(self.total % 2)
+
+def large(environments, prompts, completions, **row):
+    assert all("Start at" in prompt for prompt in prompts)
+    return [10.0 * (own.total > 12) for own in environments]
+
 class Broken(Game):
     def step(self, text):
         return 1 / 0

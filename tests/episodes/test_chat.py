@@ -3,14 +3,16 @@
 import re
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from tokenizers import AddedToken
 
 from pepo_rl.config import RolloutConfig
 from pepo_rl.data.prompts import PromptRenderer
+from pepo_rl.episodes.calls import ToolCall
 from pepo_rl.episodes.chat import Chat
-from pepo_rl.episodes.tools import ToolCall, tool_schemas
+from pepo_rl.episodes.tools import tool_schemas
 from tests.tiny import tiny_tokenizer
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -106,3 +108,16 @@ def test_arguments_may_be_a_string_of_json():
 def test_a_call_in_the_reasoning_is_none():
     text = '<tool_call>{"name": "python", "arguments": {}}</tool_call></think>4'
     assert chat_for("qwen3")[0].tool_calls(text, True) == (text, [])
+
+
+def test_a_long_message_is_read_only_until_it_overflows(monkeypatch):
+    chat, renderer, _ = chat_for("qwen3")
+    encode, lengths = renderer.tokenizer.backend_tokenizer.encode, []
+
+    def counting(text, **options):
+        lengths.append(len(text))
+        return encode(text, **options)
+
+    monkeypatch.setattr(chat, "_tokenizer", SimpleNamespace(encode=counting))
+    assert chat.overflows("word " * 200_000, 1024) and sum(lengths) < 10_000
+    assert not chat.overflows("</tool_response>" * 1000, 1001)

@@ -109,6 +109,28 @@ def test_an_environment_with_no_reward_leaves_the_last_turn_to_the_runs(train, t
     assert "no_answer" in {row["status"] for row in saved_rows(run, 1)}
 
 
+def test_trls_environment_gives_each_episode_its_prompt_and_tools(train, talker, with_tools):
+    words = f"rollout.environment={talker}/my.py:Sum", f"reward.function={talker}/my.py:large"
+    run = train(with_tools[0], *with_tools[3:], *words, "loss.anchor=learner", "learner.updates_per_step=2")
+    assert_exact(run)
+    tokenizer, starts = AutoTokenizer.from_pretrained(run.tokenizer), set()
+    for row in saved_rows(run, 1):
+        total = int(re.search(r"Start at (\d)\.<\|end\|>a:$", tokenizer.decode(row["prompt_ids"]))[1])
+        starts.add((row["group"], total))
+        totals = [total, *map(int, re.findall(r"t:(\d+)", "".join(pieces(run, row)[1::2])))]
+        assert totals == sorted(totals)
+        assert row["finish_reason"] == "length" or row["score"] == totals[-1] % 2 + 10 * (totals[-1] > 12)
+    assert len(starts) > len({group for group, _ in starts})
+
+
+def test_a_tool_that_always_raises_is_shown_once_and_stops_the_run(train, with_tools, tmp_path, capsys):
+    (tmp_path / "own.py").write_text("def add(a: int, b: int):\n    raise ConnectionError('no server')")
+    run = train(*with_tools, f"rollout.tools=[{tmp_path}/own.py:add]", status=1)
+    said = "".join(capsys.readouterr())
+    assert said.count("the tool add failed on problem") == 1 and 'own.py", line 2, in add' in said
+    assert not run.metrics()
+
+
 def test_a_broken_or_edited_environment_stops_the_run(train, talker, with_tools, tmp_path, capsys):
     train(with_tools[0], f"rollout.environment={talker}/my.py:Broken", "rollout.max_new_tokens=90", status=1)
     assert "the environment: ZeroDivisionError in my.py" in capsys.readouterr().err
