@@ -15,7 +15,10 @@ class StopStrings:
         self._strings = [string.encode() for string in spec.stop_strings]
         self._last_bytes = {string[-1] for string in self._strings}
         if self._strings:
-            self._spell = speller(ModelFiles(Path(spec.path)).tokenizer)
+            tokenizer = ModelFiles(Path(spec.path)).tokenizer
+            spell, known = speller(tokenizer), set(tokenizer.get_vocab().values())
+            # An LM head is padded with ids that have no text, which `spell` would describe.
+            self._spell = lambda token: spell(token) if token in known else b""
             self._longest = max(map(len, self._strings))
 
     def completed(self, earlier: Sequence[int], new: Sequence[int]) -> int | None:
