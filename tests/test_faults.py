@@ -96,6 +96,44 @@ def test_a_frozen_worker_is_given_up_on(tiny_run, tmp_path, victim):
     assert_matches_plain_torch(job.folder)
 
 
+HANG = """
+import os, time
+if os.environ.get("HF_HUB_OFFLINE") and os.environ.get("DS_ACCELERATOR"):  # a worker
+    import torch.distributed
+    from pepo_workers.cluster import rendezvous
+    rendezvous.CONNECT_SECONDS = 5
+    torch.distributed.%s
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("hang", "settings", "cause"),
+    [
+        ("all_reduce = lambda *_, **__: time.sleep(900)", ["learner.workers=2"], "the learners"),
+        pytest.param(
+            "new_group = lambda *a, new=torch.distributed.new_group, **k: "
+            "time.sleep(900 * (torch.distributed.get_world_size() > 1)) or new(*a, **k)",
+            ["rollout.engine=vllm", "rollout.tensor_parallel=2"],
+            "its tensor-parallel workers",
+            marks=pytest.mark.vllm,
+        ),
+    ],
+    ids=["learners", "vllm"],
+)
+def test_a_group_that_hangs_as_it_connects_is_named_and_not_tried_again(
+    tiny_run, tmp_path, monkeypatch, hang, settings, cause
+):
+    on_cpus_or(2)
+    (tmp_path / "sitecustomize.py").write_text(HANG % hang)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with started(tiny_run, tmp_path, *settings) as job:
+        assert job.watch() == 1, job.output
+        assert not job.survivors()
+    assert f"failed: {cause} did not connect by" in job.output
+    assert "Replacing it" not in job.output and "Starting the workers again" not in job.output
+
+
 @pytest.mark.cluster
 @pytest.mark.long
 def test_killing_one_job_leaves_its_neighbour(tiny_run, tmp_path):

@@ -1,16 +1,24 @@
 """Whole runs on Ray, started as a user starts them."""
 
+import io
 import ipaddress
 import os
+import re
 import shutil
 import signal
+import string
+from contextlib import redirect_stderr
+from types import SimpleNamespace
 
 import pytest
 
+import pepo_launch
 from pepo_rl.runs.checkpoints import newest_checkpoint
+from pepo_rl.runs.folder import RunFolder
 from pepo_workers.cluster.ray_session import ray_environment
 from tests.jobs import on_cpus_or, started
 from tests.reference import Replay, assert_matches_plain_torch, sampling_error, saved_rows
+from tests.tiny import END, EOS, tiny_tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -70,6 +78,70 @@ class TestTwoEnginesAndTwoLearnersUnderZero3:
         assert "INFO" not in full_job.output and "WARNING" not in full_job.output
         assert all("vllm" in (full_job.folder.logs / f"engine-{i}.log").read_text().lower() for i in (0, 1))
         assert len(full_job.processes) > 6 and not full_job.survivors()
+
+
+STOPS = list(string.digits)
+
+
+@pytest.fixture(scope="module")
+def paper_job(workshop, tmp_path_factory):
+    """The paper's recipe from Python, with the default engine and placement. Step 2 kills its engine."""
+    on_cpus_or(1)
+    folder = RunFolder(tmp_path_factory.mktemp("paper") / "run")
+    metrics, log, killed = folder.path / "metrics.jsonl", folder.logs / "engine-0.log", folder.logs / "killed"
+
+    def parity(response, problem):
+        if metrics.exists() and metrics.read_text() and not killed.exists():
+            killed.touch()
+            os.kill(int(re.search(r"process (\d+) on", log.read_text())[1]), signal.SIGKILL)
+        return float(sum(response.encode()) % 2)
+
+    sums = str(workshop / "sums.jsonl")
+    settings = {
+        "recipe": "qwen3_1_7b",
+        "model": {"path": str(workshop / "model"), "dtype": "fp32"},
+        "data": {"train": sums, "eval": "auto", "eval_limit": 2},
+        "reward": {"function": parity, "workers": 1},
+        "rollout": {"prompts_per_step": 8, "max_new_tokens": 16, "cpu_cache_gib": 0.05, "stop": STOPS},
+        "learner": {"lr": 3e-4, "eps": 1e-4, "warmup_updates": 0},  # so that stale weights would show
+        "run": {"steps": 3, "dir": str(folder.path)},
+        "checkpoint": {"every": 1, "keep": 3},
+    }
+    with redirect_stderr(io.StringIO()) as output:
+        run = pepo_launch.train(settings)
+    return SimpleNamespace(run=run, folder=folder, output=output.getvalue())
+
+
+@pytest.mark.vllm
+class TestThePapersRecipeFromPythonWithAKilledEngine:
+    def test_it_is_colocated_on_ray_and_vllm(self, paper_job):
+        settings = paper_job.folder.settings()
+        assert (settings["cluster"]["mode"], settings["rollout"]["engine"]) == ("ray", "vllm")
+        assert paper_job.folder.facts()["placement"]["shared"] and "cannot pass" not in paper_job.output
+
+    def test_the_call_returns_the_finished_run(self, paper_job):
+        assert [line["step"] for line in paper_job.run.metrics] == [1, 2, 3]
+        assert (paper_job.run.model / "model.safetensors").is_file()
+        assert [score["step"] for score in paper_job.folder.scores()] == [0, 3]
+
+    def test_the_papers_updates_are_plain_torchs(self, paper_job):
+        assert min(line["updates"] for line in paper_job.run.metrics) > 1
+        assert_matches_plain_torch(paper_job.folder)
+
+    def test_the_engine_is_replaced_by_one_with_the_latest_weights(self, paper_job):
+        assert paper_job.output.count("Replacing it") == 1 and "Resuming" not in paper_job.output
+        replay = Replay(paper_job.folder)
+        for step in (2, 3):
+            rows = saved_rows(paper_job.folder, step)
+            assert len(rows) == 64 and sampling_error(replay.at(step - 1), rows, 0.6).max() < 1e-3
+            assert sampling_error(replay.at(0), rows, 0.6)[0] > 0.01
+
+    def test_a_response_ends_at_its_first_stop_string(self, paper_job):
+        rows, decode = saved_rows(paper_job.folder, 1), tiny_tokenizer().decode
+        for row in rows:
+            *earlier, last = (t in (EOS, END) or decode([t]) in STOPS for t in row["response_ids"])
+            assert not any(earlier) and (row["finish_reason"] == "stop") == last
+        assert 0 < sum(decode(row["response_ids"][-1:]) in STOPS for row in rows) < len(rows)
 
 
 @pytest.mark.vllm

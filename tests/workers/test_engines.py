@@ -399,6 +399,7 @@ def assert_same(ours, theirs):
 
 
 @pytest.mark.vllm
+@pytest.mark.long
 def test_a_seed_gives_the_same_with_drafts_as_without(worker, tmp_path):
     samplers = [Sampling(40, 0.6, 0.6), Sampling(37, 0.0), Sampling(40, 1.0), Sampling(40, 0.3, top_k=3)]
 
