@@ -13,7 +13,7 @@ from pathlib import Path
 from pepo_launch.cli import UNFINISHED, exit_status
 from pepo_launch.ray_nodes import ray_head
 from pepo_launch.settings.command_line import CommandLine
-from pepo_launch.settings.compose import load_config
+from pepo_launch.settings.resuming import command_config, run_config
 from pepo_launch.sweeps.cells import expand
 from pepo_launch.train_process import ends_within, pass_on, training
 from pepo_rl.config import Config
@@ -60,14 +60,14 @@ def run_job(words: Sequence[str], nodes: int) -> int:
 
 
 def _configs(words: Sequence[str]) -> list[Config]:
-    if not (line := CommandLine(words)).multirun:
-        return [load_config(line.words())]
+    if not CommandLine(words).multirun:
+        return [command_config(words)]
     sweep = expand(words)
     if sweep.launcher:
         raise UserError(
             f"{sweep.launcher[0]} submits jobs of its own; give it to `pepo train -m`, not sbatch"
         )
-    return [load_config(cell.words) for cell in sweep.cells]
+    return [run_config(cell.words) for cell in sweep.cells]
 
 
 def _saved(folders: Sequence[RunFolder]) -> set[tuple[Path, str]]:
