@@ -279,4 +279,4 @@ class Config:
     edition: int = EDITION
     """The behaviour that the run was begun with, and keeps."""
     references: dict[str, Any] = field(default_factory=dict)
-    """By key, the values that name an environment variable, as they were written."""
+    """By key, the values that refer to an environment variable or a secret, as they were written."""

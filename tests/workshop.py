@@ -30,12 +30,13 @@ def everything(
 
 
 def build_workshop(folder):
-    """Fills the folder with a tiny Qwen3 in model/, 40 problems in sums.jsonl, rewards.py and losses.py."""
+    """Fills the folder with a tiny Qwen3, 40 problems each in sums and others.jsonl, rewards and losses."""
     from tests.tiny import save_tiny
 
     save_tiny(folder / "model")
     rows = [{"question": f"What is {i} + {7 * i}?" + " Go." * (i % 5), "answer": 8 * i} for i in range(40)]
     (folder / "sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "others.jsonl").write_text((folder / "sums.jsonl").read_text().replace("What is", "Find"))
     (folder / "rewards.py").write_text(REWARDS)
     (folder / "losses.py").write_text(LOSSES)
     return folder

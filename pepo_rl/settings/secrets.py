@@ -8,10 +8,9 @@ from typing import Any
 from pepo_rl.config import Config
 from pepo_rl.errors import UserError
 from pepo_rl.settings.diff import digest, flatten, open_key
-from pepo_rl.system.redaction import MASK, masked, secrets_in
+from pepo_rl.system.redaction import MASK, masked, redacted, secrets_in
 
-ENVIRONMENT = "${oc.env:"
-_SEALED = "<from the environment, "
+_SEALED = "<not stored, "
 _VARIABLE = re.compile(r"\$\{oc\.env:\s*(\w+)[^}]*\}")
 
 
@@ -25,7 +24,7 @@ def comparable(config: Config) -> dict[str, Any]:
 
 
 def sealed(value: Any) -> Any:
-    return value if value == MASK else f"{_SEALED}{digest(value)}>"
+    return value if value == MASK else f"{_SEALED}{digest(redacted(value))}>"
 
 
 def stored(config: Config) -> dict[str, Any]:
@@ -40,7 +39,7 @@ def from_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The reverse of `stored`, as far as `comparable`."""
     settings, flat = dict(settings), flatten(settings)
     resolved = settings.pop("resolved", None) or {}
-    references = {key: flat[key] for key in resolved if ENVIRONMENT in str(flat.get(key))}
+    references = {key: flat[key] for key in resolved if "${" in str(flat.get(key))}
     return with_values(settings, {key: resolved[key] for key in references}) | {"references": references}
 
 
@@ -71,7 +70,7 @@ def _shown(written: Any, name: str) -> Any:
         return {key: _shown(item, f"{name}.{key}") for key, item in written.items()}
     if isinstance(written, list):
         return [_shown(item, name) for item in written]
-    if not (isinstance(written, str) and ENVIRONMENT in written):
+    if not (isinstance(written, str) and "${oc.env:" in written):
         return masked(written, name)
     if masked(written, name) == written:
         return written

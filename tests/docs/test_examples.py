@@ -76,7 +76,7 @@ def home(workshop, tmp_path_factory):
     rows = [json.loads(line) for line in (workshop / "sums.jsonl").read_text().splitlines()]
     rows = [row | {"id": f"p{n}" if n else "first", "difficulty": 2} for n, row in enumerate(rows[:6])]
     for name in ("mine", "problems", "aime24", "aime25", "math500"):
-        write_rows(folder / name, rows)
+        write_rows(folder / name, [row | {"question": f"{name}: {row['question']}"} for row in rows])
     cases = json.dumps([{"input": "", "output": "8", "testtype": "stdin"}])
     response = "```python\nprint(8)\n```\nSo \\boxed{8}"
     graded = {"response": response, "answer": 8, "truth": 8, "difficulty": 1, "public_test_cases": cases}

@@ -79,25 +79,29 @@ def test_own_training_data_keeps_the_benchmarks():
 def test_a_recipe_runs_with_only_model_data_and_sizes_changed(recipe, workshop, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     sums = workshop / "sums.jsonl"
-    data = [f"data.train={sums}"] + ([] if recipe == "quickstart" else [f"data.eval={sums}"])
+    data = [f"data.train={sums}"] + (
+        [] if recipe == "quickstart" else [f"data.eval={workshop / 'others.jsonl'}"]
+    )
     if recipe == "livecodebench":
         code = tmp_path / "code.jsonl"
         tests = json.dumps([{"input": "1\n", "output": "1\n", "testtype": "stdin"}])
         code.write_text(json.dumps({"question_content": "Echo it.", "public_test_cases": tests}) + "\n")
+        (unseen := tmp_path / "unseen.jsonl").write_text(code.read_text().replace("Echo", "Repeat"))
         data = [
             f"data.train=[{{path:{sums},weight:4}},{{path:{code},weight:3,reward:code}}]",
-            f"data.eval=[{{path:{code},name:livecodebench,reward:code}}]",
+            f"data.eval=[{{path:{unseen},name:livecodebench,reward:code}}]",
         ]
     sizes = (
         "rollout.prompts_per_step=8 rollout.max_new_tokens=4 run.steps=1 data.eval_limit=2 reward.workers=1"
     )
     here = "cluster.mode=inline rollout.engine=transformers rollout.cpu_cache_gib=0.05"
     words = [f"recipe={recipe}", f"model.path={workshop / 'model'}", *data, *sizes.split(), *here.split()]
+    words.append("loss.entropy_bonus=0.01")  # no answer is right, and a run must make an update
     assert main(["train", *words, f"run.dir={tmp_path / 'run'}"]) == 0
 
     run = RunFolder(tmp_path / "run")
     assert (run.facts()["status"], run.settings()["recipe"]) == ("finished", recipe)
-    name = {"quickstart": "holdout", "livecodebench": "livecodebench"}.get(recipe, "sums")
+    name = {"quickstart": "holdout", "livecodebench": "livecodebench"}.get(recipe, "others")
     assert [(score["step"], score["name"]) for score in run.scores()] == [(0, name), (1, name)]
     assert ("reward/code" in run.metrics()[0]) == (recipe == "livecodebench")
     assert (run.model / "model.safetensors").is_file()

@@ -47,7 +47,7 @@ def wandb_rows(path):
 def test_each_step_appears_once_after_a_resume(train, workshop):
     words = [
         "log.tensorboard=true",
-        f"data.eval={workshop / 'sums.jsonl'}",
+        f"data.eval={workshop / 'others.jsonl'}",
         "data.eval_limit=4",
         "eval.every=1",
     ]

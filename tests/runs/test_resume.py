@@ -65,7 +65,7 @@ def test_five_restarts_before_at_and_after_an_epochs_end(train, workshop, tmp_pa
 
 
 def test_a_last_evaluation_that_a_kill_prevented_or_cut_short_is_made(train, workshop):
-    sets = ",".join(f"{{path:{workshop / 'sums.jsonl'},name:{name}}}" for name in "ab")
+    sets = ",".join(f"{{path:{workshop / 'others.jsonl'},name:{name}}}" for name in "ab")
     words = [SHORT, f"data.eval=[{sets}]", "data.eval_limit=2"]
     run = train(*words)
     whole = run.scores_file.read_text()
@@ -184,7 +184,7 @@ def test_a_folder_in_use_or_with_other_files_is_refused(train, tmp_path, capsys)
 
 
 def test_one_curve_is_never_made_of_two_sets_or_two_protocols(train, workshop, tmp_path, capsys):
-    rows, own = (workshop / "sums.jsonl").read_text().splitlines(True), tmp_path / "own.jsonl"
+    rows, own = (workshop / "others.jsonl").read_text().splitlines(True), tmp_path / "own.jsonl"
     own.write_text("".join(rows[:2]))
     words = [SHORT, f"data.eval={own}"]
     train(*words)
@@ -260,7 +260,7 @@ def test_a_moved_project_resumes_unless_a_file_has_changed(train, workshop, tmp_
     def words(folder):
         return [
             *(SHORT, "data.eval_limit=2", f"model.path={folder}/model", f"data.train={folder}/sums.jsonl"),
-            *(f"data.eval={folder}/sums.jsonl", f"reward.function={folder}/rewards.py:parity"),
+            *(f"data.eval={folder}/others.jsonl", f"reward.function={folder}/rewards.py:parity"),
         ]
 
     train(*words(workshop))

@@ -10,11 +10,12 @@ from pepo_launch.sweeps.cells import expand
 from pepo_launch.sweeps.slurm_array import _script
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.system.redaction import masked
+from tests.reference import saved_rows
 
 REWARD = """
 def judged(response, problem, api_key, judge, extra):
     assert api_key.startswith("sk-") and judge["url"].startswith("https://me:pw-") and extra.startswith("ex-")
-    if response.startswith("a"):
+    if sum(response.encode()) % 7 == 0:
         raise ValueError(f"{api_key} was refused by {judge['url']}")
     return float(sum(response.encode()) % 2)
 """
@@ -86,6 +87,8 @@ def test_a_run_stores_none_and_is_given_them_again(train, tmp_path, monkeypatch,
     assert main(["train", str(run.path), "run.steps=3", *secrets(2)]) == 2
     said = "".join(capsys.readouterr())
     assert "give reward.args.api_key=... again" in said and "reward.args.extra was" in said
+    details = [row["detail"] for row in saved_rows(run, 1) if row["status"] == "error"]
+    assert details and all("*** was refused by https://me:***@" in detail for detail in details)
     pytest.importorskip("wandb").teardown()
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert {"report.html", "config.yaml"} <= {path.name for path in files} and any(tmp_path.rglob("*.wandb"))
@@ -95,7 +98,19 @@ def test_a_run_stores_none_and_is_given_them_again(train, tmp_path, monkeypatch,
 def test_a_reference_is_stored_for_any_key_and_its_default_is_not(monkeypatch, capsys):
     monkeypatch.setenv("MODEL", "some/model")
     words = ["model.path=${oc.env:MODEL}", "reward=custom", "reward.function=a:b"]
-    assert main(["train", *words, "reward.args.token=${oc.env:UNSET,SECRET}", "--cfg", "job"]) == 0
+    assert (
+        main(
+            [
+                "train",
+                *words,
+                "reward.args.token=${oc.env:UNSET,SECRET}",
+                "reward.args.copy=${reward.args.token}",
+                "--cfg",
+                "job",
+            ]
+        )
+        == 0
+    )
     printed = capsys.readouterr().out
     assert (
         "path: ${oc.env:MODEL}" in printed and "token: ${oc.env:UNSET}" in printed and "SECRET" not in printed

@@ -1,5 +1,6 @@
 """From `key=value` words to checked settings, through Hydra."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
@@ -14,15 +15,23 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pepo_launch.settings.config_files import CONFIGS, GROUPS, options
-from pepo_launch.settings.overrides import CUSTOM, INTERNAL, escaped, given, normalise
+from pepo_launch.settings.overrides import (
+    AS_FIRST_EDITION,
+    CUSTOM,
+    INTERNAL,
+    LABELS,
+    escaped,
+    given,
+    normalise,
+)
 from pepo_launch.settings.text import word_as_typed
 from pepo_rl.config import EDITION, Config
 from pepo_rl.errors import UserError
 from pepo_rl.runs.migrations import FIRST_EDITION
 from pepo_rl.settings.checks import check_config
 from pepo_rl.settings.diff import flatten, open_key
-from pepo_rl.settings.secrets import ENVIRONMENT, with_values
-from pepo_rl.system.redaction import remember_secrets
+from pepo_rl.settings.secrets import with_values
+from pepo_rl.system.redaction import is_secret, remember_secrets
 
 METHOD_KEYS = ("advantage.name", "credit.name", "credit.all_rollouts", "credit.score", "rollout.group_size")
 
@@ -93,7 +102,7 @@ def unchecked_config(words: Sequence[str]) -> Config:
     assert isinstance(config, Config)
     remember_secrets(asdict(config))
     unresolved: Any = OmegaConf.to_container(settings)
-    config.references = {key: value for key, value in flatten(unresolved).items() if _is_reference(value)}
+    config.references = _references(flatten(unresolved))
     config.edition = edition_of(words)
     config.recipe, config.method = (
         keys.get("recipe.label", config.recipe),
@@ -106,16 +115,24 @@ def unchecked_config(words: Sequence[str]) -> Config:
     return config
 
 
-def _is_reference(value: Any) -> bool:
-    return ENVIRONMENT in str(value).replace(f"\\{ENVIRONMENT}", "")
+def _references(written: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that name an environment variable, and the arguments that copy one of those or a secret."""
+    targets = {key: re.findall(r"(?<!\\)\$\{([\w.]+)", str(value)) for key, value in written.items()}
+    variables = {key for key in written if "oc.env" in targets[key]}
+    return {
+        key: written[key]
+        for key in written
+        if key in variables
+        or (open_key(key) and any(to in variables or is_secret(to) for to in targets[key]))
+    }
 
 
 def edition_of(words: Sequence[str]) -> int:
-    return FIRST_EDITION if given(words).get("edition") == str(FIRST_EDITION) else EDITION
+    return FIRST_EDITION if AS_FIRST_EDITION in words else EDITION
 
 
 def hydra_overrides(words: Sequence[str]) -> list[str]:
-    own = [word for word in words if word.partition("=")[0] not in INTERNAL]
+    own = [word for word in words if word.partition("=")[0] not in LABELS and word != AS_FIRST_EDITION]
     if edition_of(words) != FIRST_EDITION:
         own = ["recipe=general"] * _is_general(given(words)) + [word_as_typed(word) for word in own]
     return [normalise(word) for word in own]

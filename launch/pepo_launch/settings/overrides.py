@@ -25,6 +25,7 @@ PROSE_KEYS = ("data.instruction", "data.system_prompt", "data.prompt_template", 
 LABELS = ("recipe.label", "method.label")
 # Words that a user does not type, and that Hydra never sees.
 INTERNAL = (*LABELS, "edition")
+AS_FIRST_EDITION = "edition=1"
 # The key that chooses `custom` in each group, and the keys that mean nothing without it.
 CUSTOM = {
     "reward": ("reward.function", "reward.args", "reward.weights", "reward.success"),
@@ -53,7 +54,7 @@ def normalise(word: str, *, sweep: bool = False) -> str:
 
 
 def check_key(key: str, word: str) -> None:
-    if open_key(key) or key in (*KEYS, *GROUPS, *INTERNAL):
+    if open_key(key) or key in (*KEYS, *GROUPS, *LABELS) or word == AS_FIRST_EDITION:
         return
     if key == "sweep":
         raise UserError(f"{word} names a sweep, which `pepo train -m` runs")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pepo_launch.settings.command_line import CommandLine
 from pepo_launch.settings.compose import edition_of, unchecked_config
-from pepo_launch.settings.overrides import CUSTOM, given, quoted, typed
+from pepo_launch.settings.overrides import AS_FIRST_EDITION, CUSTOM, given, quoted, typed
 from pepo_rl.config import NOT_KEYS, Config
 from pepo_rl.errors import UserError
 from pepo_rl.runs.changes import Change, changed_keys
@@ -21,8 +21,6 @@ from pepo_rl.settings.diff import decisive, open_key
 from pepo_rl.system.redaction import secrets_in
 
 log = logging.getLogger(__name__)
-
-AS_FIRST_EDITION = f"edition={FIRST_EDITION}"
 
 Compose = Callable[[Sequence[str]], Config]
 

@@ -53,7 +53,8 @@ def word_as_typed(word: str, *, sweep: bool = False) -> str:
 
 def check_not_none(key: str, text: str) -> None:
     """Takes text that had no quotes."""
-    may_be_unset = DEFAULTS.get(key, "") in (None, []) or key == "data.eval"
+    of_a_source = key.startswith(("data.train.", "data.eval"))
+    may_be_unset = of_a_source or DEFAULTS.get(key, "") in (None, [])
     means_off = text == "None" or (text.lower() == "none" and key in PROMPT_KEYS)
     means_off |= key == "log.wandb" and text.lower() in ("none", "false", "no", "off")
     if may_be_unset and means_off:

@@ -65,14 +65,14 @@ def read_settings(path: Path, edition: int = EDITION) -> SettingsFile:
         if saved:
             tree = lift_settings(tree) if of_a_run else tree
             references = from_stored(tree)["references"]
-            tree = {key: value for key, value in tree.items() if key not in ("edition", "resolved")}
+        tree = {key: value for key, value in tree.items() if key not in ("edition", "resolved")}
         defaults, hydra = tree.pop("defaults", None) or [], tree.pop("hydra", None) or {}
         if not (isinstance(defaults, list) and isinstance(hydra, dict)):
             raise UserError("`defaults` must be a list, and `hydra` must hold keys")
         values = dict(leaves(tree)) if edition == FIRST_EDITION else by_key(tree)
         for key in values:
             check_key(key, key)
-    except (UserError, OSError, UnicodeError, RecursionError, yaml.YAMLError) as error:
+    except (ValueError, OSError, RecursionError, yaml.YAMLError) as error:
         cause = getattr(error, "strerror", None) or " ".join(str(error).split())
         raise UserError(f"{path}: {cause}") from None
     home = _restore(values, path, text, of_a_run) if saved else path.parent

@@ -76,6 +76,8 @@ def _value(node: yaml.Node, key: str, text: str, loader: _Loader) -> Any:
 
 
 def _scalar(node: yaml.ScalarNode, key: str, text: str, loader: _Loader) -> Any:
+    if key in PROSE_KEYS and node.value == "???":
+        raise UserError(f"{key} is ???, which Hydra takes for a missing value")
     if node.style == '"':
         check_escapes(key, text[node.start_mark.index : node.end_mark.index])
     if node.style:

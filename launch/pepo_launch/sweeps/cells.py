@@ -13,8 +13,15 @@ from hydra.core.override_parser.types import Glob, Override, RangeSweep
 
 from pepo_launch.settings.command_line import CommandLine
 from pepo_launch.settings.config_files import GROUPS
-from pepo_launch.settings.overrides import given, is_hydras, normalise, unused_functions, without_secrets
-from pepo_launch.settings.resuming import AS_FIRST_EDITION, is_first_edition
+from pepo_launch.settings.overrides import (
+    AS_FIRST_EDITION,
+    given,
+    is_hydras,
+    normalise,
+    unused_functions,
+    without_secrets,
+)
+from pepo_launch.settings.resuming import is_first_edition
 from pepo_launch.settings.text import word_as_typed
 from pepo_rl.config import EDITION
 from pepo_rl.errors import UserError
