@@ -6,9 +6,9 @@ from pepo_rl.step.drift import check_mismatch
 from pepo_workers.engines.transformers_engine import TransformersEngine
 
 
-@pytest.mark.parametrize(("wrong_calls", "status"), [(1, 0), (1000, 1)])
+@pytest.mark.parametrize(("wrong_calls", "stopped"), [(1, False), (1000, True)])
 def test_one_bad_probe_stops_a_run_only_if_more_tokens_agree(
-    train, workshop, monkeypatch, wrong_calls, status
+    train, workshop, monkeypatch, wrong_calls, stopped, capsys
 ):
     score, calls = TransformersEngine.score, []
 
@@ -17,8 +17,10 @@ def test_one_bad_probe_stops_a_run_only_if_more_tokens_agree(
         return score(*args) + 0.3 * (len(calls) <= wrong_calls)
 
     monkeypatch.setattr(TransformersEngine, "score", noisy)
-    train("model.dtype=bf16", f"reward.function={workshop}/rewards.py:constant", status=status)
-    assert len(calls) > 10
+    train(
+        "model.dtype=bf16", f"reward.function={workshop}/rewards.py:constant", status=1
+    )  # it makes no update
+    assert len(calls) > 10 and ("logprobs differ" in capsys.readouterr().err) == stopped
 
 
 def test_in_bf16_a_few_tokens_must_differ_by_more_than_many():

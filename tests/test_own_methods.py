@@ -71,7 +71,6 @@ def test_parts_are_summed_and_logged_and_one_tells_a_success(train, capsys):
     samples = [json.loads(line) for line in (run.samples(0) / "holdout.jsonl").read_text().splitlines()]
     assert run.scores()[0]["accuracy"] == np.mean([sample["parts"]["odd"] for sample in samples])
     assert "Reward part: empty" in (run.path / "report.html").read_text()
-    assert "not all 0 or 1" not in capsys.readouterr().err
     assert main(["replay", str(run.path)]) == 0 and "are the same" in capsys.readouterr().out
 
 

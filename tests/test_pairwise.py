@@ -1,7 +1,7 @@
 """Every pair of features meets in some run, and each run is replayed with plain torch.
 
-To add a feature, give its values' words in FEATURES, and have `check` see that it took part. tests/reference.py
-must know whatever it changes in the gradient.
+To add a feature, give its values' words in FEATURES, and have `check` see that it took part.
+tests/reference.py must know whatever it changes in the gradient.
 """
 
 import random

@@ -155,13 +155,15 @@ def test_truncation_and_the_length_penalty_on_paper(train, workshop):
 
 
 def test_a_step_with_no_signal_changes_nothing_and_is_still_compared(train, workshop, capsys):
-    run = train(f"reward.function={workshop}/rewards.py:constant", "run.steps=2", "learner.weight_decay=0.5")
-    before, after = reference.load(workshop / "model"), reference.load(run.model)
-    assert all(torch.equal(a, b) for a, b in zip(before.parameters(), after.parameters(), strict=True))
+    words = f"reward.function={workshop}/rewards.py:constant", "run.steps=2", "learner.weight_decay=0.5"
+    run = train(*words, status=1)
+    before = reference.load(workshop / "model").state_dict()
+    after = reference.saved_tensors(run.checkpoints / "step-000002", "weights")
+    assert after and all(torch.equal(before[name], after[name]) for name in after)
     for line in run.metrics():
         assert (line["grad_norm"], line["trained_tokens"], line["train_seconds"]) == (None, 0, 0)
         assert line["logprob_mismatch"] < 1e-4
-    assert capsys.readouterr().err.count("not all 0 or 1") == 1
+    assert "the run made no update" in capsys.readouterr().err
 
 
 def test_dynamic_sampling_replaces_flat_groups(train, workshop):

@@ -39,14 +39,6 @@ _PROMPTS_AT_ONCE = 1024  # bounds the driver's memory, and the work that an inte
 _CACHE_FORMAT = 2  # the first release cached failures as scores of 0
 
 
-def first_pass(config: Config, corpus: Corpus, generator: Generator, model_fingerprint: str) -> Floats:
-    return (
-        initial_tracker(config, corpus, generator, model_fingerprint).values
-        * (config.advantage.first_pass + 1)
-        - 0.5
-    )
-
-
 def initial_tracker(config: Config, corpus: Corpus, generator: Generator, model_fingerprint: str) -> Tracker:
     """From `advantage.first_pass` rollouts of the initial policy on each prompt.
 
