@@ -4,7 +4,7 @@ set -eu
 out=runs/study/analysis
 responses=runs/study-responses
 
-pepo analyze position data.eval=word_problems data.eval_limit=18 data.instruction=null \
+pepo analyze position recipe=quickstart data.eval=word_problems data.eval_limit=18 data.instruction=null \
     rollout.max_new_tokens=384 rollout.engine=transformers cluster.mode=inline run.dir=$responses --out $out
 pepo analyze difficulty $responses --out $out
 pepo analyze heatmap $responses --out $out
