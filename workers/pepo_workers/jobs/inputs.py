@@ -193,7 +193,8 @@ def load_inputs(
         log.info("Reward: the environment's own, in place of any other")
     elif len(parts := config.reward.parts) > 1:
         weighted = " + ".join(f"{part.weight:g} × {part.name}" for part in parts)
-        log.info("Reward: %s; %s tells a success (reward.success)", weighted, config.reward.success_part.name)
+        decider = config.reward.deciding if config.edition > 1 else config.reward.first_release_decider.name
+        log.info("Reward: %s; %s tells a success (reward.success)", weighted, decider)
     log.info("Engine: %s in %s; %s", config.rollout.engine, config.model.dtype, placement.describe())
     return inputs
 
