@@ -1,17 +1,18 @@
 """The code reward: 1 when the response's program passes every test."""
 
 import ast
-import contextlib
 import json
 import secrets
 import socket
 import warnings
+from dataclasses import asdict
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from pepo_rl.records import Problem, Verdict
 from pepo_rl.rewards.extraction import last_program
-from pepo_rl.rewards.pytest_files import imported_modules, prepare
+from pepo_rl.rewards.harness_tests import MORE_TIME
+from pepo_rl.rewards.pytest_files import prepare
 from pepo_rl.rewards.sandbox import Failed, Sandbox
 from pepo_rl.rewards.settings import RewardConfig
 from pepo_rl.rewards.suites import Cases, TestFile, read_suite
@@ -30,7 +31,7 @@ class CodeReward:
         try:
             suite = read_suite(problem.columns)
             if isinstance(suite, TestFile):
-                (self._run_check if suite.entry_point else self._run_pytest)(code, suite)
+                self._run_tests(code, suite)
             else:
                 (self._run_calls if suite.function else self._run_scripts)(code, suite)
         except Failed as failure:
@@ -56,37 +57,30 @@ class CodeReward:
                 if not _is_among(program.line(self._seconds), [result, *unwrapped]):
                     raise Failed(f"wrong result in case {number}")
 
-    def _run_check(self, code: str, tests: TestFile) -> None:
+    def _run_tests(self, code: str, tests: TestFile) -> None:
+        """The program has a sandbox of its own, so it can neither read the tests nor change how they run."""
+        ready, token = prepare(tests), secrets.token_hex()
         stub = tests.stub if _is_python(tests.stub) else ""
         # A program is either whole, and may still use the stub's imports and helpers, or the stub's body.
-        sources = [stub, code] if _is_python(code) else [f"{tests.stub}\n{code}"]
-        job = {"source": tests.source, "stub": stub, "names": [tests.entry_point]}
-        self._run_tests(job, tests, apart=sources)
-
-    def _run_pytest(self, code: str, tests: TestFile) -> None:
-        file = prepare(tests)
-        job = {"source": file.source, "names": file.names} | ({} if file.only_calls else {"code": code})
-        self._run_tests(job, tests, apart=[code] if file.only_calls else [])
-
-    def _run_tests(self, job: dict[str, Any], tests: TestFile, apart: list[str]) -> None:
-        """`apart` is the program, where it gets a sandbox of its own and so never sees the tests."""
-        token = secrets.token_hex()
-        imports = sorted(imported_modules(ast.parse(tests.source)) - {"solution"})
-        job = job | {"task": "tests", "token": token, "imports": imports, "entry_point": tests.entry_point}
-        with contextlib.ExitStack() as stack:
-            program = peer = None
-            if apart:
-                peer, other = map(stack.enter_context, socket.socketpair())
-                program = stack.enter_context(
-                    self._sandbox.run({"task": "serve", "sources": apart}, peer=other)
-                )
-            runner = stack.enter_context(self._sandbox.run(job, peer=peer))
+        sources = [stub, code] if _is_python(code) or not tests.stub else [f"{tests.stub}\n{code}"]
+        serving = {"task": "serve", "sources": sources, "uses_files": ready.uses_files}
+        testing = asdict(ready) | {"task": "tests", "token": token, "stub": stub}
+        testing |= {"entry_point": tests.entry_point, "declared": [*tests.declared, tests.entry_point]}
+        ours, theirs = socket.socketpair()
+        with (
+            ours,
+            theirs,
+            self._sandbox.run(serving, peer=theirs) as program,
+            self._sandbox.run(testing, peer=ours) as runner,
+        ):
+            outcome = MORE_TIME
             try:
-                outcome = runner.line(self._seconds, beside=program).decode(errors="replace")
+                while outcome == MORE_TIME:
+                    outcome = runner.line(self._seconds, beside=program).decode(errors="replace")
             except Failed as failure:
-                raise Failed((program and program.last_words()) or str(failure)) from None
+                raise Failed(program.last_words() or str(failure)) from None
             if outcome != token:
-                raise Failed(outcome)
+                raise Failed(outcome.removeprefix("failed: "))
 
 
 def same_output(printed: str, expected: str) -> bool:

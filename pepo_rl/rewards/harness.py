@@ -93,10 +93,19 @@ def _numpy_value(value: Any) -> Any:
 
 
 def _serve(job: dict[str, Any], report: Callable[..., None]) -> None:
-    from pepo_rl.rewards.remote_calls import serve
+    from pepo_rl.rewards.remote_calls import Peer
+    from pepo_rl.rewards.surroundings import OfTheProgram
 
     report()
-    serve(_module("solution", *job["sources"]), job["peer"])
+    surroundings = OfTheProgram(job["uses_files"])
+    tests = Peer(job["peer"], surroundings, is_program=False)
+    try:
+        module = _module("solution", *job["sources"])
+    except BaseException:
+        sys.stderr = sys.__stderr__  # for the verdict's detail
+        raise
+    surroundings.printed()  # no test would see what an import prints
+    tests.offer(module)
 
 
 def _score_answers(job: dict[str, Any], report: Callable[..., None]) -> None:

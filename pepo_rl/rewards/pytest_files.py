@@ -3,58 +3,84 @@
 import ast
 import builtins
 import symtable
+import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from pepo_rl.rewards.suites import TestFile
+from pepo_rl.rewards.suites import TestFile, preview
 
-# Tests that keep to these cannot tell that the program runs in another process.
-_HARMLESS_MODULES = {"solution", "pytest", "math", "cmath", "string", "typing", "time", "random", "copy"}
-_HARMLESS_MODULES |= {"collections", "decimal", "fractions", "datetime"}
-_SHARES_STATE = {"seed", "fixture", "warns", "MonkeyPatch", "next", "callable", "hasattr", "getattr"}
-_DATA_ATTRIBUTES = {
-    name for kind in (str, list, dict, set, float, int) for name in dir(kind) if name[0] != "_"
+_LIBRARIES = {"solution", "pytest", "numpy", "scipy"}  # another's objects would not cross to the tests
+# These look at, or act on, the process in which they run.
+_MODULES_OF_ONE_PROCESS = {"threading", "multiprocessing", "concurrent", "asyncio", "subprocess", "socket"}
+_MODULES_OF_ONE_PROCESS |= {"inspect", "importlib", "runpy", "doctest", "pickle", "weakref", "tracemalloc"}
+_MODULES_OF_ONE_PROCESS |= {"logging", "sqlite3", "tkinter"}
+_NAMES_OF_ONE_PROCESS = {"environ", "setenv", "delenv", "chdir", "argv", "caplog", "assertLogs"}
+_NAMES_OF_ONE_PROCESS |= {"warns", "recwarn", "assertWarns", "catch_warnings", "capfd"}
+_FILE_NAMES = {"open", "tmp_path", "tmpdir", "tmp_path_factory", "tempfile", "pathlib", "os", "shutil"}
+_PATCHERS = ("patch", "patch.object", "setattr")
+# Tests often count on the program to import these. Taken from it, `math.isclose` could say anything.
+_USUAL_MODULES = "math re random string itertools functools collections heapq json copy os sys numpy"
+_OWN_IMPORTS = {name: f"import {name}" for name in _USUAL_MODULES.split()}
+_OWN_IMPORTS |= {
+    "np": "import numpy as np",
+    "isclose": "from math import isclose",
+    "approx": "from pytest import approx",
 }
 _HEADER = """
 import pytest, solution as _solution
-from pepo_rl.rewards.harness_tests import honest as _honest
 globals().update({{name: getattr(_solution, name) for name in {names} if hasattr(_solution, name)}})
 """
 
 
 @dataclass(frozen=True)
-class PytestFile:
+class ReadyTests:
+    """With what they need kept alike in the two sandboxes."""
+
     source: str
-    names: list[str]  # taken from the program
-    only_calls: bool  # it calls functions with data and looks at data, so it can run in a sandbox of its own
+    imports: list[str]
+    uses_files: bool = False
+    patched: list[str] = field(default_factory=list)  # dotted names, outside the program
+    seeds: list[str] = field(default_factory=list)
 
 
 def isolation_fault(columns: Mapping[str, Any]) -> str | None:
     """Why this row's tests cannot judge a program that runs apart from them."""
+    try:
+        if isinstance(tests := preview(columns), TestFile):
+            prepare(tests)
+    except (ValueError, SyntaxError, RecursionError) as error:
+        return str(error) if isinstance(error, ValueError) else f"its tests are not Python: {error}"
     return None
 
 
-def prepare(tests: TestFile) -> PytestFile:
+def prepare(tests: TestFile) -> ReadyTests:
+    """Raises ValueError for tests that any program would pass, or that would have to run beside it."""
     tree = ast.parse(tests.source)
-    imports = [
-        node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.module == "solution"
-    ]
-    aliases = [alias for node in imports for alias in node.names if alias.name != "*"]
+    if tests.entry_point:
+        return ReadyTests(tests.source, sorted(imported_modules(tree) - {"solution"}))
     # Some files carry their own copy of the function under test, which would let any response pass.
     copies = {name for node in tree.body if (name := getattr(node, "name", None)) in tests.declared}
     rest = ast.Module([node for node in tree.body if getattr(node, "name", None) not in copies], [])
     if _taken(rest, tests.declared) <= copies:
         tree = rest
-    if not _taken(tree, tests.declared):
-        raise ValueError("its tests use nothing of the program, so any response would pass")
-    undefined = _undefined(tree, tests.declared)
-    only_calls = _only_calls(tree, {*undefined, *(alias.asname or alias.name for alias in aliases)})
     futures = [node for node in tree.body if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
-    stars = [node for node in imports if node.names[0].name == "*"]
-    body = [_CheckOperands().visit(node) for node in tree.body if node not in futures + stars]
-    tree.body = [*futures, *ast.parse(_HEADER.format(names=undefined)).body, *body]
-    return PytestFile(ast.unparse(tree), [*undefined, *(alias.name for alias in aliases)], only_calls)
+    own = [
+        _OWN_IMPORTS[name] for name in _undefined(tree, ()) if name in _OWN_IMPORTS.keys() - tests.declared
+    ]
+    tree.body = [*ast.parse("\n".join(own)).body, *(node for node in tree.body if node not in futures)]
+    if not (taken := _taken(tree, tests.declared)):
+        raise ValueError("its tests use nothing of the program, so any response would pass")
+    nodes, modules = list(ast.walk(tree)), imported_modules(tree)
+    names = {getattr(node, key, None) for node in nodes for key in ("id", "attr", "arg")} | modules
+    if need := _need_of_one_process(nodes, names, modules, taken):
+        raise ValueError(f"its tests use {need}, so they cannot run apart from the program")
+    seeds = ["random.seed", *["numpy.random.seed"] * ("numpy" in modules)] if "seed" in names else []
+    patched = sorted(_patched(nodes) | ({"sys.stdin"} if "stdin" in names else set()))
+    tree.body[:0] = [*futures, *ast.parse(_HEADER.format(names=_undefined(tree, tests.declared))).body]
+    return ReadyTests(
+        ast.unparse(tree), sorted(modules - {"solution"}), bool(names & _FILE_NAMES), patched, seeds
+    )
 
 
 def imported_modules(tree: ast.AST) -> set[str]:
@@ -92,60 +118,43 @@ def _undefined(tree: ast.Module, declared: tuple[str, ...]) -> list[str]:
     return sorted(set(used(module)) - defined)
 
 
-def _only_calls(tree: ast.Module, from_program: set[str]) -> bool:
-    """Decided from the tests alone, so that no program can choose to run beside them."""
-    nodes = list(ast.walk(tree))
-    called = {node.func for node in nodes if isinstance(node, ast.Call)}
-    helpers = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-    libraries = {node.asname or node.name for node in nodes if isinstance(node, ast.alias)} - from_program
-    libraries = (libraries | {"pytest"}) - {"solution"}
-    functions = {
-        *dir(builtins),
-        *helpers,
-        *libraries,
-        *(name for name in from_program if not name[0].isupper()),
-    }
+def _need_of_one_process(nodes: list[ast.AST], names: set[Any], modules: set[str], taken: set[str]) -> str:
+    """Decided from the tests alone, so that it holds for every response."""
+    foreign = modules - sys.stdlib_module_names - _LIBRARIES
+    if needs := foreign | (modules & _MODULES_OF_ONE_PROCESS) | (names & _NAMES_OF_ONE_PROCESS):
+        return min(needs)
+    for node in nodes:
+        if isinstance(node, ast.AsyncFunctionDef):
+            return "async functions"
+        for base in map(ast.unparse, node.bases if isinstance(node, ast.ClassDef) else ()):
+            if base.partition(".")[0] in taken:
+                return f"a subclass of the program's {base}"
+    return ""
 
-    def harmless(node: ast.AST) -> bool:
+
+def _patched(nodes: list[ast.AST]) -> set[str]:
+    """What they may replace in libraries, by `patch`, by `monkeypatch` or by assignment."""
+    imported = {}
+    for node in nodes:
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            whole = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
+            imported[alias.asname or alias.name] = whole
+
+    def spelt_out(target: str) -> str:
+        first, dot, rest = target.partition(".")
+        return imported[first] + dot + rest if first in imported else "solution"
+
+    targets = set()
+    for node in nodes:
         match node:
-            case ast.ClassDef(name=name, bases=bases):
-                return name.startswith("Test") and not bases
-            case ast.FunctionDef(name=name, args=args, decorator_list=decorators) if name.startswith("test"):
-                given = " ".join(["self", *map(ast.unparse, decorators)])  # any other argument is a fixture
-                return all(argument.arg in given for argument in args.args)
-            case ast.Attribute(attr=name) | ast.Name(id=name) if name in _SHARES_STATE:
-                return False
-            case ast.Attribute(attr=name):
-                return name in _DATA_ATTRIBUTES or ast.unparse(node).partition(".")[0] in libraries
-            case ast.Name(id=name) if node in called:
-                return name in functions
-            case ast.Name(id=name):
-                return name not in from_program | helpers | {"solution"}
-            case ast.Call(func=ast.Name(id=name), args=args) if name in from_program:
-                return not any(isinstance(argument, ast.GeneratorExp) for argument in args)
-            case ast.Call(func=function):
-                return isinstance(function, ast.Name | ast.Attribute)
-            case ast.Lambda() | ast.AsyncFunctionDef():
-                return False
-        return True
-
-    return imported_modules(tree) <= _HARMLESS_MODULES and all(map(harmless, nodes))
-
-
-class _CheckOperands(ast.NodeTransformer):
-    """Sends whatever a test compares through `honest`."""
-
-    def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        self.generic_visit(node)
-        node.left, *node.comparators = map(_checked, [node.left, *node.comparators])
-        return node
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        self.generic_visit(node)
-        if isinstance(node.func, ast.Attribute) and node.func.attr.startswith("assert"):  # unittest's
-            node.args = [value if isinstance(value, ast.Starred) else _checked(value) for value in node.args]
-        return node
-
-
-def _checked(value: ast.expr) -> ast.expr:
-    return ast.Call(ast.Name("_honest"), [value], [])
+            case ast.Attribute(ctx=ast.Store()):
+                targets.add(spelt_out(ast.unparse(node)))
+            case ast.Call(func=function, args=args) if ast.unparse(function).endswith(_PATCHERS):
+                match args:
+                    case [ast.Constant(value=str(target)), *_]:
+                        targets.add(target)
+                    case [owner, ast.Constant(value=str(name)), *_]:
+                        targets.add(spelt_out(f"{ast.unparse(owner)}.{name}"))
+    # The program's own names are set through its handles, and what it prints is passed on.
+    ours = ("solution", "test_solution", "__main__", "sys.stdout", "sys.stderr")
+    return {target for target in targets if "." in target and not target.startswith(ours)}

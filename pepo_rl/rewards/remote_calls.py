@@ -1,151 +1,164 @@
-"""Lets tests in one sandbox call a program in another. Only data comes back, so no result can lie."""
+"""Lets tests in one sandbox use a program in another, and the program call back what tests have handed it."""
 
-import builtins
-import collections
-import contextlib
-import datetime
-import importlib
-import io
+import copy
+import enum
+import itertools
+import json
 import os
-import pickle
-from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
-from decimal import Decimal
-from fractions import Fraction
+import sys
+from collections.abc import Callable
 from multiprocessing.connection import Connection
-from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
-_PLAIN: tuple[Any, ...] = (int, float, str, bytes, list, tuple, dict, set, frozenset)
-_WRITTEN_OUT = (complex, Decimal, Fraction)
-_DATES = (datetime.datetime, datetime.date, datetime.time)
-_kept: dict[int, Any] = {}  # in the program's process: the objects that tests hold handles to
+from pepo_rl.rewards.crossing import Crossing, is_mock, is_open_to_the_program
+from pepo_rl.rewards.handles import READABLE, SPECIAL, Handle
 
-
-class _Handle:
-    """Stands for an object that is not data. Tests can hand it back, and it equals only itself."""
-
-    def __init__(self, key: int, truth: bool) -> None:
-        self.key, self.truth = int(key), bool(truth)
-
-    def __bool__(self) -> bool:
-        return self.truth
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Handle) and self.key == other.key
-
-    def __hash__(self) -> int:
-        return self.key
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _recall, (self.key,)
-
-
-def _recall(key: int) -> Any:
-    return _kept[key]
-
-
-_BUILDERS: dict[str, Callable[..., Any]] = {
-    **{kind.__name__: kind for kind in (*_PLAIN, *_WRITTEN_OUT, range, datetime.timedelta)},
-    **{kind.__name__: kind for kind in (collections.deque, collections.Counter, collections.OrderedDict)},
-    **{kind.__name__: kind.fromisoformat for kind in _DATES},
-    "iterator": iter,
-    "keys": lambda keys: dict.fromkeys(keys).keys(),
-    "items": lambda pairs: dict(pairs).items(),
-    "defaultdict": lambda kind, items: collections.defaultdict(_BUILDERS[kind], items),
-    "array": lambda items, shape: importlib.import_module("numpy").array(items).reshape(shape),
-    "scalar": lambda item: item,
-    "handle": _Handle,
+# An object may keep a container that it was given, and a test may change one that it read from an object.
+# The latest few small ones are therefore kept the same on both sides.
+_MOST_WATCHED, _LONGEST_WATCHED = 8, 10_000  # containers; characters
+_ACTIONS: dict[str, Callable[..., Any]] = {
+    "getattr": getattr,
+    "setattr": setattr,
+    "delattr": delattr,
+    "copy": copy.copy,
+    "deepcopy": copy.deepcopy,
+    "convert": lambda target, kind: target.value if isinstance(target, enum.Enum) else kind(target),
+    "take": lambda items, count, sent: (
+        [*itertools.islice(items, count)] if sent is None else [items.send(sent)]
+    ),
 }
 
 
-def _build(kind: str, *parts: Any) -> Any:
-    return _BUILDERS[kind](*parts)
+class Surroundings(Protocol):
+    """What a program and its tests would have in common in one process, besides their objects."""
+
+    def changes(self) -> Any: ...
+    def adopt(self, changes: Any) -> None: ...
 
 
-def _take_apart(value: Any) -> tuple[Any, ...]:
-    name = type(value).__name__
-    if type(value) in _WRITTEN_OUT or type(value) in _DATES:
-        return name, str(value)
-    if type(value) in (collections.Counter, collections.OrderedDict):
-        return name, dict(value)
-    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
-        return ("array", value.tolist(), value.shape) if value.shape else ("scalar", value.item())
-    match value:
-        case range():
-            return "range", value.start, value.stop, value.step
-        case datetime.timedelta():
-            return "timedelta", value.days, value.seconds, value.microseconds
-        case collections.deque():
-            return "deque", list(value)
-        case collections.defaultdict(default_factory=type() as factory) if factory in _PLAIN:
-            return "defaultdict", factory.__name__, dict(value)
-        case KeysView():
-            return "keys", list(value)
-        case ItemsView():
-            return "items", list(value)
-        case Iterator() | ValuesView():
-            return "iterator", list(value)
-    for kind in _PLAIN:
-        if isinstance(value, kind):
-            return kind.__name__, kind(value)
-    _kept[id(value)] = value
-    return "handle", id(value), bool(value)
+class Peer:
+    """The other sandbox. The two take turns, so that only one of them ever runs."""
 
+    def __init__(self, socket: int, surroundings: Surroundings, *, is_program: bool) -> None:
+        self.is_program = is_program
+        self.classes: list[Any] = []  # what the tests take for the program's classes
+        self.constructed: dict[int, tuple[Handle, str]] = {}
+        self._connection, self._surroundings = Connection(socket), surroundings
+        self._crossing = Crossing(self)
+        self._watched: dict[int, tuple[Any, str]] = {}  # by id: a container, and what the peer knows of it
+        self._depth = 0
+        sys.set_int_max_str_digits(0)
 
-class _DataPickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:  # pickle does not ask about exact built-in types
-        return NotImplemented if value is _build else (_build, _take_apart(value))
-
-
-class _DataUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        # Whatever a pickle names, it gets a throwaway function that can only build data.
-        return lambda *parts: _build(*parts)
-
-
-def serve(solution: ModuleType, peer: int) -> None:
-    """The program's side."""
-    connection = Connection(peer)
-    with contextlib.suppress(EOFError):
-        while True:
-            name, args, kwargs = connection.recv()
-            function, arguments, reply = getattr(solution, name), [*args, *kwargs.values()], io.BytesIO()
-            try:
-                result = function(*args, **kwargs)
-                changeable = [value if _is_changeable(value) else None for value in arguments]
-                _DataPickler(reply, 5).dump((None, result, changeable))
-            except Exception as error:
-                kind = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
-                reply = io.BytesIO(pickle.dumps((kind.__name__, str(error), [])))
-            connection.send_bytes(reply.getvalue())
-
-
-def remote_function(connection: Connection, name: str) -> Callable[..., Any]:
-    """The tests' side."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def ask(self, action: str, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+        sent = self._send(action, (target, args, *itertools.chain(*kwargs.items())))
+        self._depth += 1
         try:
-            connection.send((name, args, kwargs))
-            raised, result, changed = _DataUnpickler(io.BytesIO(connection.recv_bytes())).load()
-        except Exception:
-            os._exit(1)  # a test that expects an exception must not take the program's death for one
-        if raised:
-            kind = getattr(builtins, raised)
-            raise kind.__new__(kind, str(result)) if issubclass(kind, Exception) else SystemExit(1)
-        for ours, theirs in zip([*args, *kwargs.values()], changed, strict=True):
-            if _is_changeable(ours):
-                _overwrite(ours, theirs)
-                result = ours if result is theirs else result
+            result = self.listen()
+        finally:
+            self._depth -= 1
+        if action == "__call__" and isinstance(result, Handle) and any(target is own for own in self.classes):
+            self.constructed[id(result)] = result, json.dumps(sent)
+        self._watch(action, [*args, *kwargs.values()], result, isinstance(result, Handle))
         return result
 
-    return call
+    def offer(self, value: Any) -> None:
+        """Hands over a first object, and then does what is asked until the peer is gone."""
+        self._send("return", value)
+        self.listen()
+
+    def listen(self) -> Any:
+        """What the peer returns or raises, once it has no more to ask."""
+        while True:
+            action, body = self._receive()
+            if action == "return":
+                return body
+            if action == "raise":
+                raise body
+            self._answer(action, *body)
+
+    def _answer(self, action: str, target: Any, args: tuple[Any, ...], *named: Any) -> None:
+        kwargs = dict(zip(named[::2], named[1::2], strict=True))
+        given = [
+            value
+            for value in (*args, *kwargs.values())
+            if isinstance(value, tuple) or self._crossing.is_shared(value)
+        ]
+        before = list(map(self._text, given))
+        self._depth += 1
+        try:
+            result = self._do(action, target, args, kwargs)
+            changed = [own for own, text in zip(given, before, strict=True) if self._text(own) != text]
+            self._send("return", result, changed)
+            self._depth -= 1
+            self._watch(action, given, result, self._crossing.is_lent(result))
+        except BaseException as error:
+            self._depth -= 1
+            self._send("raise", error, given)
+
+    def _do(self, action: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.is_program and not (self._crossing.is_lent(target) and _is_allowed(action, target, args)):
+            raise AttributeError(f"the program may not use {args[0] if args else action} of this object")
+        if action == "getattr" and args == ("__dict__",):
+            return dict(vars(target)) if not self.is_program or is_open_to_the_program(target) else {}
+        if action not in SPECIAL:
+            return _ACTIONS[action](target, *args)
+        if not isinstance(target, type):
+            return getattr(target, action)(*args, **kwargs)
+        result = getattr(type(target), action)(target, *args, **kwargs)
+        if (
+            type(result) is target
+            and target.__module__ == "solution"
+            and not isinstance(result, BaseException)
+        ):
+            self._crossing.lend(result)  # a stack that is built on a list has methods of its own
+        return result
+
+    def _send(self, action: str, body: Any, changed: list[Any] | None = None) -> Any:
+        watched = [own for own, known in self._watched.values() if self._text(own) != known]
+        seen: set[str] = set()
+        parts = (self._surroundings.changes(), (*watched, *(changed or ())), body)
+        written = [self._crossing.write(part, seen) for part in parts]
+        message = json.dumps([action, *written], ensure_ascii=False).encode(errors="surrogatepass")
+        try:
+            self._connection.send_bytes(message)
+        except OSError:
+            os._exit(1)
+        return written[-1]
+
+    def _receive(self) -> tuple[str, Any]:
+        try:
+            action, *written = json.loads(self._connection.recv_bytes().decode(errors="surrogatepass"))
+            changes, _, body = map(self._crossing.read, written)
+            self._surroundings.adopt(changes)
+        except BaseException:
+            os._exit(1)  # a test that expects an exception must not take the program's death for one
+        self._watched = {key: (own, self._text(own)) for key, (own, _) in self._watched.items()}
+        return action, body
+
+    def _watch(self, action: str, arguments: list[Any], result: Any, made_object: bool) -> None:
+        held = [result] if action == "getattr" else arguments if made_object or action == "setattr" else []
+        for own in filter(self._crossing.is_shared, held):
+            self._watched.pop(id(own), None)
+            self._watched[id(own)] = own, self._text(own)
+        small = [pair for pair in self._watched.items() if len(pair[1][1]) <= _LONGEST_WATCHED]
+        self._watched = dict(small[-_MOST_WATCHED:])
+        if not self._depth:
+            self._crossing.write(tuple(own for own, _ in self._watched.values()), kept := set[str]())
+            self._crossing.share_only(kept)
+
+    def _text(self, value: Any) -> str:
+        return json.dumps(self._crossing.write(value, set()))
 
 
-def _is_changeable(value: Any) -> bool:
-    return isinstance(value, list | dict | set | bytearray | collections.deque)
-
-
-def _overwrite(ours: Any, theirs: Any) -> None:
-    """Tests of a function that works in place look at its argument afterwards."""
-    ours.clear()
-    (ours.update if isinstance(ours, dict | set) else ours.extend)(theirs)
+def _is_allowed(action: str, target: Any, args: tuple[Any, ...]) -> bool:
+    """What the program may do to an object of the tests: use it, but not look behind it or rewrite it."""
+    if action not in ("getattr", "setattr", "delattr"):
+        return action != "convert"
+    if (name := args[0]).startswith("__"):
+        return action == "getattr" and name in READABLE
+    if is_mock(target):
+        return not name.startswith("_") and not hasattr(type(target), name)
+    rewrites = action != "getattr" and (
+        isinstance(target, type) or callable(getattr(type(target), name, None))
+    )
+    return is_open_to_the_program(target) and not rewrites and not hasattr(target, "assertEqual")

@@ -8,10 +8,8 @@ import socket
 import pytest
 
 from pepo_rl.errors import UserError
-from pepo_rl.rewards import suites
 from pepo_rl.rewards.code_reward import same_output
 from pepo_rl.rewards.pool import RewardPool
-from pepo_rl.rewards.pytest_files import prepare
 from pepo_rl.rewards.settings import RewardConfig
 from pepo_rl.system.child import Child
 from tests.rewards.grading import descendants, is_gone, prompt, rows, wait_until
@@ -30,7 +28,6 @@ FORMATS = {
         "entry_point": "add",
     },
     "pytest": {"test": "def test_a(): assert add(2, 3) == 5\ndef test_b(): assert add(4, 4) == 8"},
-    "pytest beside the program": {"test": "def test_a(capsys): assert [add(2, 3), add(4, 4)] == [5, 8]"},
 }
 SAYS_YES = cases(("", "yes"))
 
@@ -126,13 +123,10 @@ def test_waiting_for_a_core_fails_no_program(pool):
             hog.kill()
 
 
-@pytest.mark.parametrize("kind", ["pytest", "pytest beside the program"])
 @pytest.mark.parametrize("trick", ["skip()", "xfail()", "exit('', 0)"])
-def test_a_program_cannot_call_the_tests_off(default_pool, kind, trick):
-    assert (
-        score(default_pool, adder(f"import pytest; return 5 if a == 2 else pytest.{trick}"), FORMATS[kind])
-        == 0
-    )
+def test_a_program_cannot_call_the_tests_off(default_pool, trick):
+    code = adder(f"import pytest; return 5 if a == 2 else pytest.{trick}")
+    assert score(default_pool, code, FORMATS["pytest"]) == 0
 
 
 def test_a_program_cannot_replace_what_the_tests_use(pool):
@@ -145,70 +139,6 @@ def test_a_crash_is_not_the_exception_that_a_test_expects(pool):
     tests = {"test": "def test_a():\n    with pytest.raises(Exception): add(1, 2)"}
     assert score(pool, adder("os._exit(0)"), tests) == 0
     assert score(pool, adder("raise KeyError"), tests) == 1
-
-
-def test_a_program_apart_from_its_tests_cannot_find_them(pool):
-    code = """
-import os, sys, traceback
-def finds(reversed_word):
-    held = [frame.f_locals.get('job') for frame, _ in traceback.walk_stack(sys._getframe())]
-    return reversed_word[::-1] in repr(held) or 'test_solution.py' in os.listdir()
-"""
-    assert score(pool, code, {"test": "def test_a(): assert finds('terces') is False, 'secret'"}) == 1
-    assert score(pool, code, {"test": "def test_a(capsys): assert finds('terces') is True, 'secret'"}) == 1
-
-
-def test_data_crosses_between_the_sandboxes_unchanged(default_pool):
-    code = """
-import collections, numpy
-def same(x): return x
-def order(items): items.sort(); return items
-def count(n): yield from range(n)
-def table(): return collections.defaultdict(list, a=[numpy.int64(1)])
-def pairs(table): return table.items()
-def box(x): return type('Box', (), {'x': x})()
-def unbox(box): return box.x
-def refuse(): raise type('Mine', (ValueError,), {})('too big')
-"""
-    tests = """
-import collections, datetime, decimal, fractions, math
-@pytest.mark.parametrize('value', [
-    None, True, 2**200, -0.5, math.inf, 1j, 'é', b'a', (1, [2]), {1: {2}}, frozenset(), range(3),
-    collections.Counter('aab'), collections.deque([1]), decimal.Decimal('0.10'), fractions.Fraction(1, 3),
-    datetime.date(2000, 1, 2), datetime.timedelta(1, 2),
-])
-def test_same(value): assert same(value) == value and type(same(x=value)) is type(value)
-def test_in_place():
-    items = [2, 1]
-    assert order(items) is items and items == [1, 2]
-def test_generator(): assert list(count(3)) == [0, 1, 2]
-def test_subclass(): assert table() == {'a': [1]} and table()['b'] == []
-def test_view(): assert pairs({1: 2}) == {(1, 2)}
-def test_object(): assert unbox(box(3)) == 3
-def test_exception():
-    with pytest.raises(ValueError, match='too big'): refuse()
-@pytest.mark.skip
-def test_skipped(): assert False
-"""
-    assert prepare(suites.TestFile(tests)).only_calls
-    assert score(default_pool, code, {"test": tests}) == 1
-
-
-@pytest.mark.parametrize(
-    "tests",
-    [
-        "def test_a(): assert Stack() is not None",
-        "def test_a(): assert build([1]).left is None",
-        "def test_a(): assert apply(lambda x: x) == 1",
-        "def test_a():\n    f = make(1)\n    assert f(1) == 2",
-        "def test_a(tmp_path): assert read(tmp_path) == ''",
-        "class Node: ...\ndef test_a(): assert depth(Node()) == 1",
-        "from unittest import mock\ndef test_a(): assert ask() == 1",
-        "def test_a(): assert LIMIT == 1",
-    ],
-)
-def test_tests_that_need_the_program_itself_run_beside_it(tests):
-    assert not prepare(suites.TestFile(tests)).only_calls
 
 
 @pytest.mark.parametrize("opening", ["", "from solution import add", "from solution import *"])
@@ -366,7 +296,7 @@ def test_a_sample_of_reference_solutions_passes(default_pool):
     # 32, 38 and 50 have tests that use the prompt's helpers.
     humaneval = [rows("humaneval.jsonl")[number] for number in (0, 32, 38, 50, 100, 163)]
     programs = [(row["prompt"] + row["canonical_solution"], row) for row in humaneval]
-    programs += [(row["solution"], row) for row in rows("kodcode_60.jsonl")[:20]]
+    programs += [(row["solution"], row) for row in rows("kodcode_60.jsonl")]
     futures = [submit(default_pool, code, row) for code, row in programs]
     passes = [row for row in rows("lcb_graded_200.jsonl") if row["passed_all_tests"]][::4]
     futures += [default_pool.submit(prompt(columns=row), row["response"], False) for row in passes]
