@@ -1,94 +1,94 @@
 """A user's own function as the reward. It is called by the names of its parameters."""
 
+import asyncio
 import inspect
+import math
 import reprlib
+import time
 import traceback
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pepo_rl.errors import UserError
 from pepo_rl.records import Problem, Response, Verdict
-from pepo_rl.rewards.conventions import trl_arguments, turns_of, verl_arguments
+from pepo_rl.rewards.requests import Call
+from pepo_rl.rewards.retries import Retries, is_busy
+from pepo_rl.rewards.signatures import Parameters, Watched
 from pepo_rl.user_code.loading import finite_number, load_function
-
-_VERL = {"solution_str", "ground_truth", "data_source", "extra_info"}
 
 
 class CustomReward:
-    def __init__(self, spec: str, args: Mapping[str, Any], steps: int | None) -> None:
-        self._spec, self._steps = spec, steps
+    def __init__(self, spec: str, args: Mapping[str, Any], steps: int | None, seconds: float = 30.0) -> None:
+        """`seconds` is the time for one response, with any retries."""
+        self._spec, self._steps, self._seconds = spec, steps, seconds
         self._function = function = load_function(spec, "reward.function")
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        try:
-            signature = inspect.signature(function)
-        except ValueError:  # compiled functions may not declare a signature
-            signature = inspect.signature(lambda response, problem: None)
-        parameters = signature.parameters.values()
-        self._names = {p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self.args = self._accepted(args)
-        self.takes_group = bool({"completions", "completion_ids"} & self._names)
-        self._is_verls = not self.takes_group and {"solution_str", "ground_truth"} <= self._names
-        by_name = self.takes_group or self._is_verls
-        self._takes_messages = "messages" in list(signature.parameters)[0 if by_name else 2 :]
-        given = self.args | ({"messages": None} if self._takes_messages else {})
-        try:
-            if self._is_verls:
-                signature.bind(**self._accepted(dict.fromkeys(_VERL)) | given)
-            elif not self.takes_group:  # which may name any column
-                signature.bind("response", "problem", **given)
-        except TypeError as error:
-            raise UserError(
-                f"reward.function: {spec} must take (response, problem), TRL's (completions, **kwargs) or "
-                f"verl's (solution_str, ground_truth), and reward.args: {error}"
-            ) from None
+        self._parameters = Parameters(function, spec, args)
+        self.args, self.takes_group = self._parameters.args, self._parameters.takes_group
+        self._is_down = False  # its service stayed busy for the whole of a call, and has not answered since
 
-    def __call__(self, problem: Problem, source: str, responses: Sequence[Response]) -> list[Verdict]:
-        logged: list[dict[str, Any]] = [{} for _ in responses]
-        try:
-            return self._verdicts(self._call(problem, source, responses, logged), logged)
-        except (Exception, SystemExit) as error:
-            return [_failure(error)] * len(responses)
+    def __call__(
+        self, problem: Problem, source: str, responses: Sequence[Response], opens_reasoning: bool = False
+    ) -> list[Verdict]:
+        call = Call(self._spec, problem, source, opens_reasoning, responses)
+        retries = self._retries(call)
+        while True:
+            try:
+                positional, named, logged = self._arguments(call)
+                return self._verdicts(self._function(*positional, **named), positional, logged)
+            except BaseException as error:
+                if (pause := retries.pause(error)) is None:
+                    return self._failed(error, call)
+            time.sleep(pause)
 
-    async def awaited(self, problem: Problem, source: str, responses: Sequence[Response]) -> list[Verdict]:
-        logged: list[dict[str, Any]] = [{} for _ in responses]
-        try:
-            return self._verdicts(await self._call(problem, source, responses, logged), logged)
-        except (Exception, SystemExit) as error:
-            return [_failure(error)] * len(responses)
+    async def awaited(self, call: Call) -> list[Verdict]:
+        retries, limit = self._retries(call), self._seconds * len(call.responses)
+        deadline = asyncio.get_running_loop().time() + limit
+        while True:
+            try:
+                async with asyncio.timeout_at(deadline) as timeout:
+                    positional, named, logged = self._arguments(call)
+                    return self._verdicts(await self._function(*positional, **named), positional, logged)
+            except BaseException as error:  # a CancelledError too: only the function itself can cause one
+                if timeout.expired():
+                    return call.timed_out(limit)
+                if (pause := retries.pause(error)) is None:
+                    return self._failed(error, call)
+            await asyncio.sleep(pause)
 
-    def _call(
-        self, problem: Problem, source: str, responses: Sequence[Response], logged: list[dict[str, Any]]
-    ) -> Any:
+    def _retries(self, call: Call) -> Retries:
+        """Waiting out each call in turn would take hours to find that a service is gone."""
+        return Retries(
+            min(self._seconds * len(call.responses), 1 if self._is_down else math.inf), self.is_async
+        )
+
+    def _arguments(self, call: Call) -> tuple[list[Any], dict[str, Any], list[dict[str, Any]]]:
+        """With what the function will have logged for each response."""
+        logged: list[dict[str, Any]] = [{} for _ in call.responses]
+
         def log_extra(name: str, values: Sequence[Any]) -> None:
             for own, value in zip(logged, values, strict=False):
                 own[name] = value
 
-        messages: dict[str, Any] = {}
-        if self._takes_messages:
-            talks = [[*problem.messages, *turns_of(response)] for response in responses]
-            messages["messages"] = talks if self.takes_group else talks[0]
-        if self.takes_group:  # where a column has that name, TRL passes the column
-            offered = (
-                messages
-                | trl_arguments(problem, responses, self._steps)
-                | {
-                    "log_extra": log_extra,
-                    "log_metric": lambda name, value: log_extra(name, [value] * len(responses)),
-                }
-            )
-        elif self._is_verls:
-            offered = messages | verl_arguments(problem, source, responses[0])
-        else:
-            return self._function(responses[0].text, problem, **messages | self.args)
-        return self._function(**self._accepted(offered) | self.args)
+        loggers = {
+            "log_extra": log_extra,
+            "log_metric": lambda name, value: log_extra(name, [value] * len(logged)),
+        }
+        return *self._parameters.bind(call, self._steps, loggers), logged
 
-    def _accepted(self, offered: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in offered.items() if self._takes_any or name in self._names}
+    def _failed(self, error: BaseException, call: Call) -> list[Verdict]:
+        self._is_down = self._is_down or is_busy(error)
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+        place = "".join(f" in {Path(frame.filename).name}, line {frame.lineno}" for frame in frames[:1])
+        return [Verdict(0.0, "error", f"{type(error).__name__}{place}: {error}")] * len(call.responses)
 
-    def _verdicts(self, result: Any, logged: list[dict[str, Any]]) -> list[Verdict]:
+    def _verdicts(self, result: Any, given: list[Any], logged: list[dict[str, Any]]) -> list[Verdict]:
+        self._is_down = False
+        if any(isinstance(own, Watched) and own.was_taken_for_the_answer() for own in given):
+            cause = "uses its second argument as the answer, but that is the problem; name it ground_truth"
+            return [Verdict(0.0, "error", f"{self._spec} {cause}")]
         if not self.takes_group:
             return [self._verdict(result, {})]
         if isinstance(result, str | Mapping) or not hasattr(result, "__len__") or len(result) != len(logged):
@@ -99,7 +99,7 @@ class CustomReward:
         if isinstance(result, Mapping) and "score" in result:
             result, logged = result["score"], {**logged, **result}
         numbers = {str(name): finite_number(value) for name, value in logged.items() if name != "score"}
-        if result is None:
+        if result is None or (self._parameters.is_trls and _is_nan(result)):
             verdict = Verdict(0.0, "unscored")
         elif (score := finite_number(result)) is not None:
             verdict = Verdict(score, "ok")
@@ -111,7 +111,8 @@ class CustomReward:
         return Verdict(0.0, "error", f"{self._spec} returned {reprlib.repr(result)}, not {wanted}")
 
 
-def _failure(error: BaseException) -> Verdict:
-    frames = (frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__)
-    place = "".join(f" in {Path(frame.filename).name}, line {frame.lineno}" for frame in list(frames)[:1])
-    return Verdict(0.0, "error", f"{type(error).__name__}{place}: {error}")
+def _is_nan(value: Any) -> bool:
+    """TRL takes it for None."""
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        return math.isnan(value)
+    return False

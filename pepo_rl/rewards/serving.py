@@ -68,7 +68,7 @@ def serve_async(jobs: Jobs, process: RewardProcess, concurrency: int) -> None:
 def _start(process: RewardProcess, flying: dict[int, Job], job: Job) -> None:
     flying[id(job)] = job
     process.load(job.call.spec)
-    process.send("start", id(job), job.call, process.seconds_for(job.call))
+    process.send("start", id(job), job.call)
 
 
 def _land(process: RewardProcess, flying: dict[int, Job], unless: Callable[[], bool] | None = None) -> None:

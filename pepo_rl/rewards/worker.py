@@ -15,7 +15,7 @@ from pepo_rl.rewards.requests import Call, Loaded
 from pepo_rl.rewards.settings import VERIFIERS, RewardConfig
 from pepo_rl.system.child import inherited_socket
 from pepo_rl.system.futures import event_loop
-from pepo_rl.system.redaction import redacted
+from pepo_rl.system.redaction import redacted, remember_secrets
 from pepo_rl.user_code.importer import source_in_use
 from pepo_rl.user_code.loading import source_digest
 
@@ -36,7 +36,8 @@ def _load(spec: str, config: RewardConfig, steps: int | None) -> Any:
         from pepo_rl.rewards.gym_reward import GymReward
 
         return GymReward(config)
-    return CustomReward(spec, config.args, steps)
+    remember_secrets(config.args)  # an error that quotes one is saved with the rollouts
+    return CustomReward(spec, config.args, steps, config.seconds_for(spec))
 
 
 def _serve(connection: Connection) -> None:
@@ -56,9 +57,10 @@ def _serve(connection: Connection) -> None:
                 text = after_reasoning(call.responses[0].text, call.opens_reasoning)
                 connection.send(_tidied([_verify(rewards[call.spec], text, call.problem)]))
             case "grade", call:
-                connection.send(_tidied(rewards[call.spec](call.problem, call.source, call.responses)))
-            case "start", key, call, seconds:
-                task = _answer(connection, key, rewards[call.spec], call, seconds)
+                verdicts = rewards[call.spec](call.problem, call.source, call.responses, call.opens_reasoning)
+                connection.send(_tidied(verdicts))
+            case "start", key, call:
+                task = _answer(connection, key, rewards[call.spec], call)
                 asyncio.run_coroutine_threadsafe(task, event_loop())
 
 
@@ -71,12 +73,8 @@ def _verify(verifier: Any, text: str | None, problem: Problem) -> Verdict:
         return Verdict(0.0, "error", f"{type(error).__name__}: {error}")
 
 
-async def _answer(connection: Connection, key: int, reward: CustomReward, call: Call, seconds: float) -> None:
-    try:
-        verdicts = await asyncio.wait_for(reward.awaited(call.problem, call.source, call.responses), seconds)
-    except TimeoutError:
-        verdicts = call.timed_out(seconds)
-    connection.send((key, _tidied(verdicts)))
+async def _answer(connection: Connection, key: int, reward: CustomReward, call: Call) -> None:
+    connection.send((key, _tidied(await reward.awaited(call))))
 
 
 def _tidied(verdicts: Sequence[Verdict]) -> list[Verdict]:

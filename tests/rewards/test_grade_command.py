@@ -42,6 +42,20 @@ def test_settings_and_a_table(grade):
     assert lines[2]["status"] == "truncated" and "rows.csv has its header on row 2" in err
 
 
+def test_the_recipe_chooses_the_grader_and_the_prompt_as_in_a_run(grade, tmp_path):
+    rows = [{"question": "Q", "answer": 5, "response": "It is 5"}]
+    assert [grade(rows, *words)[1][0]["reward"] for words in ([], ["recipe=quickstart"])] == [0, 1]
+    (tmp_path / "mine.py").write_text("def f(text, problem): raise KeyError(problem.messages)")
+    [line] = grade(rows, "reward.function=[mine.py:f,math]", "data.system_prompt=Hello")[1]
+    assert "'Hello'" in line["detail"] and "Reason step by step" in line["detail"]
+
+
+def test_a_column_that_only_other_rows_have_is_none_for_trl(grade, tmp_path):
+    (tmp_path / "mine.py").write_text("def f(completions, **kwargs): return kwargs['level']")
+    rows = [{"prompt": "A", "response": ""}, {"prompt": "B", "response": "", "level": 2}]
+    assert [line["reward"] for line in grade(rows, "--reward", "mine.py:f")[1]] == [None, 2]
+
+
 def test_a_draft_inside_reasoning_that_the_template_opened_earns_nothing(grade):
     rows = [{"answer": "5", "response": text} for text in (r"\boxed{5}", r"Hm.</think> \boxed{5}")]
     _, lines, _ = grade(rows, "--opens-reasoning")
@@ -80,10 +94,11 @@ def test_code(grade, names):
         ([{"response": "1", "test": "def test_f(): ...", "solution": "f = 1"}], [], "set reward=code"),
         ([{"response": "1", "answer": "1"}], ["data.prompt_column=q"], "no prompt column 'q'"),
         ([{"answer": "1", "response": ["1"]}], [], "must be text"),
+        ([{"answer": "B", "response": "B"}], ["reward.last_number=true"], "'B' is not a number"),
         ([], [], "no rows"),
         ([], ["--reward", "maths"], "'maths'"),
         ([], ["--reward", "absent.py:f"], "no file absent.py"),
-        ([], ["reward.timout=1"], "'reward.timout=1' is not key=value"),
+        ([], ["reward.timout=1"], "did you mean reward.timeout"),
         ([], ["reward.timeout=soon"], "reward.timeout: Value 'soon'"),
         ([], ["reward.timeout=${soon}"], "reward.timeout: "),
     ],

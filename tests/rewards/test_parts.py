@@ -89,13 +89,6 @@ def test_the_score_is_the_weighted_sum_and_the_heaviest_tells_a_success(pool):
     assert (cut.score, cut.status) == (0.25, "truncated")
 
 
-@pytest.mark.parametrize(
-    ("settings", "name"), [({}, "math"), ({"weights": [2, 1]}, "tidy"), ({"success": "tidy"}, "tidy")]
-)
-def test_which_part_tells_a_success(settings, name):
-    assert RewardConfig("custom", ["my.py:tidy", "math"], **settings).success_part.name == name
-
-
 def test_none_leaves_a_part_out_and_a_failure_fails_the_whole(pool):
     with pool("only_short", "fails") as rewards:
         long, empty = graded(rewards, ["12345", ""])
