@@ -1,10 +1,14 @@
+import multiprocessing
+import os
+import py_compile
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
 from pepo_rl.errors import UserError
 from pepo_rl.user_code.imports import own_imports
-from pepo_rl.user_code.loading import forgetting, load_function, source_digest
+from pepo_rl.user_code.loading import fixed_digests, forgetting, load_function, source_digest
 
 PROJECT = {
     "mine.py": "import json, near\nfrom pepo_rl import Problem\ndef score():\n    from kit.deep import late",
@@ -101,3 +105,63 @@ def test_no_function_runs_the_helper_of_another_folder(tmp_path, monkeypatch, se
             load_function(second, "key")
             source_digest(second)
     assert load_function(second, "key")() == "b"
+
+
+@pytest.mark.parametrize("place", ["mine.py", "mine"])
+@pytest.mark.parametrize("edited", ["mine.py", "near.py", "late.py", "lib/far.py"])
+def test_an_edit_that_keeps_size_and_time_runs_no_old_bytecode(tmp_path, monkeypatch, place, edited):
+    mine = "import sys; sys.path.append(__file__[:-7] + 'lib')\nimport near, far\nN = 1\n"
+    mine += "def score():\n    import late\n    return N + near.N + far.N + late.N"
+    files = {"mine.py": mine} | dict.fromkeys(["near.py", "late.py", "lib/far.py"], "N = 1")
+    monkeypatch.chdir(write(tmp_path, files))
+    py_compile.compile(edited, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
+    before = os.stat(edited)
+    write(tmp_path, {edited: files[edited].replace("N = 1", "N = 2")})
+    os.utime(edited, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert load_function(f"{place}:score", "key")() == 5
+
+
+def test_an_edit_during_a_job_changes_neither_a_late_import_nor_the_digest(tmp_path):
+    files = {"mine.py": "def score():\n    import late\n    return late.N", "late.py": "N = 1"}
+    spec = f"{write(tmp_path, files)}/mine.py:score"
+    with fixed_digests():
+        score, before = load_function(spec, "key"), source_digest(spec)
+        write(tmp_path, {"late.py": "N = 20"})
+        assert (score(), source_digest(spec)) == (1, before)
+    assert source_digest(spec) != before
+
+
+PACKAGE = {
+    "outer/__init__.py": "raise ImportError('it needs a whole trainer')",
+    "outer/kit/__init__.py": "BASE = 100",
+    "outer/kit/shared.py": "SEEN = [1]",
+    "outer/kit/deep/math.v2.py": "from .. import BASE\nfrom ..shared import SEEN\nfrom .near import N\n"
+    "def score(): return BASE + N + sum(SEEN)",
+    "outer/kit/deep/near.py": "N = 10",
+}
+
+
+def test_a_file_may_import_relatively_and_a_child_can_import_it(tmp_path):
+    score = load_function(f"{write(tmp_path, PACKAGE)}/outer/kit/deep/math.v2.py:score", "key")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        assert score() == child.submit(score).result() == 111
+
+
+@pytest.mark.parametrize("place", ["kit/mine.py", "kit.mine"])
+def test_an_edit_of_its_package_changes_only_the_end_of_a_digest(tmp_path, monkeypatch, place):
+    monkeypatch.chdir(write(tmp_path, {"kit/__init__.py": "N = 1", "kit/mine.py": "from . import N"}))
+    before = source_digest(f"{place}:score")
+    write(tmp_path, {"kit/__init__.py": "N = 2"})
+    after = source_digest(f"{place}:score")
+    assert after != before and after.partition("~")[0] == before.partition("~")[0]
+
+
+@pytest.mark.parametrize("opening", ["import state", "from . import state"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_file_has_one_state_under_any_name(tmp_path, opening, order):
+    state = "HITS = []\ndef search(): HITS.append(1)"
+    write(tmp_path, {"state.py": state, "mine.py": f"{opening}\ndef read(): return state.HITS"})
+    specs = [f"{tmp_path}/state.py:search", f"{tmp_path}/mine.py:read"]
+    search, read = [load_function(spec, "key") for spec in specs[::order]][::order]
+    search()
+    assert read() == [1]

@@ -1,3 +1,4 @@
+recipe: quickstart
 method: pepo
 data:
   train: problems.jsonl # found beside this file

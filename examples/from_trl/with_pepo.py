@@ -9,6 +9,7 @@ steps = int(sys.argv[2]) if sys.argv[2:] else 10
 
 run = train(
     {
+        "recipe": "quickstart",
         "run.dir": "runs/with_pepo",
         "model.path": model,
         "data.train": dataset,

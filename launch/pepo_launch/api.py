@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from pepo_launch.cli import INTERRUPTED
-from pepo_launch.settings.compose import load_config
 from pepo_launch.settings.overrides import CUSTOM, check_key, escaped, typed
 from pepo_launch.settings.python_values import Values
-from pepo_launch.settings.yaml_file import leaves
+from pepo_launch.settings.resuming import run_folder
+from pepo_launch.settings.yaml_file import by_key
 from pepo_launch.train_process import training
 from pepo_rl.errors import RunError, UserError
 from pepo_rl.runs.folder import RunFolder
@@ -32,7 +32,7 @@ def train(settings: Mapping[str, Any]) -> Run:
     ValueError, and a run that fails RuntimeError. The run has a process of its own, so it imports every file
     afresh, and leaves nothing behind.
     """
-    settings, values = dict(leaves(settings)), Values()
+    settings, values = by_key(settings), Values()
     for key, (function, *_) in CUSTOM.items():
         if settings.get(function):
             settings.setdefault(key, "custom")
@@ -44,7 +44,7 @@ def train(settings: Mapping[str, Any]) -> Run:
 
     for key in settings:
         check_key(key, key)
-    folder = RunFolder(RunFolder.of(load_config(words(Path("inputs")))).path.absolute())
+    folder = RunFolder(run_folder(words(Path("inputs"))).path.absolute())
     settings["run.dir"] = settings.get("run.dir") or os.path.relpath(folder.path)
     command = words(folder.inputs)
     values.write(folder.inputs)

@@ -42,8 +42,7 @@ def importing() -> Iterator[None]:
 def read_ahead(files: Iterable[Path]) -> None:
     """A file that a function imports only when it is called must not bring a later edit with it."""
     for file in files:
-        if file.suffix == ".py" and not _module_of(file):
-            _read_ahead.setdefault(file.resolve(), file.read_bytes())
+        _read_ahead.setdefault(file.resolve(), source_in_use(file))
 
 
 def source_in_use(file: Path) -> bytes:
@@ -65,10 +64,10 @@ def _module_of(file: Path) -> ModuleType | None:
 class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         file = Path(self.path).resolve()
-        if (first := _module_of(file)) and _imported[file][0] != self.name:
+        source = _read_ahead[file] if file in _read_ahead else file.read_bytes()
+        if (first := _module_of(file)) and first is not module and _imported[file][1] == source:
             sys.modules[self.name] = first  # under whichever name, a file has one state
             return
-        source = _read_ahead.pop(file) if file in _read_ahead else file.read_bytes()
         _imported[file] = self.name, source
         with importing():
             exec(compile(source, self.path, "exec", dont_inherit=True), vars(module))

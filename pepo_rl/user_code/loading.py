@@ -29,6 +29,7 @@ from pepo_rl.user_code.imports import (
 )
 
 PICKLED = ".pickle"  # a function that was given as a value: the user's modules that it needs, then itself
+CACHED = "~"  # before the name of such a module that it needs for a cached function
 
 _fixed: list[dict[str, str]] = []  # for each open `fixed_digests`, by spec
 
@@ -95,11 +96,11 @@ def source_digest(spec: str, read: Callable[[Path], bytes] = Path.read_bytes) ->
     if _fixed and spec in _fixed[-1]:
         return _fixed[-1][spec]
     place, _, name = spec.rpartition(":")
-    imported, of_packages = ([*map(read, files)] for files in _files_of(place))
+    imported, others = ([*map(read, files)] for files in _files_of(place))
     if place.endswith(PICKLED):  # its name holds a digest of the function, which its bytes would not repeat
         imported.insert(0, Path(place).stem.encode())
-    digest = f"{name}:{_hash(imported or [place.encode()])[:16]}"
-    return first_digest(spec, f"{digest}~{_hash(of_packages)[:8]}" if any(of_packages) else digest)
+    digest = f"{name}:{_hash(imported or [place.encode()])[:16]}"  # all that the first release's runs hold
+    return first_digest(spec, f"{digest}~{_hash(others)[:8]}" if any(others) else digest)
 
 
 @contextmanager
@@ -122,12 +123,15 @@ def _hash(sources: list[bytes]) -> str:
 
 
 def _files_of(place: str) -> tuple[list[Path], list[Path]]:
-    """The module's file with those that it imports, and the others that its packages run."""
+    """The module's file with those that it imports, and the others that it runs, such as its packages'."""
     module = _import(place)
     if place.endswith(PICKLED):
         with Path(place).expanduser().open("rb") as pickled:
-            needed = list(map(_files_of, pickle.load(pickled)))
-        return [file for own, _ in needed for file in own], [file for _, own in needed for file in own]
+            needed = {name: _files_of(name.removeprefix(CACHED)) for name in pickle.load(pickled)}
+        imported = [file for name, (own, _) in needed.items() if not name.startswith(CACHED) for file in own]
+        return imported, sorted(
+            {file for pair in needed.values() for own in pair for file in own} - {*imported}
+        )
     if not getattr(module, "__file__", None):
         return [], []
     file, is_package = Path(str(module.__file__)), hasattr(module, "__path__")

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 from datasets import Dataset
+from datasets.fingerprint import Hasher
 
 import pepo_launch
 from pepo_launch.cli import main
@@ -78,6 +80,62 @@ def test_a_function_has_one_name_in_every_process_until_it_is_edited():
     specs = [saved(cell(edit)["f"]) for edit in edits]
     assert [load_function(spec, "")(0, 0) for spec in specs] == [4, 5, 3]
     assert len(set(map(source_digest, specs))) == 3
+
+
+SCRIPT = """
+import dataclasses, enum, functools, pathlib, sys, typing
+from pepo_launch.settings.python_values import Values
+Score = typing.NewType('Score', float)
+PAIRS = {frozenset('ab'), frozenset('cd'), frozenset('ef')}
+class Kind(enum.Enum): SHORT = 1
+@dataclasses.dataclass
+class Scale:
+    by: int = 2
+    @functools.cached_property
+    def twice(self): return 2 * self.by
+    @functools.cache
+    def once(self): return self.by
+@functools.lru_cache(maxsize=8)
+def fibonacci(n): return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+def f(response, problem):
+    known = response in {'yes', 'no', 'maybe', None, ('a', 'b')}
+    return Score(known + fibonacci(10) + Scale().twice + len(PAIRS) + Kind.SHORT.value)
+values, folder = Values(), pathlib.Path('inputs')
+print(values.named('reward.function', f, folder), values.named('reward.function', fibonacci, folder))
+values.write(folder)
+"""
+
+
+def test_sets_and_cached_helpers_have_one_name_under_any_hash_seed_and_run():
+    def specs(script, seed):
+        command, environment = [sys.executable, "-c", script], os.environ | {"PYTHONHASHSEED": seed}
+        return subprocess.check_output(command, env=environment, text=True).split()
+
+    first, second, edited = (
+        specs(SCRIPT, "1"),
+        specs(SCRIPT, "2"),
+        specs(SCRIPT.replace("n < 2", "n < 3"), "1"),
+    )
+    assert first == second and set(first).isdisjoint(edited)
+    assert load_function(first[0], "")("no", None) == 1 + 55 + 4 + 3 + 1
+    assert load_function(first[1], "").cache_parameters()["maxsize"] == 8
+
+
+def test_a_function_that_the_first_release_could_resume_keeps_its_name():
+    function = cell(
+        "WORDS = {'a', 'b'}\ndef f(r, p): return r in WORDS or len(r) in {9, 1, 17} or r in {'c'}"
+    )["f"]
+    assert saved(function) == f"inputs/f-{Hasher.hash(function)}.pickle:f"
+
+
+def test_the_module_of_a_cached_helper_is_watched(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("cached.py").write_text("import functools\n@functools.cache\ndef limit(): return 1")
+    spec = saved(cell("from cached import limit\ndef f(r, p): return limit()")["f"])
+    before = source_digest(spec)
+    Path("cached.py").write_text("import functools\n@functools.cache\ndef limit(): return 2")
+    assert source_digest(spec) != before
+    del sys.modules["cached"]
 
 
 def test_a_users_module_is_read_afresh_and_watched(tmp_path, monkeypatch):

@@ -13,9 +13,10 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NewType
 
 import cloudpickle
 
@@ -23,7 +24,7 @@ from pepo_rl.data.settings import Source
 from pepo_rl.errors import UserError
 from pepo_rl.runs.files import replacing
 from pepo_rl.user_code.imports import NOT_THE_USERS, find_modules, is_installed
-from pepo_rl.user_code.loading import PICKLED
+from pepo_rl.user_code.loading import CACHED, PICKLED
 
 _FUNCTION_KEYS = (
     "reward.function",
@@ -34,6 +35,7 @@ _FUNCTION_KEYS = (
     "rollout.environment",
 )
 _DATA_KEYS = ("data.train", "data.eval")
+_Cached = type(cache(print))
 
 
 class Values:
@@ -86,12 +88,12 @@ class Values:
         return name
 
     def _function(self, key: str, function: Callable[..., Any]) -> str:
-        from datasets.fingerprint import Hasher  # unlike a pickle, its hash is the same in the next process
+        from pepo_launch.settings.function_hash import function_hash  # `datasets` is slow to import
 
         own = getattr(function, "func", function)  # of a partial
         name = re.sub(r"\W", "", getattr(own, "__name__", type(own).__name__), flags=re.ASCII) or "function"
         try:
-            file, content = f"{name}-{Hasher.hash(function)}{PICKLED}", _pickled({name: function})
+            file, content = f"{name}-{function_hash(function)}{PICKLED}", _pickled({name: function})
         except Exception as error:  # each kind of object refuses in its own way
             raise UserError(
                 f"{key}: {name} cannot be sent to the run's process ({error}); make that object inside the "
@@ -142,20 +144,44 @@ def _pickled(value: Any) -> bytes:
 
         class Pickler(cloudpickle.Pickler):
             def reducer_override(self, item: Any) -> Any:
-                defined = inspect.isfunction(item) or inspect.isclass(item)
+                defined = inspect.isfunction(item) or inspect.isclass(item) or isinstance(item, _Cached)
                 module = (
                     item if inspect.ismodule(item) else sys.modules.get(item.__module__) if defined else None
                 )
                 if module and _is_users(module) and module.__name__ not in needed:
                     if home := _home(module):
-                        needed[module.__name__] = str(home)
+                        needed[CACHED + module.__name__ if isinstance(item, _Cached) else module.__name__] = (
+                            str(home)
+                        )
                     elif module.__name__ not in cloudpickle.list_registry_pickle_by_value():
                         cloudpickle.register_pickle_by_value(module)
                         stack.callback(cloudpickle.unregister_pickle_by_value, module)
-                return super().reducer_override(item)
+                return _rebuilt(item) or super().reducer_override(item)
 
         Pickler(body := io.BytesIO()).dump(value)
     return pickle.dumps(dict(sorted(needed.items()))) + body.getvalue()
+
+
+def _rebuilt(item: Any) -> tuple[Any, ...] | None:
+    """How to make what pickle would only name, though the run's process has no such name; or would refuse."""
+    if isinstance(item, cached_property):
+        return cached_property, (item.func,), {"attrname": item.attrname}
+    if isinstance(item, NewType) and item.__module__ == "__main__":
+        return NewType, (item.__name__, item.__supertype__)
+    if isinstance(item, _Cached) and not _is_found_by_name(item):
+        return _cached, (item.__wrapped__, item.cache_parameters())
+    return None
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return lru_cache(**parameters)(function)
+
+
+def _is_found_by_name(function: Any) -> bool:
+    module = sys.modules.get(function.__module__)
+    if not module or getattr(module, function.__qualname__, None) is not function:
+        return False
+    return bool(_home(module)) or not (_is_users(module) or module.__name__ == "__main__")
 
 
 def _is_users(module: ModuleType) -> bool:
