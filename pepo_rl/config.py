@@ -208,7 +208,7 @@ class RunConfig:
     allow_changes: bool = False
     """Resume even though settings or inputs that alter the result have changed."""
     check_memory: bool = True
-    """Refuse to start a run whose estimated memory does not fit."""
+    """Make room where estimated memory is over 90% of a device, and refuse a run that still does not fit."""
     max_logprob_mismatch: float | None = None
     """Stop when engine and learner differ by more, in nats per token; null is 0.005, or 0.1 in bf16."""
     save_rollouts_every: int = 1

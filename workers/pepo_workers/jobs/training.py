@@ -53,13 +53,11 @@ from pepo_workers.jobs.inputs import (
     open_rewards,
     settle,
 )
-from pepo_workers.planning.cost import CostModel, Workload
 from pepo_workers.planning.hardware import Hardware
-from pepo_workers.planning.preflight import check_memory
+from pepo_workers.planning.preflight import announce_slowness, fit_memory
+from pepo_workers.specs import streams
 
 log = logging.getLogger(__name__)
-
-_SLOW_EVALUATION_MINUTES = 15
 
 
 def run_job(config: Config) -> RunFolder:
@@ -84,14 +82,7 @@ def run_job(config: Config) -> RunFolder:
             inputs = load_inputs(config, placement, revision, folder if resume.steps_done(folder) else None)
             rewards.check(inputs.rewards)
             if not resume.is_finished(folder, config.run.steps):
-                check_memory(
-                    inputs.config,
-                    placement,
-                    hardware,
-                    inputs.model.config,
-                    inputs.corpus.longest_train_prompt,
-                )
-                _warn_of_slow_evaluations(inputs, hardware)
+                inputs = _preflight(inputs, hardware)
             stack.enter_context(lifecycle.claimed(folder))
             facts = _facts(inputs, functions)
         resume.check_resumable(folder, config, fingerprints_in(facts))
@@ -111,21 +102,14 @@ def run_job(config: Config) -> RunFolder:
     return folder
 
 
-def _warn_of_slow_evaluations(inputs: Inputs, hardware: Hardware) -> None:
-    config, sets = inputs.config, inputs.corpus.evals
-    if not (hardware.gpus and sets):
-        return
-    problems = sum(map(len, sets.values()))
-    responses = sum(len(prompts) * protocol(name, config)[0] for name, prompts in sets.items())
-    cost = CostModel(config, inputs.model.config, inputs.placement, hardware)
-    minutes = cost.generation_seconds(problems, responses / problems, Workload.expected(config)) / 60
-    if minutes > _SLOW_EVALUATION_MINUTES:
-        log.warning(
-            "each evaluation makes %d responses in an estimated %.0f minutes, and one runs before step 1; "
-            "eval.samples, data.eval_limit or data.eval shorten it",
-            responses,
-            minutes,
-        )
+def _preflight(inputs: Inputs, hardware: Hardware) -> Inputs:
+    """Makes room in memory, at each start. config.yaml keeps what was asked."""
+    model, corpus, placement = inputs.model.config, inputs.corpus, inputs.placement
+    config = fit_memory(inputs.config, placement, hardware, model, corpus.longest_train_prompt)
+    problems = sum(map(len, corpus.evals.values()))
+    responses = sum(len(prompts) * protocol(name, config)[0] for name, prompts in corpus.evals.items())
+    announce_slowness(config, placement, hardware, model, problems, responses)
+    return replace(inputs, config=config)
 
 
 def _rewind(folder: RunFolder, *, changed: bool = False) -> Checkpoint | None:
@@ -183,8 +167,7 @@ def _train(
             stack.callback(generator.close)
             single_stream = _single_stream(inputs, pools, generator, checkpoint)
         credit = CreditAssigner(config, rule, pools.learners, single_stream)
-        waits = pools.shared or credit.needs_batch or config.loss.anchor == "learner"
-        stream = config.run.stream and not (waits or config.run.deterministic)
+        stream = streams(config, pools.shared, credit.needs_batch)
         timer = stack.enter_context(
             closing(StepTimer(folder.path / "trace.json" if config.run.trace else None))
         )
