@@ -21,6 +21,7 @@ from pepo_rl.seeds import derive_seed
 log = logging.getLogger(__name__)
 
 _SUSPECT_OBJECTIONS = 16
+_FORGOTTEN = "; the tools were restarted, and have forgotten the earlier calls"
 
 
 class World:
@@ -40,8 +41,8 @@ class World:
         self._objections[name] += 1
         if name not in self.worked and self._objections[name] == _SUSPECT_OBJECTIONS:
             log.warning(
-                "the tool %s has rejected the model's arguments in all of its %d calls so far. The last "
-                "time, at %s: %s",
+                "the tool %s has rejected the model's arguments %d times, and has not yet returned anything. "
+                "The last time, at %s: %s",
                 *(name, _SUSPECT_OBJECTIONS, failure.place or "the call", failure),
             )
 
@@ -175,10 +176,9 @@ class Session:
                 raise
             self._worker = None
             await self._held.aclose()
-            forgotten = (
-                "; the tools were restarted, and have forgotten the earlier calls" if had_state else ""
-            )
-            raise CallFailed(f"{failure}{forgotten}", failure.kind, failure.detail) from None
+            raise CallFailed(
+                f"{failure}{_FORGOTTEN if had_state else ''}", failure.kind, failure.detail
+            ) from None
 
     async def _own_worker(self) -> Worker:
         assert self._world
@@ -195,10 +195,11 @@ class Session:
 
     async def _ask_environment(self, *request: Any) -> Any:
         await self._begin()
+        if self._failure:
+            return None
+        worker = await self._own_worker()
         try:
-            return (
-                None if self._failure else await (await self._own_worker()).call(next(self._seeds), *request)
-            )
+            return await worker.call(next(self._seeds), *request)
         except CallFailed as failure:
             return self._fail(failure)
 

@@ -19,7 +19,7 @@ from pepo_rl.errors import RunError, UserError
 from pepo_rl.records import Problem
 from pepo_rl.system.futures import event_loop
 from pepo_rl.system.resources import count_cores
-from pepo_rl.user_code.loading import forgetting
+from pepo_rl.user_code.loading import fixed_digests, forgetting
 from tests.episodes.talker import TEMPLATE, call
 from tests.tiny import END, tiny_tokenizer
 
@@ -229,7 +229,7 @@ def test_an_objection_to_the_arguments_is_no_failure(stage, caplog):
     assert stage.statuses == [["ok"]] * len(objections) + [["error"]] * len(faults) + [[]]
     assert "in look_up" in stage.sessions[-2].outcomes[0].detail and not caplog.text
     stage.play(call("read", rank=3) * 40)
-    assert caplog.text.count("the tool read has rejected the model's arguments in all") == 1
+    assert caplog.text.count("the tool read has rejected the model's arguments 16 times") == 1
 
 
 def test_an_output_is_text_of_a_bounded_size(stage):
@@ -290,3 +290,14 @@ def test_few_programs_run_at_once(stage):
     most = max(count_cores(), 4)
     spans = [tuple(map(float, own.split())) for [own] in stage("python").play(*[program] * (most + 4))]
     assert max(sum(start <= moment < end for start, end in spans) for moment, _ in spans) <= most
+
+
+def test_an_edit_reaches_neither_a_new_episode_nor_the_workers_after_a_restart(stage, tmp_path):
+    (tmp_path / "my.py").write_text("def late():\n    import late_helper\n    return late_helper.VALUE")
+    (tmp_path / "late_helper.py").write_text("VALUE = 1")
+    with fixed_digests():
+        first = stage("late")
+        (tmp_path / "late_helper.py").write_text("VALUE = 2")
+        assert first.play(call("late")) == [["1"]]
+        with pytest.raises(RunError, match="edited while in use"):
+            stage("late")
