@@ -62,7 +62,7 @@ def test_each_step_appears_once_after_a_resume(train, workshop):
     rows = [row for file in files for row in wandb_rows(file)]
     for tag, expected in [
         ("entropy", [(metrics["step"], metrics["entropy"]) for metrics in run.metrics()]),
-        ("eval/sums", [(score["step"], score["accuracy"]) for score in run.scores()]),
+        ("eval/others", [(score["step"], score["accuracy"]) for score in run.scores()]),
     ]:
         assert [step for step, _ in expected][-3:] == [1, 2, 3]
         assert tensorboard_points(run, tag) == expected
