@@ -107,10 +107,6 @@ class RewardConfig:
         return part.name if part else " or ".join(s for s in self._specs if s in BUILT_IN) or "the sum"
 
     @property
-    def success_part(self) -> Part:
-        return self.first_release_decider
-
-    @property
     def first_release_decider(self) -> Part:
         """The heaviest part. Among equal weights, a built-in verifier goes before the first."""
         named = [part for part in self.parts if self.success in (part.name, part.spec)]
