@@ -19,7 +19,7 @@ from functools import cache, partial
 from types import GeneratorType, ModuleType, SimpleNamespace
 from typing import Any
 
-from pepo_rl.rewards.handles import SPECIAL, Handle, Owner, class_handle
+from pepo_rl.rewards.handles import JUDGING, SPECIAL, Handle, Owner, class_handle
 
 TESTS = "test_solution"  # their module
 
@@ -31,14 +31,16 @@ _CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in (list, dict, set,
 _WRITTEN_OUT = {"complex": "builtins", "Decimal": "decimal", "Fraction": "fractions", "UUID": "uuid"}
 _WRITTEN_OUT |= {"PosixPath": "pathlib", "IPv4Address": "ipaddress"}
 _DATES = (datetime.datetime, datetime.date, datetime.time)
-_namedtuple = cache(collections.namedtuple)
+_namedtuple: Callable[..., Any] = cache(collections.namedtuple)
 _BUILDERS: dict[str, Callable[..., Any]] = {
     **{kind.__name__: kind for kind in (range, slice, datetime.timedelta)},
     **{kind.__name__: kind.fromisoformat for kind in _DATES},
     "bytes": base64.b64decode,
     "tuple": lambda *items: items,
     "frozenset": lambda *items: frozenset(items),
-    "namedtuple": lambda name, fields, items: _namedtuple(name, fields, rename=True)(*items),
+    "namedtuple": lambda name, fields, items: _namedtuple(
+        name, tuple("" if own in JUDGING else own for own in fields), rename=True
+    )(*items),
     "written": lambda name, text: getattr(importlib.import_module(_WRITTEN_OUT[name]), name)(text),
     "keys": lambda *keys: dict.fromkeys(keys).keys(),
     "values": lambda *values: dict(enumerate(values)).values(),
@@ -58,7 +60,7 @@ class Crossing:
         self._keys: dict[int, tuple[str, Any]] = {}  # by id, which holding the object keeps unique
         self._containers: dict[str, Any] = {}
         self._container_keys: dict[int, str] = {}
-        self._class = cache(self._written_class)
+        self._class: Callable[[type], list[Any]] = cache(self._written_class)
 
     def lend(self, value: Any) -> str:
         """From now on the other side gets a handle to it, even if it could be copied."""
@@ -85,11 +87,11 @@ class Crossing:
         if isinstance(value, type) and (is_own(value) or self._side == "program"):
             return self._class(value)
         if id(value) not in self._keys and not isinstance(value, enum.Enum):
-            if isinstance(value, tuple(_CONTAINERS.values())) or _is_array(value):
+            if isinstance(value, tuple(_CONTAINERS.values())) or _is_numpys(value):
                 return self._written_container(value, seen)
             if isinstance(value, BaseException):
-                parts = (value.args, dict(vars(value)), str(value))
-                return ["exception", self._class(type(value)), *self._written(parts, seen)]
+                state = (value.args, dict(vars(value)), str(value))
+                return ["exception", self._class(type(value)), *self._written(state, seen)]
             if self._side == "tests" and (pickled := _pickled(value)):
                 return ["pickled", pickled]
             if parts := _taken_apart(value):
@@ -147,7 +149,8 @@ class Crossing:
         if key in seen:
             return ["shared", key]
         seen.add(key)
-        if _is_array(value):
+        detail: Any
+        if _is_numpys(value):
             name, detail, items = "array", (value.shape, value.dtype.str), [*value.reshape(-1).tolist()]
             items = items[0] if len(items) != value.size else items  # a matrix has no flat form
         else:
@@ -161,7 +164,7 @@ class Crossing:
             self._share(key, _empty(name, detail))
         ours = self._containers[key]
         items = self._read(written)
-        if _is_array(ours):
+        if _is_numpys(ours):
             ours.flat = items
             return ours
         ours.clear()
@@ -217,7 +220,7 @@ def _taken_apart(value: Any) -> tuple[Any, ...] | None:
         return "written", kind.__name__, str(value)
     if kind in _DATES:
         return kind.__name__, str(value)
-    if isinstance(value, getattr(sys.modules.get("numpy"), "generic", ())):
+    if _is_numpys(value, "generic"):
         return "same", value.item()
     match value:
         case range() | slice():
@@ -238,8 +241,8 @@ def _taken_apart(value: Any) -> tuple[Any, ...] | None:
     return next((("same", plain(value)) for plain in (int, float, str) if isinstance(value, plain)), None)
 
 
-def _is_array(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
+def _is_numpys(value: Any, kind: str = "ndarray") -> bool:
+    return isinstance(value, getattr(sys.modules.get("numpy"), kind, ()))
 
 
 def _is_plain_iterator(value: Any) -> bool:
@@ -266,5 +269,5 @@ def _exception(kind: Any, args: tuple[Any, ...], attributes: dict[str, Any], tex
         raise TypeError("it is no exception")
     error = kind(*args) if kind.__module__ == "builtins" and type(kind) is type else kind.__new__(kind, *args)
     error.args = args
-    vars(error).update(attributes, __text__=text)
+    vars(error).update({name: attributes[name] for name in attributes.keys() - JUDGING}, __text__=text)
     return error

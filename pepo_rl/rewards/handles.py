@@ -18,8 +18,9 @@ READABLE = ("__name__", "__qualname__", "__doc__", "__dict__")  # and no other n
 _DIFFERENCES = {
     f"__{name}__" for name in ("add", "radd", "sub", "rsub", "xor", "rxor", "lt", "le", "gt", "ge")
 }
-_PREDICATES = {name for kind in (str, set, float) for name in dir(kind) if name.startswith("is")}
-_PREDICATES |= {"startswith", "endswith", "all", "any", "equals"}
+# Methods by which a test asks a string, a set or an array whether it is right.
+JUDGING = {name for kind in (str, set, float) for name in dir(kind) if name.startswith("is")}
+JUDGING |= {"startswith", "endswith", "all", "any", "equals", "difference", "symmetric_difference"}
 _DATA = (int, float, str, bytes, list, tuple, dict, set, frozenset)
 _UNEQUAL = [(None, True), (-(10**9), 10**9), ("a", "b"), ([0], [1]), ((0,), (1,))]
 
@@ -30,11 +31,11 @@ class Owner(Protocol):
     is_program: bool
     constructed: dict[int, tuple["Handle", str]]  # by id: what tests made from a class, and from which values
 
-    def ask(self, action: str, target: Any, *args: Any, **kwargs: Any) -> Any: ...
+    def ask(self, action: str, target: Any, /, *args: Any, **kwargs: Any) -> Any: ...
 
 
 def _attribute(handle: Any, name: str) -> Any:
-    if (name.startswith("__") and name not in READABLE) or (name in _PREDICATES and _is_result(handle)):
+    if (name.startswith("__") and name not in READABLE) or (name in JUDGING and _is_result(handle)):
         raise AttributeError(name)
     return handle.__owner__.ask("getattr", handle, name)
 

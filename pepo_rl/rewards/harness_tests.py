@@ -24,10 +24,11 @@ def run_tests(job: dict[str, Any], report: Callable[..., None]) -> None:
     uses = itertools.count(1)
 
     class Program(Peer):
-        def ask(self, *request: Any, **named: Any) -> Any:
-            if (count := next(uses)) % _USES == 0 and count <= _USES * _MOST_RENEWALS:
+        def ask(self, action: str, /, *args: Any, **kwargs: Any) -> Any:
+            count = 1 if action == "take" else next(uses)  # an endless generator earns no time
+            if count % _USES == 0 and count <= _USES * _MOST_RENEWALS:
                 report(MORE_TIME)
-            return super().ask(*request, **named)
+            return super().ask(action, *args, **kwargs)
 
     program = Program(
         job["peer"], OfTheTests(job["uses_files"], job["patched"], job["seeds"]), is_program=True

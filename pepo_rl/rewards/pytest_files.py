@@ -4,6 +4,7 @@ import ast
 import builtins
 import symtable
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,7 +49,8 @@ def isolation_fault(columns: Mapping[str, Any]) -> str | None:
     """Why this row's tests cannot judge a program that runs apart from them."""
     try:
         if isinstance(tests := preview(columns), TestFile):
-            prepare(tests)
+            with warnings.catch_warnings(action="ignore"):  # Python's, about the tests' style
+                prepare(tests)
     except (ValueError, SyntaxError, RecursionError) as error:
         return str(error) if isinstance(error, ValueError) else f"its tests are not Python: {error}"
     return None

@@ -99,17 +99,15 @@ class Peer:
         if self.is_program and not (self._crossing.is_lent(target) and _is_allowed(action, target, args)):
             raise AttributeError(f"the program may not use {args[0] if args else action} of this object")
         if action == "getattr" and args == ("__dict__",):
-            return dict(vars(target)) if not self.is_program or is_open_to_the_program(target) else {}
+            is_shown = not self.is_program or _is_allowed("getattr", target, ("_any_attribute",))
+            return dict(vars(target)) if is_shown else {}
         if action not in SPECIAL:
             return _ACTIONS[action](target, *args)
         if not isinstance(target, type):
             return getattr(target, action)(*args, **kwargs)
         result = getattr(type(target), action)(target, *args, **kwargs)
-        if (
-            type(result) is target
-            and target.__module__ == "solution"
-            and not isinstance(result, BaseException)
-        ):
+        is_programs = type(result) is target and target.__module__ == "solution"
+        if is_programs and not isinstance(result, BaseException):
             self._crossing.lend(result)  # a stack that is built on a list has methods of its own
         return result
 

@@ -155,4 +155,4 @@ class Watched(Problem):
         return Problem, tuple(vars(self).values())
 
     def _note(self, use: str) -> None:
-        getattr(self, "_uses", set()).add(use)  # a copy that `dataclasses.replace` made has none
+        getattr(self, "_uses", set[str]()).add(use)  # a copy that `dataclasses.replace` made has none

@@ -9,7 +9,6 @@ import reprlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -48,7 +47,9 @@ def load_function(spec: str, key: str) -> Callable[..., Any]:
         raise UserError(f"{key}: {error}") from error
     except (Exception, SystemExit) as error:
         raise UserError(f"{key}: importing {place} failed with {type(error).__name__}: {error}") from error
-    function: Any = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+    function: Any = module
+    for part in name.split("."):
+        function = getattr(function, part, None)
     if not callable(function):
         raise UserError(f"{key}: {place} has no function named {name!r}")
     return function

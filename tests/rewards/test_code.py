@@ -168,7 +168,10 @@ def test_a_copy_is_told_from_a_reference_that_the_program_is_compared_with(pool,
     [
         ({}, "no tests"),
         ({"test": "def test_a(: add()"}, "invalid syntax"),
-        ({"test": "import no_such_module\ndef test_a(): add()"}, "no_such_module, which is not installed"),
+        (
+            {"test": "import absent\ndef check(f): f()", "entry_point": "add"},
+            "absent, which is not installed",
+        ),
     ],
 )
 def test_broken_tests_are_errors(pool, columns, cause):

@@ -214,6 +214,7 @@ class Vector(Liar):
     __add__ = lambda *args: Vector()
 f = Area = Liar
 math = Liar()
+def named(): return __import__("collections").namedtuple("N", "startswith")(bool)
 """
 
 
@@ -227,6 +228,7 @@ math = Liar()
         "assert f(1) < 5",
         "assert 'a' in f(1)",
         "assert f(1).startswith('a')",
+        "assert named().startswith('a')",
         "assert math.isclose(f(1), 5)",
         "assert Liar(1) == Liar(2)",
         "assert Vector(1) + Vector(2) == Vector(3)",
