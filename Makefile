@@ -6,13 +6,23 @@ GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m1 ^GPU)
 
 JOBS ?= $(if $(GPU),0,2)
 
-.PHONY: quickstart test test-quick test-gpu test-families test-long test-cluster test-install lint install vllm benchmark benchmark-gpu simulate campaign study
+.PHONY: quickstart test test-quick test-gpu test-pretend test-families test-long test-cluster test-install lint install vllm benchmark benchmark-gpu simulate campaign study
 
 quickstart: install
 	$(BIN)/pepo train $(ARGS)
 
+PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
+PRETEND := PYTHONPATH=$(CURDIR)/tests/pretend_cuda/startup PRETEND_GPUS=2
+
 test: $(VENV)/.dev vllm
-	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) $(ARGS)
+ifeq ($(GPU)$(ARGS),)
+	$(MAKE) test-pretend
+endif
+
+# The code that only a GPU takes, on a pretend CUDA device. `ARGS='-m "gpu and not vllm"'` adds the long tests.
+test-pretend: $(VENV)/.dev
+	$(PRETEND) $(PYTEST) -m "gpu and not vllm and not long" $(ARGS)
 
 QUICK := tests/algorithm tests/docs/test_pages.py tests/test_promises.py
 

@@ -22,6 +22,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks import call, synthetic
 from benchmarks.processes import process_cluster
 from pepo_launch.settings.compose import load_config
+from pepo_rl.config import Config
 from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.model.flops import training_flops
 from pepo_rl.model.packing import pack
@@ -31,19 +32,16 @@ from pepo_workers.cluster.weight_sync import transports
 from pepo_workers.jobs.inputs import Inputs, load_inputs
 from pepo_workers.planning.cost import CostModel, Workload
 from pepo_workers.planning.footprint import Footprint
-from pepo_workers.planning.hardware import GIB, Hardware, local_hardware, measured_core
-from pepo_workers.planning.planner import FULL, place
+from pepo_workers.planning.hardware import FULL, GIB, Hardware, local_hardware, measured_core
+from pepo_workers.planning.placement import Placement
+from pepo_workers.planning.planner import place
+from pepo_workers.planning.room import make_room
 
 _LEFT_OUT = [
     "vLLM: its speed, its sleep and drafted tokens. The step uses the far slower transformers engine",
     "Ray, NCCL and every GPU but the first",
 ]
-# The first of these that is estimated to fit is added to the recipe.
-_SAVINGS = [
-    "",
-    "learner.activation_checkpointing=true",
-    "learner.activation_checkpointing=true learner.lora_rank=32",
-]
+_SAVINGS = ["", "learner.lora_rank=32"]  # the first that is estimated to fit is added to the recipe
 _STEP = "rollout.prompts_per_step=8 rollout.max_new_tokens=256 learner.updates_per_step=2 run.steps=2"
 _TINY = "rollout.max_new_tokens=24 data.max_prompt_tokens=128 learner.max_tokens_per_micro_batch=256"
 
@@ -74,12 +72,17 @@ def main(argv: list[str] | None = None) -> int:
     return int(bool(fallbacks))
 
 
+def _placed(words: list[str], hardware: Hardware, model: Any) -> tuple[Config, Placement]:
+    config, placement = place(load_config(words), hardware, model)
+    return make_room(config, placement, hardware, model), placement
+
+
 def _settings(shape: str, folder: Path, hardware: Hardware) -> list[str] | None:
     model = synthetic.describe_model(shape, folder / "model")
     words = ["recipe=paper", *_TINY.split()] if shape == "tiny" else [f"recipe={shape}"]
     words += [*synthetic.made_up_run(folder, flat_share=0), "rollout.engine=transformers", "learner.lr=1e-7"]
     for saving in _SAVINGS:
-        config, _ = place(load_config(chosen := [*words, *saving.split()]), hardware, model)
+        config, _ = _placed(chosen := [*words, *saving.split()], hardware, model)
         memory = hardware.card.memory
         if not hardware.gpus or max(Footprint(config, model).on_gpus(memory, True)) <= FULL * memory:
             return chosen
@@ -89,7 +92,7 @@ def _settings(shape: str, folder: Path, hardware: Hardware) -> list[str] | None:
 def _measure(shape: str, words: list[str], folder: Path, hardware: Hardware) -> list[str]:
     """Returns what fell back."""
     model = synthetic.describe_model(shape, folder / "model")
-    config, placement = place(load_config(words), hardware, model)
+    config, placement = _placed(words, hardware, model)
     _apart("gpu:save_random_weights", model, folder / "model", placement.device, config.model.dtype)
     inputs, logs = load_inputs(config, placement), folder / "run" / "logs"
     with (
@@ -102,7 +105,7 @@ def _measure(shape: str, words: list[str], folder: Path, hardware: Hardware) -> 
         used, wanted = pools.weight_sync.backend, transports(placement, 1)[0]
 
     step = {word.partition("=")[0]: word for word in [*_STEP.split(), *words]}
-    inputs = replace(inputs, config=place(load_config(list(step.values())), hardware, model)[0])
+    inputs = replace(inputs, config=_placed(list(step.values()), hardware, model)[0])
     with process_cluster(placement.device) as cluster, synthetic.in_place_of_ray(cluster):
         _show(f"{shape}/step", _step(inputs, hardware))
     return [*failed_self_checks(logs), *[f"the hand-over went by {used}, not by {wanted}"] * (used != wanted)]

@@ -31,6 +31,7 @@ def streaming_gain(scratch: Path) -> dict[str, Any]:
     shape = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "initializer_range": 0.02}
     (scratch / "reward.py").write_text(REWARD)
     words = [
+        "recipe=quickstart",
         f"model.path={save_tiny(scratch / 'random', **shape, tied=False)}",
         "data.eval=null",
         "data.system_prompt=null",

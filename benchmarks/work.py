@@ -32,6 +32,7 @@ class Work:
             "parity": ["reward=custom", f"reward.function={Path(__file__).with_name('rewards.py')}:parity"],
         }
         return [
+            "recipe=quickstart",
             f"model.path={MODEL}",
             f"data.train={self.data}",
             "data.eval=null",

@@ -1,5 +1,6 @@
 """Real engines and learners in child processes, which tests reuse because importing them is slow."""
 
+import gc
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -17,6 +18,10 @@ def _prepare(role, variables):
 
 
 def _run(method, *args):
+    if method == "start":
+        _shell.target = None
+        gc.collect()
+        gc.freeze()  # DeepSpeed collects a dozen times as it starts, and would walk all of torch each time
     return method(_shell.target, *args) if callable(method) else _shell.run(method, *args)
 
 

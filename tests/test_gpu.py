@@ -1,4 +1,7 @@
-"""Real workers and whole runs on GPUs. `pytest -m gpu` adds the kernels, the engines and the learner."""
+"""Real workers and whole runs on GPUs. `pytest -m gpu` adds the kernels, the engines and the learner.
+
+`make test-pretend` runs those that need no vLLM on the pretend device.
+"""
 
 import importlib.util
 import os
@@ -16,7 +19,9 @@ from pepo_workers.cluster.learner_pool import LearnerPool
 from pepo_workers.cluster.workers import results
 from pepo_workers.specs import EngineSpec, LearnerSpec, Link
 from pepo_workers.sync.channel import Channel, checksum, verify
+from tests.bf16_reference import BF16_ERROR, assert_bf16_matches_plain_torch
 from tests.devices import DEVICE, GPUS, needs_gpus
+from tests.families import FAMILIES, save_family
 from tests.jobs import started
 from tests.processes import ProcessWorker, visible_gpus
 from tests.reference import assert_matches_plain_torch, load, sampling_error, saved_rows, saved_tensors
@@ -25,14 +30,14 @@ from tests.workers.test_learner import make_groups, update
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.timeout(1800)]  # vLLM compiles at each start
 PROMPT = np.random.default_rng(0).integers(0, 256, 150, dtype=np.int32)
-BF16_ERROR = 0.25  # nats, for the worst token. On a CPU rounding gives 0.07, and one missed update 4.5
+BF16 = "model.dtype=bf16 learner.zero_stage=2 checkpoint.keep=3"
 INLINE, VLLM = "cluster.mode=inline", "rollout.engine=vllm"
 
 
-def case(gpus, *values):
+def case(gpus, *values, long=False):
     words = " ".join(map(str, values))
-    vllm = [pytest.mark.vllm] if "vllm" in words else []
-    return pytest.param(gpus, *values, id=f"{gpus} {words}", marks=needs_gpus(gpus) + vllm)
+    marks = needs_gpus(gpus) + [pytest.mark.vllm] * ("vllm" in words) + [pytest.mark.long] * long
+    return pytest.param(gpus, *values, id=f"{gpus} {words}", marks=marks)
 
 
 def test_the_gpu_suite_does_not_pass_by_skipping_everything(request):
@@ -93,13 +98,32 @@ class Pair:
         return sampling_error(self.model, rows, 0.8).max()
 
 
-@contextmanager
-def pair(gpus, workshop, folder, *settings):
-    with ExitStack() as stack:
-        workers = ProcessWorker("learner", 0, folder), ProcessWorker("engine", gpus - 1, folder)
-        for worker in workers:
-            stack.callback(worker.end)
-        yield Pair(*workers, workshop, folder, *settings)
+@pytest.fixture(scope="module")
+def pair(workshop, tmp_path_factory):
+    """Processes are used again, as they are slow to start. vLLM's cannot be."""
+    logs, kept = tmp_path_factory.mktemp("pair"), {}
+
+    def worker(kind, gpu):
+        if (kind, gpu) not in kept:
+            kept[kind, gpu] = ProcessWorker(kind, gpu, logs)
+        return kept[kind, gpu]
+
+    def end():
+        while kept:
+            kept.popitem()[1].end()
+
+    @contextmanager
+    def start(gpus, folder, kind, *settings):
+        workers = worker("learner", 0), worker("engine", gpus - 1)
+        with ExitStack() as stack:
+            stack.callback(end)
+            yield Pair(*workers, workshop, folder, kind, *settings)
+            if kind == "transformers":
+                results([each.call("close") for each in workers])
+                stack.pop_all()
+
+    yield start
+    end()
 
 
 @pytest.mark.parametrize(
@@ -113,8 +137,8 @@ def pair(gpus, workshop, folder, *settings):
         case(2, "vllm", "nccl", True),  # batch invariance changes NCCL's settings at one end only
     ],
 )
-def test_a_sync_and_its_repeat_over_a_new_link(workshop, tmp_path, gpus, kind, backend, deterministic):
-    with pair(gpus, workshop, tmp_path, kind, backend, deterministic) as both:
+def test_a_sync_and_its_repeat_over_a_new_link(pair, tmp_path, gpus, kind, backend, deterministic):
+    with pair(gpus, tmp_path, kind, backend, deterministic) as both:
         both.connect("first")
         assert both.error() < BF16_ERROR
         update(both.pool, both.groups)
@@ -129,18 +153,22 @@ def test_a_sync_and_its_repeat_over_a_new_link(workshop, tmp_path, gpus, kind, b
         assert both.error() < BF16_ERROR
 
 
+def _free(_):
+    return torch.cuda.mem_get_info()[0]
+
+
 def _allocated(_):
     return torch.cuda.memory_allocated()
 
 
 @pytest.mark.parametrize(("gpus", "kind"), [case(1, "transformers"), case(1, "vllm")])
-def test_each_turn_frees_the_others_memory(workshop, tmp_path, gpus, kind):
-    with pair(gpus, workshop, tmp_path, kind, "ipc", False) as both:
+def test_each_turn_frees_the_others_memory(pair, tmp_path, gpus, kind):
+    with pair(gpus, tmp_path, kind, "ipc", False) as both:
         both.connect("link")
         for version in (1, 2):
-            free = torch.cuda.mem_get_info()[0]
+            free = both.engine.call(_free).result()
             both.engine.sleep()
-            assert torch.cuda.mem_get_info()[0] - free > 2**29  # the cache
+            assert both.engine.call(_free).result() - free > 2**29  # the cache
             both.learner.wake()
             update(both.pool, both.groups)
             awake = both.learner.call(_allocated).result()
@@ -175,8 +203,10 @@ def run(tiny_run, tmp_path, monkeypatch, gpus):
 @pytest.mark.parametrize(
     ("gpus", "words"),
     [
-        case(1, INLINE),
-        case(1, f"{INLINE} learner.offload_optimizer=true"),
+        case(1, INLINE, long=True),
+        case(1, f"{INLINE} learner.offload_optimizer=true", long=True),
+        case(2, "cluster.share_devices=true learner.zero_stage=3", long=True),
+        case(2, "cluster.share_devices=false", long=True),
         case(1, f"{INLINE} {VLLM}"),
         case(1, VLLM),
         case(1, f"{VLLM} rollout.draft_tokens=2"),
@@ -199,7 +229,42 @@ def test_a_resumed_fp32_run_matches_plain_torch(run, words):
         assert sampling_error(replay.at(step - 1), saved_rows(folder, step), 0.9).max() < 1e-3
 
 
-@pytest.mark.parametrize(("gpus", "words"), [case(1, INLINE), case(1, VLLM), case(2, VLLM)])
+@pytest.mark.parametrize(
+    ("gpus", "words"),
+    [
+        case(1, ""),
+        case(1, "learner.lora_rank=4 learner.lr=3e-2"),
+        case(1, "learner.offload_optimizer=true"),
+        case(1, "learner.zero_stage=3 learner.activation_checkpointing=true loss.kl=0.1"),
+        case(1, "qwen3_moe"),
+    ],
+)
+def test_a_resumed_bf16_run_on_one_gpu_matches_plain_torch(train, tmp_path, gpus, words):
+    """The engine and the learner are colocated, so each sleeps and wakes at every step."""
+    if words in FAMILIES:  # every token meets every expert, as rounding would change the router's choice
+        words = f"model.path={save_family(tmp_path / words, words, num_experts=4, num_experts_per_tok=4)}"
+    train(*BF16.split(), *words.split(), "run.steps=2")
+    assert_bf16_matches_plain_torch(train(*BF16.split(), *words.split(), "run.steps=3"))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "words"),
+    [
+        case(2, "cluster.share_devices=true"),
+        case(
+            2,
+            "cluster.share_devices=true learner.zero_stage=3 learner.lora_rank=4 learner.lr=3e-2",
+            long=True,
+        ),
+        case(2, "cluster.share_devices=true learner.workers=1", long=True),  # through host RAM
+        case(2, "cluster.share_devices=false", long=True),
+    ],
+)
+def test_a_bf16_run_on_two_gpus_matches_plain_torch(run, words):
+    assert_bf16_matches_plain_torch(run(f"{BF16} {words} run.steps=3"))
+
+
+@pytest.mark.parametrize(("gpus", "words"), [case(1, INLINE, long=True), case(1, VLLM), case(2, VLLM)])
 def test_engines_sample_from_the_merged_lora_weights_that_are_exported(run, words):
     words += " learner.lora_rank=4 learner.lr=3e-2"
     exported = load(run(f"{words} run.steps=1").model)
@@ -208,7 +273,9 @@ def test_engines_sample_from_the_merged_lora_weights_that_are_exported(run, word
     assert sampling_error(exported, saved_rows(folder, 1), 0.9).max() > 0.01
 
 
-@pytest.mark.parametrize(("gpus", "words"), [case(1, INLINE), case(1, VLLM), case(2, VLLM), case(4, VLLM)])
+@pytest.mark.parametrize(
+    ("gpus", "words"), [case(1, INLINE, long=True), case(1, VLLM), case(2, VLLM), case(4, VLLM)]
+)
 def test_a_deterministic_bf16_run_repeats_despite_a_resume_and_a_lost_engine(run, words):
     words += " run.deterministic=true model.dtype=bf16"
     unbroken = run(f"{words} run.steps=3", "unbroken")

@@ -165,3 +165,20 @@ def test_a_file_has_one_state_under_any_name(tmp_path, opening, order):
     search, read = [load_function(spec, "key") for spec in specs[::order]][::order]
     search()
     assert read() == [1]
+
+
+@pytest.mark.long
+def test_an_environment_that_was_edited_is_refused_after_a_learner_is_lost(
+    train, tmp_path, monkeypatch, capsys
+):
+    from pepo_workers.cluster.workers import LearnerLost
+
+    source = "class Game:\n    def __init__(self, problem): ...\n    def step(self, text): return None\n"
+
+    def edit_and_lose_a_learner(*_):
+        write(tmp_path, {"game.py": source.replace("None", "'Again'")})
+        raise LearnerLost("a learner died")
+
+    monkeypatch.setattr("pepo_workers.jobs.training.train", edit_and_lose_a_learner)
+    train(f"rollout.environment={write(tmp_path, {'game.py': source})}/game.py:Game", status=1)
+    assert "the environment was edited while in use" in capsys.readouterr().err

@@ -24,7 +24,11 @@ def decoded(row: dict[str, Any], known: set[str], in_table: bool) -> dict[str, A
         if not isinstance(cell, str | list | dict):
             continue
         name, value = plain_name(column), cell
-        if in_table and (_NESTED.match(cell) or (name in LISTS and cell.startswith("["))):
+        if (
+            in_table
+            and isinstance(cell, str)
+            and (_NESTED.match(cell) or (name in LISTS and cell[:1] == "["))
+        ):
             value = _from_numpy(cell, column)
         if name in known:
             value = _listed_messages(value, column) or value

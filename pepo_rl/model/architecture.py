@@ -23,6 +23,8 @@ _STATES = (  # the sides of a recurrent layer's state
 class Shape:
     parameters: int
     active: int  # those that one token meets: fewer in a mixture of experts
+    largest: int  # in one tensor
+    experts_used: int  # by a token in one layer; 0 in a dense model
     products: int  # multiplications for one token, outside attention and the head
     adapter_sides: int  # LoRA's parameters at rank 1
     layers: int
@@ -76,6 +78,8 @@ def shape_of(config: Any) -> Shape:
     return Shape(
         parameters=model.num_parameters(),
         active=active,
+        largest=max(weight.numel() for weight in model.parameters()),
+        experts_used=setting(*_EXPERTS_USED) if any(".experts" in name for name in model.state_dict()) else 0,
         products=products,
         adapter_sides=sum(sum(layer.weight.shape) for layer in adaptable(model).values()),
         layers=layers,

@@ -61,6 +61,14 @@ def test_a_tables_rewritten_answers_are_left_out(load, write):
     assert answers(load(name, reward="custom").train) == set(typed) - {"2-Jan"}
 
 
+def test_tests_that_cannot_check_a_program_are_left_out_of_new_runs(load, write):
+    tests = ["from solution import f\ndef test_f(): assert f() == 1", "def test_f(): assert 1 == 1"]
+    name = write("a.jsonl", [{"question": f"Q{n}", "test": test} for n, test in enumerate(tests)])
+    corpus = load(name, reward="code")
+    assert (len(corpus.train), corpus.counts["train"]["a"]["unsafe_tests"]) == (1, 1)
+    assert len(load(name, reward=Reading("code", first_edition=True)).train) == 2
+
+
 def test_a_whole_benchmark_is_kept_out_of_training_under_any_reward_and_limit(load, write, sums):
     train = write("a.jsonl", [row | {"id": n, "level": 1} for n, row in enumerate(sums(10) * 2)])
     corpus = load(train, reward="custom", eval=write("b.jsonl", sums(4)), eval_limit=1)

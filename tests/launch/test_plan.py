@@ -59,7 +59,7 @@ def test_the_batch_and_what_will_not_fit(plan):
     text = plan("qwen3_4b", "recipe=qwen3_4b rollout.prompts_per_step=60 --gpus 2 --gpu-gib 40")
     assert "60 prompts × 8 = 480 responses, at most 1,966,080 tokens" in text
     assert "8, of 56 or 64 responses" in text
-    assert "will not fit; lower learner.max_tokens_per_micro_batch" in text
+    assert "will not fit; set learner." in text and "learner.checkpointed_layers=36" in text
     assert "raise rollout.gpu_memory" in plan("qwen3_4b", "recipe=qwen3_4b --gpus 2 --gpu-gib 8")
     assert "40,960 positions" in plan("qwen3_4b", "rollout.max_new_tokens=40000")
     assert "need 5 GPUs" in plan(
@@ -90,6 +90,19 @@ class TestTime:
         assert plan["stage_seconds"]["train"] == pytest.approx(train, rel=0.15)
         assert plan["step_seconds"] == pytest.approx(sum(plan["stage_seconds"].values()))
         assert plan["engine_idle"] == pytest.approx(1 - generate / plan["step_seconds"], abs=0.02)
+
+    @pytest.mark.parametrize("words", ["method=top_entropy", "loss.anchor=learner", "run.deterministic=true"])
+    def test_a_step_that_cannot_stream_takes_the_sum_of_its_stages(self, timed, words):
+        apart = "--gpus 2 cluster.share_devices=false rollout.max_sequences=64"
+        streaming, waiting = timed(apart), timed(f"{apart} {words}")
+        assert streaming["step_seconds"] < 0.95 * sum(streaming["stage_seconds"].values())
+        assert waiting["step_seconds"] == pytest.approx(sum(waiting["stage_seconds"].values()))
+
+    def test_later_turns_cost_the_transformers_engine_a_reading_each(self, timed):
+        words = "--gpus 2 rollout.engine=transformers"
+        plain, tools = (timed(f"{words} {more}")["stage_seconds"] for more in ("", "rollout.tools=[python]"))
+        rereading = 256 * 3.5 * (100 + 1800) * 2 * 1.72e9 / (0.7 * 989e12)
+        assert tools["generate"] - plain["generate"] == pytest.approx(rereading, rel=0.02)
 
     def test_the_hours_count_the_evaluations(self, timed):
         plan, bare = timed("--gpus 2"), timed("--gpus 2 data.eval=null")
@@ -129,7 +142,7 @@ def test_the_time_is_called_an_estimate_and_this_machine_is_measured(plan):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("--mean-tokens 49", "--mean-tokens must be from 1 to rollout.max_new_tokens (48)"),
+        ("--mean-tokens 1025", "--mean-tokens must be from 1 to rollout.max_new_tokens (1024)"),
         ("--mean-tokens nan", "--mean-tokens must be"),
         ("--trained-share 50", "--trained-share must be from 0 to 1"),
         ("--gpus 1000000000 --gpu H100", "--gpus must be from 0 to"),

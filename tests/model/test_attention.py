@@ -8,6 +8,7 @@ import torch
 
 from pepo_rl.model import attention
 from pepo_rl.model.attention import Layout, attend_by_segment, attend_varlen
+from tests.devices import PRETEND
 
 SEGMENTS = np.array([(6, 0, 0), (9, 0, 6), (2, 0, 6), (1, 0, 0), (4, 17, 1), (3, 0, 0)], dtype=np.int32)
 PARENTS = [-1, *range(14), 5, 15, -1, *range(17, 21), -1, 22, 23]  # the token before each, in its sequence
@@ -112,7 +113,7 @@ def test_both_paths_on_a_gpu(window):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.skipif(PRETEND or not torch.cuda.is_available(), reason="needs a real GPU")
 def test_long_segments_on_a_gpu_are_right_and_repeat_exactly_when_asked(request):
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     torch.use_deterministic_algorithms(True)

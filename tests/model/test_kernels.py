@@ -12,7 +12,10 @@ from triton.runtime.jit import create_function_from_signature
 
 from pepo_rl.model import head, kernels, token_stats
 from pepo_workers.determinism import avoid_unsuitable_kernels
+from tests.devices import PRETEND
 from tests.model.logit_checks import check_head, check_token_stats
+from tests.pretend_cuda.patching import around
+from tests.pretend_cuda.triton_launches import round_to_nearest
 
 CPU = torch.device("cpu")
 
@@ -27,13 +30,7 @@ def check_kernels(device):
 def interpret():
     from triton.runtime import interpreter
 
-    def convert(data, source, target, rounding):
-        """The interpreter truncates to bf16, where a GPU rounds to nearest."""
-        if target != triton.language.bfloat16:
-            return truncate(data, source, target, rounding)
-        return torch.tensor(data).bfloat16().view(torch.uint16).numpy()
-
-    truncate, interpreter._convert_float = interpreter._convert_float, convert
+    around(interpreter, "_convert_float")(round_to_nearest)
     head._passes_for = lambda _: (kernels.token_stats, kernels.logit_gradient_)
     head.BLOCK_BYTES = 2**19
     check_kernels(CPU)
@@ -53,7 +50,7 @@ def test_kernels_match_fp64_on_a_gpu():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.skipif(PRETEND or not torch.cuda.is_available(), reason="needs a real GPU")
 def test_kernels_reach_rows_beyond_32_bit_offsets():
     rows, words = 2**31 // 151_936 + 8, 151_936
     logits = torch.randn(rows, words, device="cuda", dtype=torch.bfloat16)

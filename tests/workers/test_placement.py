@@ -70,8 +70,9 @@ def test_a_shared_engine_gets_what_the_learner_leaves_and_too_little_keeps_the_p
     staying = (
         "learner.zero_stage=1 learner.activation_checkpointing=true learner.max_tokens_per_micro_batch=4096"
     )
-    assert placed(f"{staying} cluster.share_devices=true", 8, "4090")[0].rollout.gpu_memory < 0.2
-    assert not placed(staying, 8, "4090")[1].shared
+    # 7.5 bytes a parameter stay, with the sync's buffer and two processes: 14.6 GiB of 23.
+    assert placed(f"{staying} cluster.share_devices=true", 8, "4090")[0].rollout.gpu_memory == 0.26
+    assert not placed(f"{staying} loss.kl=0.1", 8, "4090")[1].shared
 
 
 def test_a_resumed_run_keeps_its_placement_unless_told_otherwise(placed):

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+from dataclasses import asdict
 from types import SimpleNamespace
 
 import pytest
@@ -10,11 +12,12 @@ import torch
 from benchmarks.synthetic import describe_model
 from pepo_launch.settings.compose import load_config
 from pepo_rl.errors import UserError
+from pepo_rl.settings.diff import decisive, flatten
 from pepo_workers.cluster import environment
 from pepo_workers.cluster.workers import Role
-from pepo_workers.jobs import training as job
 from pepo_workers.planning import hardware, preflight
-from pepo_workers.planning.hardware import CARDS, GIB, Hardware
+from pepo_workers.planning.footprint import Footprint
+from pepo_workers.planning.hardware import CARDS, GIB, Card, Hardware
 from pepo_workers.planning.planner import place
 
 
@@ -54,33 +57,90 @@ def test_the_driver_and_the_card(gpu, properties, message):
 
 
 def test_a_run_that_will_not_fit_is_refused_unless_told(train, monkeypatch, capsys):
-    monkeypatch.setattr(preflight, "main_memory", lambda: GIB)
+    monkeypatch.setattr(hardware, "main_memory", lambda: GIB)
     assert not train(status=2).path.exists()
     assert "run.check_memory=false starts all the same" in capsys.readouterr().err
     train("run.check_memory=false")
     train()  # it is finished, and needs nothing
 
 
-def test_the_4b_recipe_fits_two_h200s_and_not_two_l40s(tmp_path):
-    def check(name):
-        devices, model = Hardware(2, 16, card=CARDS[name]), describe_model("qwen3_4b", tmp_path / name)
-        preflight.check_memory(*place(load_config(["recipe=qwen3_4b"]), devices, model), devices, model, 500)
+@pytest.fixture
+def fitted(tmp_path, caplog, monkeypatch):
+    """The settings that a run would start with, and the share of a GPU that it would use."""
+    monkeypatch.setattr(preflight.log, "handlers", [caplog.handler])
+    caplog.set_level("INFO", preflight.log.name)
 
-    check("H200")
-    with pytest.raises(UserError, match=r"estimated to need .* lower learner\.max_tokens_per_micro_batch"):
-        check("L40S")
+    def fit(recipe, card, words="", gpus=2, ram=512 * GIB):
+        devices = Hardware(gpus, 16, card=CARDS[card], host_memory=ram)
+        model = describe_model("qwen3_4b" if "4b" in recipe else "qwen3_1_7b", tmp_path / recipe)
+        config, placement = place(load_config([f"recipe={recipe}", *words.split()]), devices, model)
+        made = preflight.fit_memory(config, placement, devices, model, config.data.max_prompt_tokens)
+        assert decisive(flatten(asdict(config))) == decisive(flatten(asdict(made)))
+        memory = devices.card.memory
+        return made, max(Footprint(made, model).on_gpus(memory, placement.shared)) / memory
+
+    return fit
 
 
-@pytest.mark.parametrize(("problems", "warns"), [(1, False), (143, True)])
-def test_a_slow_evaluation_is_announced(tmp_path, monkeypatch, problems, warns):
-    devices, model = Hardware(1, 8, card=CARDS["4090"]), describe_model("qwen3_1_7b", tmp_path / "model")
-    config, placement = place(load_config(["recipe=single_gpu"]), devices, model)
-    corpus, warnings = SimpleNamespace(evals={"aime24": range(problems)}), []
-    monkeypatch.setattr(job.log, "warning", lambda *parts: warnings.append(parts))
-    job._warn_of_slow_evaluations(
-        job.Inputs(config, placement, SimpleNamespace(config=model), corpus), devices
-    )
-    assert bool(warnings) == warns
+def test_a_run_that_fits_is_left_as_it_is(fitted, caplog):
+    config, _ = fitted("qwen3_4b", "H200")
+    assert config.learner.max_tokens_per_micro_batch == 8192 and not config.learner.activation_checkpointing
+    assert not caplog.text
+
+
+def test_the_4b_recipe_makes_room_on_two_h100s_and_says_so(fitted, caplog):
+    config, share = fitted("qwen3_4b", "H100")
+    assert share <= 0.9 and config.learner.workers == 2
+    assert "learner.max_tokens_per_micro_batch=6144" in caplog.text and "changes no result" in caplog.text
+
+
+def test_it_recomputes_no_more_layers_than_it_must(fitted):
+    config, share = fitted("qwen3_1_7b", "L40S", gpus=1)
+    layers = config.learner.checkpointed_layers
+    assert config.learner.activation_checkpointing and 0 < layers < 28 and share <= 0.9
+    fewer = f"learner.activation_checkpointing=true learner.checkpointed_layers={layers - 1}"
+    fewer += " learner.max_tokens_per_micro_batch=6144 run.check_memory=false"
+    assert fitted("qwen3_1_7b", "L40S", fewer, gpus=1)[1] > 0.9
+
+
+def test_an_engine_that_was_given_too_much_gets_less(fitted):
+    config, share = fitted("qwen3_1_7b", "H100", "rollout.gpu_memory=0.95")
+    assert 0.8 < config.rollout.gpu_memory < 0.9 and share <= 0.9
+
+
+def test_a_refusal_names_only_remedies_that_fit(fitted):
+    with pytest.raises(UserError, match="estimated to need") as refusal:
+        fitted("qwen3_4b", "4090", "cluster.share_devices=true")
+    remedies = re.search(r"; set (.*), or use", str(refusal.value))[1].split(" or ")
+    assert "learner.offload_optimizer=true" not in remedies and "learner.lora_rank=32" in remedies
+    for remedy in remedies:
+        assert fitted("qwen3_4b", "4090", f"cluster.share_devices=true {remedy}")[1] <= 0.9
+
+
+def test_host_ram_is_checked_on_gpus_too(fitted):
+    """Two ranks pin 3 × 8 GiB each, two engines park 7.5 GiB each, and a checkpoint takes a quarter."""
+    fitted("qwen3_4b", "H200", ram=96 * GIB)
+    with pytest.raises(UserError, match=r"host RAM is estimated to need 84\.0 GiB, of 64\.0; .*--mem"):
+        fitted("qwen3_4b", "H200", ram=64 * GIB)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "words", "problems", "expected"),
+    [
+        (1, "recipe=single_gpu", 1, []),
+        (1, "recipe=single_gpu", 143, ["each evaluation"]),
+        (0, "recipe=general", 0, ["Use a GPU, or lower rollout.max_new_tokens (1024)"]),
+        (0, "recipe=quickstart", 0, []),
+    ],
+)
+def test_a_slow_step_or_evaluation_is_announced(tmp_path, monkeypatch, gpus, words, problems, expected):
+    devices, model = Hardware(gpus, 2, card=CARDS["4090"]), describe_model("qwen3_1_7b", tmp_path / "model")
+    warnings = []
+    monkeypatch.setattr(preflight, "measured_core", lambda: Card("CPU", GIB, 1e10, 7e10, 7e10, 1e10))
+    monkeypatch.setattr(preflight.log, "warning", lambda text, *values: warnings.append(text % values))
+    config, placement = place(load_config([words]), devices, model)
+    preflight.announce_slowness(config, placement, devices, model, problems, 16 * problems)
+    assert len(warnings) == len(expected) and all(map(str.__contains__, warnings, expected))
 
 
 def test_compile_caches_are_the_nodes_own_unless_set(monkeypatch, tmp_path):

@@ -7,6 +7,7 @@ from typing import Any
 from pepo_rl.config import Config, LearnerConfig
 
 REDUCE_BUCKET = 50_000_000  # elements; DeepSpeed's default allocates ten times that in every backward pass
+CHECKPOINT_SHARE = 0.25  # of a node's RAM, for what its learners have yet to write
 SLOT_CACHE_SHARE = 0.8  # of what the transformers engine has on a GPU; the rest is for logits and activations
 
 Bucket = tuple[tuple[str, tuple[int, ...]], ...]  # names and shapes
@@ -65,3 +66,9 @@ class Link:
 def state_leaves_device(config: LearnerConfig) -> bool:
     """While an engine has a shared GPU. Only stage 2 can move AdamW's in bf16; LoRA's is not worth moving."""
     return config.zero_stage == 2 and not (config.offload_optimizer or config.lora_rank)
+
+
+def streams(config: Config, shared: bool, credit_needs_batch: bool) -> bool:
+    """Whether the learners begin on finished groups while the engines generate the rest."""
+    needs_batch = credit_needs_batch or config.advantage.name == "tracker" or config.loss.anchor == "learner"
+    return config.run.stream and not (shared or needs_batch or config.run.deterministic)

@@ -16,7 +16,6 @@ import platform
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -57,8 +56,10 @@ def main(argv: list[str]) -> int:
 
     hardware, model = find_hardware(asked), None
     _show("devices", ", ".join(_devices()))
-    with suppress(UserError):  # a node with no network may lack it, and then any placement must do
+    try:
         model = model_shape(asked.model.path) if hardware.gpus else None
+    except UserError as error:  # a node with no network may lack it, and then any placement must do
+        _show("model", f"not checked, nor whether the run fits in memory: {error}")
     config, placement = place(asked, hardware, model)
     config = replace(config, cluster=replace(config.cluster, share_devices=placement.shared))
     _show("placement", f"{config.cluster.address or config.cluster.mode}: {placement.describe()}")

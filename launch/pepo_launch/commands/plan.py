@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from pepo_launch.output.console import show_messages
 from pepo_launch.settings.command_line import CommandLine, print_settings
-from pepo_launch.settings.compose import load_config
+from pepo_launch.settings.resuming import command_config
 from pepo_launch.sweeps.cell_configs import CellConfigs
 from pepo_launch.sweeps.cells import Sweep, expand
 from pepo_launch.sweeps.launcher import launcher_settings
@@ -22,7 +22,6 @@ from pepo_rl.config import Config
 from pepo_rl.data.sources import check_sources
 from pepo_rl.errors import UserError
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.system.resources import count_cores
 from pepo_rl.system.terminal import printable
 from pepo_workers.planning.hardware import (
     CARDS,
@@ -34,7 +33,7 @@ from pepo_workers.planning.hardware import (
     measured_core,
 )
 from pepo_workers.planning.placement import Placement
-from pepo_workers.planning.planner import FULL, place
+from pepo_workers.planning.planner import place
 
 if TYPE_CHECKING:
     from pepo_workers.planning.footprint import Disk, Footprint
@@ -56,12 +55,12 @@ class _Plan:
 def main(argv: list[str]) -> int:
     arguments, settings = _parser().parse_known_args(argv)
     show_messages()
-    if (line := CommandLine(settings)).only_prints:
-        return print_settings(load_config(line.words()))
+    if CommandLine(settings).only_prints:
+        return print_settings(command_config(settings))
     if arguments.multirun:
         sections, fields = _plan_sweep(expand(settings), arguments)
     else:
-        config = load_config(line.words())
+        config = command_config(settings)
         plan = _plan_run(config, arguments)
         sections, fields, disk = plan.sections, plan.fields, plan.disk
         sections["Disk (estimated)"] = [
@@ -134,13 +133,15 @@ def _plan_run(config: Config, arguments: argparse.Namespace) -> _Plan:
     from pepo_launch.commands.plan_time import RunTime
     from pepo_rl.model.architecture import context_length
     from pepo_rl.model.probe import probe
-    from pepo_workers.jobs.inputs import earlier_placement, for_tier, model_shape, outgrows_quickstart
+    from pepo_workers.jobs.inputs import earlier_placement, for_tier, model_shape
     from pepo_workers.planning.cost import CostModel, Workload
     from pepo_workers.planning.footprint import Footprint
+    from pepo_workers.planning.room import describe_room, make_room
 
     model = model_shape(config.model.path)
     config, placement = place(config, hardware, model, earlier_placement(RunFolder.of(config), config))
-    config = for_tier(config, model)
+    asked = for_tier(config, model)
+    config = make_room(asked, placement, hardware, model)
     footprint, gpu = Footprint(config, model), hardware.card.memory if hardware.gpus else None
     cost = CostModel(config, model, placement, hardware)
     time = RunTime.estimate(config, cost, Workload.expected(config, mean, share))
@@ -162,12 +163,10 @@ def _plan_run(config: Config, arguments: argparse.Namespace) -> _Plan:
         "Batch": list(_batch(config, footprint)),
         "Placement": [devices, f"{config.rollout.engine}: {placement.describe()}"],
         "Time (estimated)": [speed, *time.lines()],
-        "Memory (estimated)": list(_memory(config, placement, footprint, gpu)),
+        "Memory (estimated)": [*describe_room(asked, config), *_memory(config, placement, hardware, model)],
     }
     if config.advantage.name == "tracker" and config.advantage.first_pass:
         sections["Time (estimated)"].append("the tracker's first pass comes on top")
-    if warning := outgrows_quickstart(config, model):
-        sections["Batch"].append(f"Warning: {warning}")
     if footprint.longest >= (context := context_length(model) or math.inf):
         sections["Batch"].append(
             f"Warning: the model has {context:,} positions, so a prompt of more than "
@@ -187,7 +186,7 @@ def _hardware(count: int | None, name: str | None, gib: float | None) -> Hardwar
     if not count:
         if gib or name:
             raise UserError(f"--gpu{'' if name else '-gib'} needs --gpus, to say how many GPUs there are")
-        return Hardware(0, count_cores(), card=measured_core())
+        return replace(here, gpus=0, card=measured_core())
     if not (name or gib or here.gpus):
         raise UserError(
             "there is no GPU here to take the size from; add --gpu or --gpu-gib, such as --gpu H200"
@@ -196,7 +195,9 @@ def _hardware(count: int | None, name: str | None, gib: float | None) -> Hardwar
     if gib:
         card = card_like(max(1, int(gib * GIB)), name or (card.name if here.gpus else ""))
     nodes = 1 if count <= here.gpus else -(-count // NODE_GPUS)
-    return replace(here, gpus=count, nodes=nodes, card=card)
+    return replace(
+        here, gpus=count, nodes=nodes, card=card, host_memory=here.host_memory if count <= here.gpus else 0
+    )
 
 
 def _warnings(sections: dict[str, list[str]]) -> list[str]:
@@ -219,10 +220,11 @@ def _batch(config: Config, footprint: Footprint) -> Iterator[str]:
         yield f"before it, unless cached: {config.advantage.first_pass} responses to every training prompt"
 
 
-def _memory(config: Config, placement: Placement, footprint: Footprint, gpu: int | None) -> Iterator[str]:
-    from pepo_workers.planning.footprint import PROCESS_OVERHEAD
+def _memory(config: Config, placement: Placement, hardware: Hardware, model: Any) -> Iterator[str]:
+    from pepo_workers.planning.footprint import PROCESS_OVERHEAD, Footprint
     from pepo_workers.planning.preflight import memory_needs
 
+    footprint, gpu = Footprint(config, model), hardware.card.memory if hardware.gpus else None
     learner, engine = footprint.learner(), footprint.engine(gpu)
     yield (
         f"a learner: {_gib(learner.peak)} = weights {_gib(learner.weights)} "
@@ -238,17 +240,11 @@ def _memory(config: Config, placement: Placement, footprint: Footprint, gpu: int
         key = "rollout.gpu_memory" if gpu else "rollout.cpu_cache_gib"
         yield f"Warning: the longest sequence will not fit in an engine's share of memory; raise {key}"
 
-    if gpu and placement.shared:
-        yield f"in main memory: {_gib(footprint.parked())} for the pool that is not at work"
-    if gpu and learner.offloaded:
-        yield f"in main memory: {_gib(placement.learners * learner.offloaded)} of optimizer state"
-    for need in memory_needs(config, placement, footprint, gpu):
-        yield (
-            f"{need.name}: {_gib(need.size)} of {_gib(need.room)}, "
-            f"counting {_gib(PROCESS_OVERHEAD)} for each process"
-        )
-        if need.size > FULL * need.room:
-            yield f"Warning: this {'will' if need.size > need.room else 'may'} not fit; {need.advice}"
+    for need in memory_needs(config, placement, hardware, model):
+        room = f" of {_gib(need.room)}" if need.room else ""
+        yield f"{need.name}: {_gib(need.size)}{room}, counting {_gib(PROCESS_OVERHEAD)} for each process"
+        if need.advice:
+            yield f"Warning: this will not fit; {need.advice}"
 
 
 def _room(folder: Path, needed: int) -> Iterator[str]:

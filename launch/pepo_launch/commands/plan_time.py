@@ -48,6 +48,8 @@ class RunTime:
             f"for responses of {work.mean_tokens:,.0f} tokens on average (--mean-tokens), "
             f"with {work.trained_share:.0%} of tokens trained (--trained-share)"
         )
+        if work.turns > 1:
+            yield f"in episodes of {work.turns:g} turns; the tools' own time comes on top"
         yield (
             f"a step: {_seconds(step.seconds)}; generating {_seconds(step.generate)}, "
             f"training {_seconds(step.train)}, sync {_seconds(step.sync)}, driver {_seconds(step.driver)}"

@@ -77,6 +77,8 @@ class EnginePool:
                     index = self._homes.get(request.follows, -1)
                     if index < 0:
                         index = min(range(len(dealt)), key=lambda index: len(self._shares[index]))
+                        if request.follows is not None:  # a group whose episodes each have their own prompt
+                            self._remember_home(request.follows, index)
                     self._outcomes[request.key], self._shares[index][request.key] = outcome, request
                     dealt[index].append(request)
             self._hand_out(dict(enumerate(dealt)))
@@ -201,13 +203,16 @@ class EnginePool:
             for outcome in orphans.values():
                 outcome.set_exception(error)
 
+    def _remember_home(self, key: int, index: int) -> None:
+        self._homes[key] = index
+        if len(self._homes) > _REMEMBERED:
+            self._homes.popitem(last=False)
+
     def _deliver(self, index: int, key: int, completions: tuple[Completion, ...]) -> None:
         with self._state_lock:
             outcome = self._outcomes.pop(key, None)
             if (request := self._shares[index].get(key)) and request.follows is None:
-                self._homes[key] = index
-                if len(self._homes) > _REMEMBERED:
-                    self._homes.popitem(last=False)
+                self._remember_home(key, index)
             if not self._spec.deterministic:  # if deterministic, a replacement reruns the whole batch
                 self._shares[index].pop(key, None)
         if outcome:

@@ -118,17 +118,6 @@ def for_tier(config: Config, model: Any) -> Config:
     return replace(config, learner=replace(config.learner, max_tokens_per_micro_batch=1))
 
 
-def outgrows_quickstart(config: Config, model: Any) -> str | None:
-    """A warning for a larger model that was left with the default recipe's short responses."""
-    short = (config.recipe, config.rollout.max_new_tokens) == ("quickstart", 48)
-    if not (short and shape_of(model).parameters > 150_000_000):
-        return None
-    return (
-        "recipe=quickstart is sized for a 135M model on a CPU, and cuts responses off at 48 tokens; "
-        "choose a recipe, such as recipe=paper, or set rollout.max_new_tokens"
-    )
-
-
 def open_rewards(config: Config, *, trains: bool) -> RewardPool:
     """Before the data, which can take minutes to load. Built-in sets may then name more."""
     sources = config.data.sources("eval")

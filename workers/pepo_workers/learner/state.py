@@ -15,11 +15,10 @@ from torch import Tensor, nn
 from pepo_rl.system.resources import main_memory
 from pepo_workers.learner.zero import MOMENTS, Zero
 from pepo_workers.planning.hardware import NODE_GPUS
-from pepo_workers.specs import Bucket
+from pepo_workers.specs import CHECKPOINT_SHARE, Bucket
 from pepo_workers.sync.buckets import SHARD_BYTES
 
 _PROGRESS = "learner.json"
-_MEMORY_SHARE = 0.25  # of a node's, for what its ranks have yet to write
 
 Writes = dict[str, Future[str]]  # each file's checksum, once it is on the disk
 
@@ -29,7 +28,7 @@ def save_state(
 ) -> Writes:
     """Every rank must call it. They take the files in turn, and return once they hold a copy of theirs."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    at_once = math.ceil(_MEMORY_SHARE * main_memory() / min(ranks, NODE_GPUS) / SHARD_BYTES)
+    at_once = math.ceil(CHECKPOINT_SHARE * main_memory() / min(ranks, NODE_GPUS) / SHARD_BYTES)
     moments = (None, *MOMENTS) if updates else (None,)
     files = [(moment, number, shard) for moment in moments for number, shard in enumerate(shards, 1)]
     thread = ThreadPoolExecutor(1, "checkpoint")

@@ -14,13 +14,14 @@ from scipy.optimize import brentq
 from scipy.special import ndtri
 
 from pepo_rl.algorithm.objective import needs_reference
+from pepo_rl.algorithm.rules import CreditRule
 from pepo_rl.config import Config
 from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.records import Floats
 from pepo_workers.planning.footprint import Footprint
 from pepo_workers.planning.hardware import Hardware
 from pepo_workers.planning.placement import Placement
-from pepo_workers.specs import state_leaves_device
+from pepo_workers.specs import state_leaves_device, streams
 
 _SPREAD = 0.7  # the standard deviation of the logarithm of a response's length
 _HOST_LINK = 20e9  # bytes a second between a GPU and main memory
@@ -49,6 +50,7 @@ class Workload:
     mean_tokens: float  # of a response
     trained_share: float  # of tokens, with a gradient
     prompt_tokens: int
+    turns: float = 1  # of an episode
 
     @classmethod
     def expected(
@@ -59,7 +61,9 @@ class Workload:
             skips = not (config.loss.reaches_every_token or config.advantage.name == "tracker")
             trained_share = 0.5 if skips else 1.0
         mean_tokens = mean_tokens or max(1.0, 7 / 8 * config.rollout.max_new_tokens)
-        return cls(mean_tokens, trained_share, min(100, config.data.max_prompt_tokens))
+        rollout = config.rollout
+        turns = (1 + rollout.max_turns) / 2 if rollout.tools or rollout.environment else 1
+        return cls(mean_tokens, trained_share, min(100, config.data.max_prompt_tokens), turns)
 
     def lengths(self, limit: int) -> Floats:
         """1,000 evenly spaced quantiles of a log-normal that is cut at the limit, and then has the mean."""
@@ -132,6 +136,10 @@ class CostModel:
     def _reference(self) -> bool:
         return needs_reference(self._config)
 
+    @cached_property
+    def _credit_needs_batch(self) -> bool:
+        return CreditRule(self._config.credit).needs_batch
+
     def training_seconds(self, tokens: float, pairs: float) -> float:
         """One learner's passes over these tokens, and these pairs of a query and a key."""
         learner = self._config.learner
@@ -185,8 +193,8 @@ class CostModel:
         if ahead > 1:  # a sync makes the running responses read their tokens again
             generate += self.prefill_seconds(tokens / 2 / self._placement.engines)
             return StepTime(generate, train, sync, driver, max(generate, train + driver) + sync)
-        streams = config.run.stream and not (self._placement.shared or config.run.deterministic)
-        hidden = streams * min(steady, train * steady / generate)
+        streaming = streams(config, self._placement.shared, self._credit_needs_batch)
+        hidden = min(steady, train * steady / generate) if streaming else 0.0
         return StepTime(generate, train, sync, driver, generate + train - hidden + sync + driver)
 
     def _generation(self, groups: int, group_size: float, work: Workload) -> tuple[float, float]:
@@ -210,6 +218,9 @@ class CostModel:
         idle_pass = self.pass_seconds(0, 0)
         work_seconds = waves * (wave(at_once) - passes * idle_pass).sum()
         work_seconds += self.prefill_seconds(own * work.prompt_tokens)
+        if rollout.engine == "transformers":  # it reads the episode so far again at each later turn
+            episode = work.prompt_tokens + work.mean_tokens / 2
+            work_seconds += self.prefill_seconds(own * group_size * (work.turns - 1) * episode)
         # Whatever does not fit at first adds at least half a response's passes.
         waiting_passes = 0.0 if waves <= 1 else work.mean_tokens * max(waves - 1, 0.5)
         share = 1 - 1 / waves

@@ -1,8 +1,10 @@
 """Memory and disk in bytes, estimated from the settings and the model's config alone.
 
-Every prompt and response is taken at its longest. `benchmarks/memory.py` compares these with real peaks.
+Every prompt and response is taken at its longest. The tests hold a learner's to the pretend device's count,
+and `benchmarks/memory.py` compares the estimates for a CPU with real peaks.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +14,12 @@ from pepo_rl.model.architecture import shape_of
 from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.model.head import BUDGET_BYTES
 from pepo_workers.planning.hardware import GIB
-from pepo_workers.specs import REDUCE_BUCKET, SLOT_CACHE_SHARE, state_leaves_device
+from pepo_workers.planning.placement import Placement
+from pepo_workers.specs import CHECKPOINT_SHARE, REDUCE_BUCKET, SLOT_CACHE_SHARE, state_leaves_device
 from pepo_workers.sync.buckets import BUCKET_BYTES
 
 PROCESS_OVERHEAD = GIB  # an allowance: on a GPU the CUDA context and workspaces, on a CPU the libraries
+_GATHERED = 10**9  # parameters that ZeRO 3 keeps whole at most: DeepSpeed's stage3_max_live_parameters
 _SAVED_PER_TOKEN = 16  # an id, three floats and some text, compressed
 
 
@@ -69,6 +73,7 @@ class Footprint:
         self.parameters = self.shape.parameters
         self._adapters = config.learner.lora_rank * self.shape.adapter_sides
         self.trainable: int = self._adapters or self.parameters
+        self._copies_reference = needs_reference(config) and not self._adapters
         self.longest = config.data.max_prompt_tokens + config.rollout.max_new_tokens
 
     @property
@@ -97,52 +102,112 @@ class Footprint:
         learner, beside = self.learner(), self.beside_engine()
         return learner.peak + beside - learner.asleep, self.engine(gpu).peak + beside
 
+    def on_cpus(self, total: int) -> int:
+        """All that a job holds in RAM, of that much, where there is no GPU."""
+        config, learner = self._config, self.learner()
+        learners, engines = (
+            config.learner.workers or 1,
+            (config.rollout.workers or 1) * config.rollout.tensor_parallel,
+        )
+        held = learners * (learner.peak + learner.offloaded) + engines * self.engine(None).peak
+        held += self.checkpoint_copy(learners, total) + (learners + engines) * PROCESS_OVERHEAD
+        if config.cluster.mode == "ray":  # the sync's copy of the weights, the driver and Ray
+            held += self._width * self.parameters + PROCESS_OVERHEAD
+        return held
+
     def beside_engine(self) -> int:
         """What a shared GPU holds that is not the engine's: a sleeping learner, and the sync's buffer."""
         buffer = max(BUCKET_BYTES, self._width * self.shape.embedding) * (self._config.cluster.mode == "ray")
         return self.learner().asleep + buffer + 2 * PROCESS_OVERHEAD
 
-    def parked(self) -> int:
-        """Main memory, over all nodes, for what leaves shared GPUs while the other pool has them."""
-        rollout, learner = self._config.rollout, self._config.learner
-        state = 12 * self.trainable if state_leaves_device(learner) else 0
-        return state + (rollout.workers or 1) * self._width * self.parameters
+    def on_host(self, placement: Placement, node_gpus: int, total: int) -> int:
+        """What the fullest node with GPUs holds in RAM, of that much."""
+        config, learner, weights = self._config, self.learner(), self._width * self.parameters
+        learners, shared = min(placement.learners, node_gpus), placement.shared
+        engines = min(
+            placement.engines * config.rollout.tensor_parallel, node_gpus - (0 if shared else learners)
+        )
+        # torch rounds each pinned tensor up to a power of two.
+        pinned = (
+            3 * 2 ** math.ceil(math.log2(learner.optimizer / 3)) if state_leaves_device(config.learner) else 0
+        )
+        asleep = learners * pinned + engines * weights // config.rollout.tensor_parallel
+        # Disaggregated, the first learner keeps a copy of each sync for an engine that is replaced.
+        working = learners * learner.offloaded + (asleep if shared else weights)
+        loading = learners * weights * (1 + self._copies_reference)  # each reads the whole model first
+        most = max(working + self.checkpoint_copy(learners, total), loading)
+        return most + (learners + engines + 1) * PROCESS_OVERHEAD
+
+    def checkpoint_copy(self, learners: int, total: int) -> int:
+        """What that many learners hold until it is on the disk. `total` is the RAM, or 0 if unknown."""
+        saving = self._config.checkpoint
+        if not (saving.every or saving.minutes or saving.final):
+            return 0
+        own = 12 * self.trainable * learners // (self._config.learner.workers or 1)
+        return min(own, int(CHECKPOINT_SHARE * total)) if total else own
 
     def learner(self) -> LearnerMemory:
         settings, width = self._config.learner, self._width
-        stage, ranks = settings.zero_stage, settings.workers or 1
+        stage, ranks, offloads = settings.zero_stage, settings.workers or 1, settings.offload_optimizer
         share = 4 * self.trainable // ranks  # one fp32 copy of this rank's partition
-        reference = self.parameters if needs_reference(self._config) and not self._adapters else 0
-        weights = width * (self.parameters + self._adapters + reference) // (ranks if stage == 3 else 1)
-        # Stage 1 keeps whole gradients, and in bf16 their fp32 sums beside them.
-        gradients = self.trainable * (4 if width == 4 else 6) if stage == 1 else share
-        optimizer, update, offloaded = 3 * share, 0 if (stage, width) == (2, 2) else share, 0
-        if settings.offload_optimizer:
-            optimizer, update = 0, 0
-            offloaded = 5 * share  # AdamW's three, the sum of gradients, and the copy that AdamW reads
-            gradients = gradients if stage == 1 else 0
-        asleep = (
-            weights + (0 if state_leaves_device(settings) else optimizer) + (0 if stage == 2 else gradients)
-        )
-        return LearnerMemory(weights, optimizer, gradients, self._activations(), update, offloaded, asleep)
+        largest = 0 if self._adapters else self.shape.largest
+        whole = self.parameters * (1 + self._copies_reference) + self._adapters
+        weights, activations = width * whole, self._activations()
+        optimizer = 0 if offloads else 3 * share
+        if stage == 1 and width == 2 and not offloads:  # whole gradients, and their fp32 sums, which stay
+            gradients, staying, update = 6 * self.trainable, 4 * self.trainable, 0
+        elif stage == 1:
+            gradients, staying, update = 4 * self.trainable, 0, share
+        elif stage == 2 and width == 2:  # the fp32 sum is on the device even with offload. Norms are in fp64
+            gradients, staying, update = share, 0, 8 * largest
+        elif stage == 2:  # each micro-batch's partition is made whole before it is added
+            gradients, staying, update = (0, 0, 0) if offloads else (share, 0, share + self._last_gradient())
+        else:
+            gradients = 0 if offloads else share
+            staying = gradients if width == 2 else 0
+            weights, update = weights // ranks + self._bucket(), share
+            activations += width * min(whole, _GATHERED) * (ranks > 1) - self._bucket()
+        if offloads and stage < 3:
+            weights += width * largest  # a buffer for gradients on their way to the host
+        asleep = weights + staying + (0 if state_leaves_device(settings) else optimizer)
+        offloaded = 5 * share if offloads else 0  # AdamW's three, the sum of gradients, and a copy of that
+        return LearnerMemory(weights, optimizer, gradients, activations, update, offloaded, asleep)
 
     @property
     def layer_activations(self) -> int:
         """What one layer keeps of the largest micro-batch, for the backward pass."""
-        shape = self.shape
-        heads = (2 + shape.normed_heads) * (shape.query_width + shape.key_width)
-        return self._width * self.row_tokens * (4 * shape.hidden + 4 * shape.inner + heads)
+        shape, prompt, rollout = self.shape, self._config.data.max_prompt_tokens, self._config.rollout
+        # Attention gives each response a copy of its prompt's keys and values.
+        fitting = (self.row_tokens - prompt) // rollout.max_new_tokens
+        responses = max(1, min(rollout.group_size, fitting))
+        keys = (prompt + responses * self.longest) / (prompt + responses * rollout.max_new_tokens)
+        heads = 2 * shape.query_width + 2 * keys * shape.key_width
+        heads += shape.normed_heads * (shape.query_width + shape.key_width)
+        experts = 2 * shape.experts_used * shape.hidden  # each one's input and output
+        if experts and self._adapters:  # they are frozen, and keep no input for a gradient
+            experts = experts // 2 - shape.inner
+        return int(self._width * self.row_tokens * (4 * shape.hidden + 4 * shape.inner + heads + experts))
 
     def _activations(self) -> int:
         shape, tokens, width = self.shape, self.row_tokens, self._width
         recomputed = self._config.learner.recomputed_layers(shape.layers)
-        whole = min(shape.layers - recomputed + 1, shape.layers)  # with the one that is being recomputed
-        kept = whole * self.layer_activations + width * tokens * recomputed * shape.hidden
-        logits = min(BUDGET_BYTES, 4 * tokens * shape.vocabulary)
-        head_gradient = 0 if self._adapters else width * self.shape.embedding
-        layer_gradient = width * tokens * 2 * shape.inner
-        bucket = 4 * min(REDUCE_BUCKET, self.trainable)
-        return kept + max(logits + head_gradient, layer_gradient) + bucket
+        inputs, kept = width * tokens * recomputed * shape.hidden, shape.layers - recomputed
+        at_the_head = kept * self.layer_activations + min(BUDGET_BYTES, 4 * tokens * shape.vocabulary)
+        in_a_layer = max(kept, 1) * self.layer_activations + width * tokens * 2 * shape.inner
+        head_gradient = 0 if self._adapters else width * shape.embedding
+        return max(
+            inputs + max(at_the_head, in_a_layer) + head_gradient + self._bucket(), self._last_gradient()
+        )
+
+    def _last_gradient(self) -> int:
+        """At the end of a backward pass: the head's and the embedding's, and an fp32 copy to reduce."""
+        return self._bucket() + (0 if self._adapters else (2 * self._width + 4) * self.shape.embedding)
+
+    def _bucket(self) -> int:
+        """DeepSpeed's, for gradients. Only stage 3 sizes it to the model."""
+        return 4 * (
+            min(REDUCE_BUCKET, self.trainable) if self._config.learner.zero_stage == 3 else REDUCE_BUCKET
+        )
 
     def engine(self, gpu: int | None) -> EngineMemory:
         """`gpu` is the device's whole memory, or None on a CPU."""

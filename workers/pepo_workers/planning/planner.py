@@ -1,7 +1,6 @@
 """Decides every `auto`. Of the placements that the settings allow, it takes the fastest that fits."""
 
 import importlib.util
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,12 +8,10 @@ from typing import Any
 from pepo_rl.config import Config
 from pepo_rl.errors import UserError
 from pepo_workers.engines.vllm_arguments import check_vllm_args
-from pepo_workers.planning.hardware import Hardware
+from pepo_workers.planning.hardware import FULL, Hardware
 from pepo_workers.planning.placement import Placement
 
 _ENGINE_SHARE = 0.85  # of a GPU that it has to itself
-_SPARE_SHARE = 0.5  # of a learner's free memory, for layers that are not recomputed. The rest is a margin
-FULL = 0.9  # the share of a device above which an estimate may not fit
 
 
 def place(
@@ -39,16 +36,14 @@ def place(
     # These load torch, which a mistake in the settings should not wait for.
     from pepo_workers.planning.cost import CostModel, Workload
     from pepo_workers.planning.footprint import Footprint
+    from pepo_workers.planning.room import engine_share, make_room
 
     def settled(option: Placement) -> Config:
-        alone = _with_workers(config, option, _ENGINE_SHARE)
-        if not option.shared:
-            return alone
-        left = FULL - Footprint(alone, model).beside_engine() / hardware.card.memory
-        return _with_workers(config, option, min(_ENGINE_SHARE, max(0.1, math.floor(100 * left) / 100)))
+        share = engine_share(_with_workers(config, option, _ENGINE_SHARE), option, hardware, model)
+        return _with_workers(config, option, min(_ENGINE_SHARE, share))
 
     def merit(option: Placement) -> tuple[float, float]:
-        own = settled(option)
+        own = make_room(settled(option), option, hardware, model)
         footprint, memory = Footprint(own, model), hardware.card.memory
         fullest = max(footprint.on_gpus(memory, option.shared)) / memory
         fullest += not footprint.engine(memory).sequences
@@ -56,26 +51,7 @@ def place(
         return max(fullest, FULL), step.seconds
 
     best = min(options, key=merit)
-    return _with_fewest_checkpoints(settled(best), model, hardware.card.memory, best.shared), best
-
-
-def _with_fewest_checkpoints(config: Config, model: Any, memory: int, shared: bool) -> Config:
-    from pepo_rl.model.probe import probe
-    from pepo_workers.planning.footprint import Footprint
-
-    learner, footprint = config.learner, Footprint(config, model)
-    # The estimate does not know the activations of layers that carry state.
-    if (
-        not learner.activation_checkpointing
-        or learner.checkpointed_layers is not None
-        or not probe(model).shares_prompts
-    ):
-        return config
-    spare = max(0.0, FULL * memory - footprint.on_gpus(memory, shared)[0])
-    kept = int(_SPARE_SHARE * spare // footprint.layer_activations)
-    return replace(
-        config, learner=replace(learner, checkpointed_layers=max(0, footprint.shape.layers - kept))
-    )
+    return settled(best), best
 
 
 def _allowed(config: Config, hardware: Hardware, earlier: Placement | None, trains: bool) -> list[Placement]:

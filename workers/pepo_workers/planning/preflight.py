@@ -1,63 +1,132 @@
-"""Whether a run fits its devices, by the estimate, before any worker starts."""
+"""Whether a run fits its devices, and how slow it will be, by the estimate, before any worker starts."""
 
+import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pepo_rl.config import Config
 from pepo_rl.errors import UserError
-from pepo_rl.system.resources import main_memory
-from pepo_workers.planning.footprint import PROCESS_OVERHEAD, Footprint
-from pepo_workers.planning.hardware import GIB, Hardware
+from pepo_workers.planning.cost import CostModel, Workload
+from pepo_workers.planning.footprint import Footprint
+from pepo_workers.planning.hardware import FULL, GIB, Hardware, measured_core
 from pepo_workers.planning.placement import Placement
+from pepo_workers.planning.room import describe_room, engine_share, learner_fullness, make_room, with_learner
 
-_SMALLER_LEARNER = (
-    "lower learner.max_tokens_per_micro_batch, or set learner.activation_checkpointing=true, "
-    "learner.offload_optimizer=true or learner.lora_rank"
-)
+log = logging.getLogger(__name__)
+
+_SLOW_MINUTES = 15
+_QUICK_FLOPS = 1e13  # a smaller step is quick on any CPU, which is then not measured
+_REMEDIES: dict[str, dict[str, Any]] = {
+    "learner.zero_stage=3": {"zero_stage": 3},
+    "learner.offload_optimizer=true": {"offload_optimizer": True},
+    "learner.offload_optimizer=true learner.zero_stage=3": {"offload_optimizer": True, "zero_stage": 3},
+    "learner.lora_rank=32": {"lora_rank": 32},
+}
 
 
 @dataclass(frozen=True)
 class Need:
     name: str
     size: int
-    room: int
-    advice: str
+    room: int  # 0 where it is unknown
+    advice: str | None  # None where it fits
 
 
-def memory_needs(config: Config, placement: Placement, footprint: Footprint, gpu: int | None) -> list[Need]:
-    """`gpu` is a device's memory, or None on CPUs."""
-    if gpu is None:
-        learner, devices = footprint.learner(), placement.engines * config.rollout.tensor_parallel
-        total = placement.learners * (learner.peak + learner.offloaded + PROCESS_OVERHEAD)
-        total += devices * (footprint.engine(None).peak + PROCESS_OVERHEAD)
-        return [Need("main memory", total, main_memory(), _SMALLER_LEARNER)]
-    training, generating = footprint.on_gpus(gpu, placement.shared)
-    learners, engines = (
-        ("the learner's turn", "the engine's turn")
-        if placement.shared
-        else ("a learner's GPU", "an engine's GPU")
-    )
-    return [
-        Need(learners, training, gpu, _SMALLER_LEARNER),
-        Need(engines, generating, gpu, "lower rollout.gpu_memory, or use more GPUs"),
-    ]
+def fit_memory(config: Config, placement: Placement, hardware: Hardware, model: Any, prompt: int) -> Config:
+    """Makes room or refuses. `model` is a transformers config, and `prompt` the longest one's length."""
+    asked = replace(config, data=replace(config.data, max_prompt_tokens=prompt))
+    made = make_room(asked, placement, hardware, model)
+    if config.run.check_memory:
+        _check(made, placement, hardware, model)
+    for line in describe_room(asked, made):
+        log.info("Memory: %s", line)
+    return replace(made, data=config.data)
 
 
-def check_memory(config: Config, placement: Placement, hardware: Hardware, model: Any, prompt: int) -> None:
-    """`model` is a transformers config, and `prompt` the longest one's length."""
-    gpu = hardware.card.memory if hardware.gpus else None
-    if not config.run.check_memory or (config.cluster.address and not gpu):  # other nodes' memory is unknown
+def memory_needs(config: Config, placement: Placement, hardware: Hardware, model: Any) -> Iterator[Need]:
+    """Takes what `make_room` returned."""
+    footprint, ram, gpu = Footprint(config, model), hardware.host_memory, hardware.card.memory
+    if not hardware.gpus:
+        size = footprint.on_cpus(ram) // hardware.nodes
+        advice = _smaller_learner(config, placement, hardware, model) if 0 < ram < size else None
+        yield Need("host RAM", size, ram, advice)
         return
-    footprint = Footprint(replace(config, data=replace(config.data, max_prompt_tokens=prompt)), model)
+    training, generating = footprint.on_gpus(gpu, placement.shared)
+    learners, engines = "a learner's GPU", "an engine's GPU"
+    if placement.shared:
+        learners, engines = "the learner's turn", "the engine's turn"
+    advice = _smaller_learner(config, placement, hardware, model) if training > FULL * gpu else None
+    yield Need(learners, training, gpu, advice)
+    advice = "use more GPUs, or a higher rollout.tensor_parallel" if generating > FULL * gpu else None
+    yield Need(engines, generating, gpu, advice)
+    size = footprint.on_host(placement, hardware.node_gpus, ram)
+    advice = "give the job more (Slurm's --mem, a container's limit), or set learner.lora_rank=32"
+    yield Need("host RAM", size, ram, advice if 0 < ram < size else None)
+
+
+def announce_slowness(
+    config: Config, placement: Placement, hardware: Hardware, model: Any, problems: int, responses: int
+) -> None:
+    """`problems` and `responses` are those of one evaluation."""
+    rollout = config.rollout
+    if not hardware.gpus:
+        tokens = (responses + rollout.prompts_per_step * rollout.group_size) * rollout.max_new_tokens
+        if 2 * Footprint(config, model).parameters * tokens < _QUICK_FLOPS:
+            return
+        hardware = replace(hardware, card=measured_core())
+    cost, work = CostModel(config, model, placement, hardware), Workload.expected(config)
+    if (minutes := cost.step(work).seconds / 60) > _SLOW_MINUTES:
+        log.warning(
+            "if responses are near their limit, a step takes an estimated %.0f minutes here, and the run "
+            "%.0f hours. Use %s, or lower rollout.max_new_tokens (%d) or rollout.prompts_per_step (%d)%s",
+            minutes,
+            minutes * config.run.steps / 60,
+            "more GPUs" if hardware.gpus else "a GPU",
+            rollout.max_new_tokens,
+            rollout.prompts_per_step,
+            "" if hardware.gpus else "; recipe=quickstart is sized for trying things on a CPU",
+        )
+    minutes = cost.generation_seconds(problems, responses / problems, work) / 60 if problems else 0
+    if minutes > _SLOW_MINUTES:
+        log.warning(
+            "each evaluation makes %d responses in an estimated %.0f minutes, and one runs before step 1; "
+            "eval.samples, data.eval_limit or data.eval shorten it",
+            responses,
+            minutes,
+        )
+
+
+def _check(config: Config, placement: Placement, hardware: Hardware, model: Any) -> None:
     override = "`pepo plan` shows the estimate, and run.check_memory=false starts all the same"
-    for need in memory_needs(config, placement, footprint, gpu):
-        if need.size > need.room:
+    for need in memory_needs(config, placement, hardware, model):
+        if need.advice:
+            margin = f", which is over {FULL:.0%}" if need.size <= need.room else ""
             raise UserError(
-                f"{need.name} is estimated to need {need.size / GIB:,.1f} GiB, of {need.room / GIB:,.1f}; "
-                f"{need.advice}. {override}"
+                f"{need.name} is estimated to need {need.size / GIB:,.1f} GiB, "
+                f"of {need.room / GIB:,.1f}{margin}; {need.advice}. {override}"
             )
-    if gpu and not footprint.engine(gpu).sequences:
+    footprint = Footprint(config, model)
+    if hardware.gpus and not footprint.engine(hardware.card.memory).sequences:
         raise UserError(
             f"an engine's cache is estimated to be too small for {footprint.longest:,} tokens; "
             f"raise rollout.gpu_memory or rollout.tensor_parallel. {override}"
         )
+
+
+def _smaller_learner(config: Config, placement: Placement, hardware: Hardware, model: Any) -> str:
+    """Names only what is estimated to be enough."""
+
+    def fits(config: Config) -> bool:
+        if learner_fullness(config, placement, hardware, model) > FULL:
+            return False
+        rollout = replace(config.rollout, gpu_memory=engine_share(config, placement, hardware, model))
+        engine = Footprint(replace(config, rollout=rollout), model).engine(hardware.card.memory)
+        return not hardware.gpus or engine.sequences > 0
+
+    enough = [overrides for overrides, changes in _REMEDIES.items() if fits(with_learner(config, **changes))]
+    more = "use more GPUs or larger ones" if hardware.gpus else "use a machine with more"
+    return f"set {' or '.join(enough)}, or {more}" if enough else f"lower rollout.max_new_tokens, or {more}"
+
+
+check_memory = fit_memory
