@@ -2,7 +2,6 @@
 
 import torch
 
-from tests.pretend_cuda.memory import on_the_host
 from tests.reference import load, plain_loss, relative_error, sampling_error, saved_rows, saved_tensors
 
 BF16_ERROR = 0.25  # nats, for the worst token. On a CPU rounding gives 0.07, and one missed update 4.5
@@ -10,7 +9,6 @@ GRADIENT_ERROR = 0.05  # rounding gives about 0.015
 _A, _B = ".lora_A.default.weight", ".lora_B.default.weight"
 
 
-@on_the_host()
 def assert_bf16_matches_plain_torch(folder):
     """The run has one update a step, and has kept every step's checkpoint."""
     settings, metrics = folder.settings(), folder.metrics()
@@ -38,7 +36,6 @@ def assert_bf16_matches_plain_torch(folder):
         old, new = saved_tensors(before, "exp_avg"), saved_tensors(after, "exp_avg")
         given = {name: (new[name] - beta * old[name]) / (1 - beta) / clipping for name in new}
         error = relative_error(given, expected)
-        print("ERR", error, metrics[step - 1]["grad_norm"] / norm)
         assert error < GRADIENT_ERROR, f"the gradient of step {step} is off by {error:.2g}"
         assert abs(metrics[step - 1]["grad_norm"] / norm - 1) < GRADIENT_ERROR
 

@@ -52,7 +52,7 @@ def main(argv: list[str]) -> int:
     from pepo_workers.doctor.examination import Outcome, examine, try_sandbox
     from pepo_workers.jobs.inputs import find_hardware, model_shape
     from pepo_workers.planning.planner import place
-    from pepo_workers.planning.preflight import check_memory
+    from pepo_workers.planning.preflight import fit_memory
 
     hardware, model = find_hardware(asked), None
     _show("devices", ", ".join(_devices()))
@@ -70,7 +70,7 @@ def main(argv: list[str]) -> int:
     first = [sandbox] * needed
     if model:
         try:
-            check_memory(config, placement, hardware, model, config.data.max_prompt_tokens)
+            fit_memory(config, placement, hardware, model, config.data.max_prompt_tokens)
             first += [Outcome("memory", True, "the run is estimated to fit")] * config.run.check_memory
         except UserError as error:
             first.append(Outcome("memory", False, str(error)))

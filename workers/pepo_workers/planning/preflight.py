@@ -127,6 +127,3 @@ def _smaller_learner(config: Config, placement: Placement, hardware: Hardware, m
     enough = [overrides for overrides, changes in _REMEDIES.items() if fits(with_learner(config, **changes))]
     more = "use more GPUs or larger ones" if hardware.gpus else "use a machine with more"
     return f"set {' or '.join(enough)}, or {more}" if enough else f"lower rollout.max_new_tokens, or {more}"
-
-
-check_memory = fit_memory
