@@ -1,6 +1,6 @@
 """`python -m benchmarks.cluster [key=value …]`: a simulated cluster trains Qwen3-1.7B on the paper's batch.
 
-The loop, the pools, admission, grading, credit and the packer are the real ones, and take real time.
+The loop, the pools, grading, credit and the packer are the real ones, and take real time.
 Workers only sleep for as long as the cost model says, so a step takes as long here as it is simulated to.
 """
 
@@ -18,12 +18,13 @@ from safetensors.torch import save_file
 
 from benchmarks import synthetic
 from benchmarks.simulated_workers import SimulatedCluster
+from pepo_launch.jobs.inputs import load_inputs
 from pepo_launch.settings.compose import load_config
 from pepo_rl.model.files import ModelFiles
-from pepo_workers.jobs.inputs import load_inputs
 from pepo_workers.planning.cost import CostModel, Workload
-from pepo_workers.planning.hardware import CARDS, NODE_GPUS, Hardware
+from pepo_workers.planning.hardware import CARDS, Hardware
 from pepo_workers.planning.planner import place
+from pepo_workers.specs import NODE_GPUS
 
 _MEANS = (
     "step_seconds rollout_seconds train_seconds sync_seconds engine_idle learner_idle kv_peak response_length"
@@ -31,9 +32,9 @@ _MEANS = (
 
 
 def simulate(
-    words: list[str], gpus: int, card: str, mean_tokens: float, trained_share: float, *, admits: bool = True
+    words: list[str], gpus: int, card: str, mean_tokens: float, trained_share: float
 ) -> dict[str, Any]:
-    """Means over every step but the first, in which the engines know nothing of the lengths."""
+    """Means over every step but the first."""
     hardware = Hardware(gpus, 8 * gpus, -(-gpus // NODE_GPUS), CARDS[card])
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -43,9 +44,7 @@ def simulate(
         config = load_config([*base, *synthetic.made_up_run(folder, 1 - trained_share), *words])
         config, placement = place(config, hardware, model)
         cost, work = CostModel(config, model, placement, hardware), Workload(mean_tokens, trained_share, 100)
-        cluster = SimulatedCluster(
-            cost, work.lengths(config.rollout.max_new_tokens), placement.learners, admits
-        )
+        cluster = SimulatedCluster(cost, work.lengths(config.rollout.max_new_tokens), placement.learners)
         with closing(cluster), synthetic.in_place_of_ray(cluster), patch.object(ModelFiles, "check_weights"):
             first, *lines = synthetic.train(load_inputs(config, placement))
     lines = lines[: len(lines) - config.run.max_staleness] or [first]  # in the last ones nothing runs ahead
@@ -71,11 +70,10 @@ def main() -> None:
     parser.add_argument("--gpu", choices=CARDS, default="H200")
     parser.add_argument("--mean-tokens", type=float, default=3600)
     parser.add_argument("--trained-share", type=float, default=0.5)
-    parser.add_argument("--no-admission", action="store_true", help="start whatever fits, as vLLM alone does")
     options = parser.parse_args()
     for gpus in options.gpus:
         work = options.mean_tokens, options.trained_share
-        result = simulate(options.settings, gpus, options.gpu, *work, admits=not options.no_admission)
+        result = simulate(options.settings, gpus, options.gpu, *work)
         print(json.dumps({"simulated": result}), flush=True)
 
 

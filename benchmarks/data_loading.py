@@ -26,9 +26,9 @@ def write_rows(path: Path, rows: int) -> None:
 def measure(path: Path, rows: int, model: str, start: str) -> None:
     from transformers import AutoTokenizer
 
+    from pepo_rl.config.data import DataConfig
     from pepo_rl.data.corpus import load_corpus
     from pepo_rl.data.prompts import PromptRenderer
-    from pepo_rl.data.settings import DataConfig
 
     renderer = PromptRenderer(AutoTokenizer.from_pretrained(model))
     before, cpu, wall = peak_mib(), time.process_time(), time.perf_counter()

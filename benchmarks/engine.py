@@ -10,13 +10,13 @@ from statistics import median
 from typing import Any
 
 from benchmarks.work import GROUP, Work
+from pepo_launch.jobs.inputs import load_inputs, resolve_placement
 from pepo_launch.settings.compose import load_config
 from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.records import Prompt, Request, Sampling
-from pepo_rl.step.sampler import training_sampling
+from pepo_rl.rollout.sampler import training_sampling
 from pepo_workers.engines.protocol import Engine
 from pepo_workers.engines.runner import start_engine
-from pepo_workers.jobs.inputs import load_inputs, settle
 from pepo_workers.specs import EngineSpec
 
 DRAFT_TOKENS = 3
@@ -90,7 +90,9 @@ def draft_gain(work: Work) -> dict[str, Any]:
 
 
 def _setting(work: Work) -> tuple[EngineSpec, list[Prompt], Sampling]:
-    inputs = load_inputs(*settle(load_config([*work.settings(1), "rollout.engine=vllm"]), trains=True))
+    inputs = load_inputs(
+        *resolve_placement(load_config([*work.settings(1), "rollout.engine=vllm"]), trains=True)
+    )
     return (
         replace(inputs.engine_spec, gpu_memory=0.3),
         inputs.corpus.draw(1, 8),

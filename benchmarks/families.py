@@ -24,7 +24,7 @@ from pepo_rl.model.loading import load_model, skeleton
 from pepo_rl.model.packing import pack
 from pepo_rl.model.policy import load_policy
 from pepo_rl.records import Family, Request, Sampling
-from pepo_workers.engines.transformers_engine import TransformersEngine
+from pepo_workers.engines.transformers.engine import TransformersEngine
 from pepo_workers.specs import EngineSpec
 from tests.tiny import plain_scores
 

@@ -21,15 +21,15 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks import call, synthetic
 from benchmarks.processes import process_cluster
+from pepo_launch.jobs.inputs import Inputs, load_inputs
 from pepo_launch.settings.compose import load_config
-from pepo_rl.config import Config
+from pepo_rl.config.schema import Config
 from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.model.flops import training_flops
 from pepo_rl.model.packing import pack
 from pepo_rl.records import Family, MicroBatch
 from pepo_workers.cluster.pools import WorkerPools, open_pools
 from pepo_workers.cluster.weight_sync import transports
-from pepo_workers.jobs.inputs import Inputs, load_inputs
 from pepo_workers.planning.cost import CostModel, Workload
 from pepo_workers.planning.footprint import Footprint
 from pepo_workers.planning.hardware import FULL, GIB, Hardware, local_hardware, measured_core

@@ -16,9 +16,9 @@ from typing import Any
 
 import numpy as np
 
+from pepo_rl.config.reward import RewardConfig
 from pepo_rl.records import Problem, Prompt, Verdict
 from pepo_rl.rewards.pool import RewardPool
-from pepo_rl.rewards.settings import RewardConfig
 from pepo_rl.system.child import Child
 
 

@@ -9,10 +9,10 @@ from collections import Counter
 
 import reasoning_gym
 
+from pepo_rl.config.reward import RewardConfig
 from pepo_rl.data.gym import entries
 from pepo_rl.records import Problem
 from pepo_rl.rewards.gym_reward import GymReward
-from pepo_rl.rewards.settings import RewardConfig
 
 PROBLEMS = 3
 

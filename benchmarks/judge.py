@@ -9,9 +9,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import psutil
 
+from pepo_rl.config.reward import RewardConfig
 from pepo_rl.records import Problem, Prompt, Response
 from pepo_rl.rewards.pool import RewardPool
-from pepo_rl.rewards.settings import RewardConfig
 
 
 async def judge(response: str, problem: Problem, port: int) -> float:

@@ -17,11 +17,11 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from pepo_launch.settings.compose import load_config
-from pepo_rl.config import Config
+from pepo_rl.config.schema import Config
 from pepo_rl.model.packing import pack
 from pepo_rl.records import Family, MicroBatch, Request, Sampling
 from pepo_workers.cluster.environment import environment, redirect_output, worker_environment
-from pepo_workers.engines.transformers_engine import TransformersEngine
+from pepo_workers.engines.transformers.engine import TransformersEngine
 from pepo_workers.learner.learner import Learner
 from pepo_workers.planning.footprint import Footprint
 from pepo_workers.specs import EngineSpec, LearnerSpec

@@ -17,9 +17,10 @@ import pyarrow.parquet as pq
 import yaml
 from playwright.sync_api import sync_playwright
 
-from pepo_rl.config import Config
+from pepo_rl.config.schema import Config
 from pepo_rl.model.files import locate_model
-from pepo_rl.runs.folder import FORMAT, RunFolder
+from pepo_rl.runs.folder import RunFolder
+from pepo_rl.runs.records import FORMAT
 from pepo_rl.runs.rollouts import SCHEMA
 
 STEPS, PROBLEMS, GROUP, TOKENS = 500, 64, 8, 4096
@@ -34,7 +35,7 @@ OFFLINE = [
 _MEASURED = """
 import re, sys, time
 from pathlib import Path
-from pepo_rl.page.report import write_page
+from pepo_rl.reports.html.page import write_page
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.rollouts import read_rollouts
 from pepo_rl.model.token_text import run_tokenizer

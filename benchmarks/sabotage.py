@@ -82,7 +82,7 @@ class Saboteur:
             return [child.pid for child in children if fault.victim == "job"] + [os.getpid()]
         living = {child.pid: child for child in children if child.status() != psutil.STATUS_ZOMBIE}
         if fault.victim == "reward":
-            return [pid for pid, child in living.items() if "pepo_rl.rewards.worker" in child.cmdline()][:1]
+            return [pid for pid, child in living.items() if "pepo_rl.user_code.server" in child.cmdline()][:1]
         log = (self._logs / f"{fault.victim}-{fault.index}.log").read_text(errors="replace")
         return [pid for pid in map(int, re.findall(r": process (\d+) on ", log)) if pid in living][-1:]
 
@@ -90,8 +90,8 @@ class Saboteur:
 def main(plan: str, *words: str) -> int:
     from pepo_launch.cli import main as pepo
     from pepo_launch.settings.overrides import given
+    from pepo_rl.rollout.sampler import Sampler
     from pepo_rl.runs.checkpointer import Checkpointer
-    from pepo_rl.step.sampler import Sampler
     from pepo_workers.cluster.learner_pool import LearnerPool
     from pepo_workers.cluster.weight_sync import WeightSync
 

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +11,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from pepo_rl.records import Completion, Floats, Ids, MicroBatch, PackedRow, Request, Sums
-from pepo_workers.cluster.workers import Role, WorkerHost
-from pepo_workers.engines.admission import Admission, Progress
+from pepo_workers.cluster.workers import Role, Worker, WorkerHost
 from pepo_workers.engines.protocol import Finished, Meter
 from pepo_workers.engines.runner import EngineRunner
 from pepo_workers.planning.cost import CostModel
@@ -31,42 +30,26 @@ class _Response:
 
 
 class SimulatedEngine:
-    """The real admission, and then a scheduler like vLLM's: it starts what fits and preempts the latest."""
+    """A scheduler like vLLM's: it starts what fits and preempts the latest."""
 
-    def __init__(self, spec: EngineSpec, cost: CostModel, lengths: Floats, admits: bool) -> None:
+    def __init__(self, spec: EngineSpec, cost: CostModel, lengths: Floats) -> None:
         self._cost, self._lengths, self.meter = cost, lengths, Meter()
-        self._admission = Admission(cost.cache_tokens if admits else 2**60, 32, spec.max_sequences)
         self._open: dict[int, list[Completion | None]] = {}
-        self._limits: dict[int, int] = {}
         self._running: list[_Response] = []
         self._waiting: list[_Response] = []
-        self._version, self._passes, self._free_at = 0, 0, 0.0
+        self._version, self._free_at, self._most = 0, 0.0, spec.max_sequences
         self._devices = spec.tensor_parallel
 
     @property
     def busy(self) -> bool:
         return bool(self._open)
 
-    @property
-    def unbegun(self) -> Mapping[int, Request]:
-        return self._admission.unbegun
-
-    @property
-    def has_room(self) -> bool:
-        return self._admission.has_room or not self._open
-
-    def tokens_left(self) -> int:
-        limits = (self._limits[key] * done.count(None) for key, done in self._open.items())
-        return sum(limits) - sum(r.generated for r in self._running + self._waiting)
-
     def submit(self, requests: Sequence[Request]) -> None:
         for request in requests:
             self._open[request.key] = [None] * len(request.seeds)
-            self._limits[request.key] = request.sampling.max_new_tokens
-            self._admission.add(request)
+            self._waiting += [self._response(request, sample) for sample in range(len(request.seeds))]
 
     def abort(self, keys: Sequence[int]) -> None:
-        self._admission.drop(set(keys))
         self._open = {key: value for key, value in self._open.items() if key not in keys}
         self._running, self._waiting = (
             [r for r in responses if r.request.key in self._open]
@@ -74,9 +57,6 @@ class SimulatedEngine:
         )
 
     def step(self) -> list[Finished]:
-        if self._admission.due(self._passes) or not (self._running or self._waiting):
-            progress = [Progress(r.request, r.generated) for r in self._running + self._waiting]
-            self._waiting += [self._response(*entry) for entry in self._admission.admit(progress)]
         seconds, running = self._cost.prefill_seconds(self._schedule()), self._running
         context = sum(len(r.request.prompt_ids) + r.generated for r in running)
         room = (self._cost.cache_tokens - _held(running)) // len(running)
@@ -87,7 +67,6 @@ class SimulatedEngine:
         self._take(
             seconds + passes * self._cost.pass_seconds(len(running), context + len(running) * passes / 2)
         )
-        self._passes = passes
         for response in running:
             response.version = response.version if response.generated else self._version
             response.generated += passes
@@ -130,7 +109,7 @@ class SimulatedEngine:
             while len(self._running) > 1 and _held(self._running) + len(self._running) > capacity:
                 self._preempt()
             return 0
-        while self._waiting:
+        while self._waiting and len(self._running) < self._most:
             with_next = [*self._running, self._waiting[0]]
             if self._running and _held(with_next) + len(with_next) > capacity:
                 break
@@ -144,7 +123,6 @@ class SimulatedEngine:
     def _finish(self, response: _Response) -> list[Finished]:
         key, length = response.request.key, response.length
         stopped = length < response.request.sampling.max_new_tokens
-        self._admission.ended(length, stopped)
         random = np.random.default_rng(response.request.seeds[response.sample])
         ids, entropies = random.integers(32, 90, length, dtype=np.int32), random.random(length, np.float32)
         completion = Completion(ids, -entropies, entropies, "stop" if stopped else "length", response.version)
@@ -218,12 +196,12 @@ def _size(row: PackedRow) -> tuple[int, int]:
     return len(row.input_ids), int(row.positions.sum(dtype=np.int64)) + len(row.positions)
 
 
-class ThreadWorker:
+class ThreadWorker(Worker[Any]):
     def __init__(self, role: Role, cluster: "SimulatedCluster") -> None:
         self.role, self._cluster, self.host = role, cluster, WorkerHost(role)
         self._threads = ThreadPoolExecutor(2 if role.kind == "engine" else 1)  # as a Ray actor has
 
-    def call(self, method: str, *args: Any) -> Future[Any]:
+    def send(self, method: str, *args: Any) -> Future[Any]:
         if method == "start":
             return self._threads.submit(self._start, *args)
         return self._threads.submit(self.host.run, method, *args)
@@ -234,7 +212,7 @@ class ThreadWorker:
     def _start(self, spec: Any) -> None:
         cluster = self._cluster
         if self.role.kind == "engine":
-            engine = SimulatedEngine(spec, cluster.cost, cluster.lengths, cluster.admits)
+            engine = SimulatedEngine(spec, cluster.cost, cluster.lengths)
             self.host.target = cluster.runners[self.role.index] = EngineRunner(spec, lambda _: engine)
         else:
             self.host.target = SimulatedLearner(cluster.cost, cluster.ranks)
@@ -243,8 +221,8 @@ class ThreadWorker:
 class SimulatedCluster:
     in_process = False
 
-    def __init__(self, cost: CostModel, lengths: Floats, learners: int, admits: bool) -> None:
-        self.cost, self.lengths, self.admits, self.ranks = cost, lengths, admits, threading.Barrier(learners)
+    def __init__(self, cost: CostModel, lengths: Floats, learners: int) -> None:
+        self.cost, self.lengths, self.ranks = cost, lengths, threading.Barrier(learners)
         self.runners: dict[int, EngineRunner] = {}
 
     def worker(self, role: Role) -> ThreadWorker:

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from pepo_launch.jobs.inputs import load_inputs, resolve_placement
 from pepo_launch.settings.compose import load_config
 from pepo_rl.algorithm.rules import CreditRule
 from pepo_rl.rewards.pool import RewardPool
-from pepo_rl.step.credit_assignment import CreditAssigner
-from pepo_rl.step.generation import Generator
-from pepo_rl.step.sampler import Sampler
-from pepo_rl.step.timer import StepTimer
-from pepo_rl.step.updates import Updates
+from pepo_rl.rollout.generation import Generator
+from pepo_rl.rollout.sampler import Sampler
+from pepo_rl.system.timer import StepTimer
+from pepo_rl.training.credit_assignment import CreditAssigner
+from pepo_rl.training.updates import Updates
 from pepo_workers.cluster.pools import open_pools
-from pepo_workers.jobs.inputs import load_inputs, settle
 from tests.tiny import save_tiny
 
 STEPS = 2
@@ -45,7 +45,7 @@ def streaming_gain(scratch: Path) -> dict[str, Any]:
         "rollout.temperature=1",
         "learner.lr=0",
     ]
-    inputs = load_inputs(*settle(load_config(words), trains=True))
+    inputs = load_inputs(*resolve_placement(load_config(words), trains=True))
     seconds, lengths = defaultdict(list), []
     torch.set_num_threads(1)
     with (

@@ -9,15 +9,14 @@ from unittest.mock import patch
 
 from transformers import AutoConfig
 
-from pepo_rl.algorithm.rules import CreditRule
+from pepo_launch.doctor.tiny import EOS, tiny_tokenizer
+from pepo_launch.jobs import training as job
+from pepo_launch.jobs.inputs import Inputs
 from pepo_rl.rewards.pool import RewardPool
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.system.signals import Stop
 from pepo_workers.cluster import pools
 from pepo_workers.cluster.workers import Cluster
-from pepo_workers.doctor.tiny import EOS, tiny_tokenizer
-from pepo_workers.jobs import training as job
-from pepo_workers.jobs.inputs import Inputs
 
 SHAPES = {  # hidden size, intermediate size, layers, heads, key heads, head size and vocabulary
     "qwen3_1_7b": (2048, 6144, 28, 16, 8, 128, 151_936),
@@ -66,5 +65,5 @@ def train(inputs: Inputs) -> list[dict[str, Any]]:
     config, folder = inputs.config, RunFolder.of(inputs.config)
     folder.path.mkdir(exist_ok=True)
     with Stop() as stop, RewardPool(config.reward, inputs.corpus.rewards) as rewards:
-        job._train(inputs, folder, CreditRule(config.credit), rewards, stop, None)
+        job._train(inputs, folder, rewards, stop, None)
     return folder.metrics()

@@ -1,6 +1,5 @@
 """The cost of an episode's process, and the wait for a slow tool: python -m benchmarks.tools"""
 
-import asyncio
 import os
 import statistics
 import tempfile
@@ -20,24 +19,25 @@ def _cost_of_an_episode() -> None:
     # Imported here, as the tools' process imports this file.
     import psutil
 
-    from pepo_rl.config import Config, RolloutConfig
-    from pepo_rl.episodes.workers import Workers
+    from pepo_rl.config.schema import Config, RolloutConfig
+    from pepo_rl.rollout.world import World
+    from pepo_rl.system.futures import in_background
+    from pepo_rl.user_code.pool import Pool
 
-    async def episode(workers: Workers) -> tuple[float, int]:
+    async def episode(world: World) -> tuple[float, int]:
         start = time.perf_counter()
-        async with workers.take("episode") as worker:
+        async with world.worker() as worker:
             for a in range(3):
-                assert await worker.call(0, "tool", "add", {"a": a, "b": 1}) == str(a + 1)
+                assert await world.call(worker, 0, "tool", "add", {"a": a, "b": 1}) == str(a + 1)
             computed = _computed(worker.pid)
         return time.perf_counter() - start, computed
 
     async def measure() -> None:
-        workers = Workers(Config(rollout=RolloutConfig(tools=[f"{__file__}:add"])))
         [server] = psutil.Process().children()
         before = time.process_time() + _computed(server.pid) / 1e9
-        played = [await episode(workers) for _ in range(_EPISODES)]
+        played = [await episode(world) for _ in range(_EPISODES)]
         cpu = time.process_time() + (_computed(server.pid) + sum(own for _, own in played)) / 1e9 - before
-        workers.close()
+        pool.close()
         mean = statistics.mean(seconds for seconds, _ in played)
         print(
             f"An episode of three calls: {1000 * mean:.1f} ms, and {1000 * cpu / _EPISODES:.1f} ms of CPU "
@@ -45,7 +45,8 @@ def _cost_of_an_episode() -> None:
         )
 
     os.environ["TOOL_SECONDS"] = "0"
-    asyncio.run(measure())
+    world = World(Config(rollout=RolloutConfig(tools=[f"{__file__}:add"])), None, pool := Pool())
+    in_background(measure()).result()
 
 
 def _computed(pid: int) -> int:
@@ -56,7 +57,7 @@ def _computed(pid: int) -> int:
 def _waiting_for_a_slow_tool() -> None:
     from pepo_launch.cli import main as pepo
     from pepo_rl.runs.folder import RunFolder
-    from tests.episodes.talker import call, save_talker
+    from tests.rollout.talker import call, save_talker
     from tests.workshop import build_workshop, tiny_words
 
     with tempfile.TemporaryDirectory() as scratch:

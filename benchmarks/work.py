@@ -8,9 +8,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from pepo_rl.config.data import DataConfig
 from pepo_rl.data.corpus import load_corpus
 from pepo_rl.data.prompts import PromptRenderer
-from pepo_rl.data.settings import DataConfig
 from pepo_rl.model.files import ModelFiles, locate_model
 from pepo_rl.runs.folder import RunFolder
 

@@ -1,4 +1,4 @@
-# The schema, with every key and its default, is pepo_rl/config.py. Later entries win.
+# The schema, with every key and its default, is pepo_rl/config/schema.py. Later entries win.
 # A method or a recipe chooses a group with `override /group:`, never as a value, so that the command line wins.
 defaults:
   - schema

@@ -26,7 +26,7 @@ RUN python3 -m venv --system-site-packages /opt/pepo \
 
 COPY . /opt/source
 # hadolint ignore=DL3013
-RUN pip install --no-cache-dir --no-deps /opt/source && python3 -c 'import vllm, pepo_workers.jobs.training'
+RUN pip install --no-cache-dir --no-deps /opt/source && python3 -c 'import vllm, pepo_launch.jobs.training'
 
 # Ubuntu may have a user 1000 of its own.
 # Without ray_bootstrap_config.yaml, `ray start` asks cloud metadata addresses where it is.

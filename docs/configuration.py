@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 
-from pepo_launch.settings.schema import DEFAULT_RECIPES, Key, all_keys
-from pepo_rl.settings.diff import decisive
+from pepo_launch.settings.help import DEFAULT_RECIPES, KeyHelp, all_keys
+from pepo_rl.config.diff import decisive
 
 INTRODUCTION = """\
 <!-- Written by docs/configuration.py. Edit the schema, pepo_rl/config.py, and run that again. -->
@@ -39,18 +39,18 @@ def page() -> str:
     return "\n\n".join([*parts, *_options(keys)]) + "\n"
 
 
-def _row(key: Key) -> str:
+def _row(key: KeyHelp) -> str:
     mark = "" if decisive({key.name: None}) else " †"
     recipes = " | ".join(f"`{key.recipes[name]}`" if name in key.recipes else "" for name in DEFAULT_RECIPES)
     return f"`{key.name}`{mark} | `{key.default}` | {recipes} | {key.meaning}"
 
 
-def _options(keys: list[Key]) -> Iterator[str]:
+def _options(keys: list[KeyHelp]) -> Iterator[str]:
     yield "## Recipes, methods and sweeps"
     for key in sorted(keys, key=lambda key: key.name == "sweep"):
         if key.options:
-            rows = [f"`{name}` | {meaning}" for name, meaning in key.options.items()]
-            yield _table(f"`{key.name}=` | Is", *rows)
+            rows = [f"`{name}` | " + meaning.replace("|", "\\|") for name, meaning in key.options.items()]
+            yield _table(f"`{key.name.removesuffix('.name')}=` | Is", *rows)
 
 
 def _table(header: str, *rows: str) -> str:

@@ -1,5 +1,8 @@
 """The endings that `pepo` reports as one message, with no traceback."""
 
+UNFINISHED = 75  # the exit status after which the same command goes on
+INTERRUPTED = 130
+
 
 class UserError(ValueError):
     """A mistake in a setting or an input. The message names the cause; the exit status is 2."""

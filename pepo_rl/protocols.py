@@ -1,4 +1,4 @@
-"""What the loop needs of the pools. `pepo_workers` provides them, on Ray or inline."""
+"""What the trainer needs of the pools. `pepo_workers` provides them, on Ray or inline."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -40,8 +40,15 @@ class Learners(Protocol):
     def saved(self) -> dict[str, str] | None:
         """Waits for `save`'s files. Returns their checksums, or None if a learner was lost."""
 
+    def restore(self, folder: Path) -> None: ...
+
     def export(self, folder: Path) -> None:
         """Writes the policy's weights as a Hugging Face model holds them."""
+
+    def export_adapter(self, folder: Path) -> None: ...
+
+    def close(self) -> None:
+        """From now on, `saved` does not wait for a learner that is stuck."""
 
 
 class Pools(Protocol):

@@ -183,7 +183,7 @@ class Rollout(Completion):
     detail: str = ""  # the verifier's reason, where it gave one
     parts: Mapping[str, float] = field(default_factory=dict)  # as in Verdict
     success_part: str | None = None
-    success_above: float | None = None  # unless a threshold is set. None in a run of the first release
+    success_above: float | None = None  # unless a threshold is set. None without `relative_success`
     outcomes: Sequence[Outcome] = ()  # as in Verdict; not kept in saved rollouts
     episode: Episode | None = None
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from tests.folders import run_json
 from tests.reference import load, plain_loss, relative_error, sampling_error, saved_rows, saved_tensors
 
 BF16_ERROR = 0.25  # nats, for the worst token. On a CPU rounding gives 0.07, and one missed update 4.5
@@ -14,7 +15,7 @@ def assert_bf16_matches_plain_torch(folder):
     settings, metrics = folder.settings(), folder.metrics()
     learner, rollout = settings["learner"], settings["rollout"]
     initial = _model(settings["model"]["path"], {})
-    assert folder.facts()["placement"]["device"] == "cuda" and len(metrics) > 1
+    assert run_json(folder)["placement"]["device"] == "cuda" and len(metrics) > 1
     for step in range(2, len(metrics) + 1):
         before, after = (folder.checkpoints / f"step-{number:06d}" for number in (step - 1, step))
         trained, rows = saved_tensors(before, "weights"), saved_rows(folder, step)

@@ -17,7 +17,7 @@ gc.set_threshold(50_000)  # each full collection walks all of torch and transfor
 os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="pepo-tests-")
 atexit.register(shutil.rmtree, os.environ["HF_DATASETS_CACHE"], ignore_errors=True)
 LONGEST_FILES = {
-    f"test_{name}.py" for name in ("ray", "faults", "training", "engines", "signals", "learner", "benchmarks")
+    f"test_{name}.py" for name in ("ray", "faults", "trainer", "engines", "signals", "learner", "benchmarks")
 }
 
 

@@ -44,7 +44,8 @@ class ProcessWorker:
         self._pool = ProcessPoolExecutor(1, context, _prepare, (Role(kind, index, folder), variables))
 
     def call(self, method, *args):
-        return self._pool.submit(_run, method, *args)
+        is_its_own = getattr(method, "__module__", "").startswith("pepo_workers")
+        return self._pool.submit(_run, method.__name__ if is_its_own else method, *args)
 
     def __getattr__(self, method):
         return lambda *args: self.call(method, *args).result()

@@ -9,11 +9,11 @@ import sys
 from pathlib import Path
 from unittest.mock import patch
 
+from pepo_launch.jobs.inputs import model_shape
 from pepo_launch.settings.compose import load_config
 from pepo_workers.cluster import local_ray, pools
 from pepo_workers.cluster.joined_ray import survey
 from pepo_workers.cluster.workers import Role
-from pepo_workers.jobs.inputs import model_shape
 from pepo_workers.planning.hardware import Hardware
 from pepo_workers.planning.planner import place
 
@@ -22,7 +22,7 @@ def main(model, folder, *words):
     def look(actor):
         import ray
 
-        actor._settle(model)
+        actor._prepare_process(model)
         return ray.util.get_node_ip_address()
 
     config = load_config(["rollout.engine=vllm", *words])

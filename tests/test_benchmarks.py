@@ -44,14 +44,14 @@ def test_it_fails_if_a_kernel_fell_back(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.vllm
 @pytest.mark.long
-def test_admission_spares_a_simulated_cluster_the_tokens_that_it_would_compute_twice():
+def test_a_simulated_cluster_computes_tokens_twice_when_its_cache_fills():
     words = [
         "rollout.max_new_tokens=200",
         "data.max_prompt_tokens=200",
         "rollout.gpu_memory=0.05",
         "run.steps=2",
     ]
-    ours, greedy = (simulate(words, 2, "H200", 170, 0.5, admits=admits) for admits in (True, False))
-    assert ours["recomputed_share"] < 0.02 < 0.1 < greedy["recomputed_share"]
+    ours = simulate(words, 2, "H200", 170, 0.5)
+    assert ours["recomputed_share"] > 0.1
     assert ours["kv_peak"] > 0.5 and ours["response_length"] == pytest.approx(170, rel=0.05)
     assert ours["trained_share"] == pytest.approx(0.5, abs=0.15)

@@ -15,8 +15,8 @@ from pepo_launch import api
 from pepo_launch.cli import main
 from pepo_launch.sweeps import runner as sweep
 from pepo_rl.runs.folder import RunFolder
-from tests.episodes.talker import save_talker
 from tests.reference import saved_rows
+from tests.rollout.talker import save_talker
 
 pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[1] / "examples"

@@ -10,6 +10,7 @@ import torch
 
 from benchmarks.sabotage import Fault, read_plan
 from pepo_rl.runs.folder import RunFolder
+from tests.folders import run_json, score_lines
 from tests.jobs import on_cpus_or, started
 from tests.reference import Replay, assert_matches_plain_torch, sampling_error, saved_rows, saved_tensors
 
@@ -47,7 +48,9 @@ def test_a_deterministic_run_ends_with_the_same_weights_whatever_befalls_it(tiny
     for message in ("engine 0 failed", "learner 0 failed", "Resuming after step 2", "stopped by SIGTERM"):
         assert message in job.output
     assert "Traceback" not in job.output and not read_plan(tmp_path / "plan.json")
-    assert job.folder.facts()["status"] == "unfinished" and (job.folder.checkpoints / "step-000005").is_dir()
+    assert (
+        run_json(job.folder)["status"] == "unfinished" and (job.folder.checkpoints / "step-000005").is_dir()
+    )
 
     with started(tiny_run, tmp_path, *settings, faults=[Fault("driver", "save", 8, moment=0.5)]) as job:
         assert job.watch() == -9, job.output
@@ -57,7 +60,7 @@ def test_a_deterministic_run_ends_with_the_same_weights_whatever_befalls_it(tiny
         assert job.watch() == 0, job.output
 
     assert [line["step"] for line in job.folder.metrics()] == list(range(1, 10))
-    assert job.folder.scores() == unbroken.folder.scores()
+    assert score_lines(job.folder) == score_lines(unbroken.folder)
     torch.testing.assert_close(final_weights(job.folder), final_weights(unbroken.folder), rtol=0, atol=0)
     assert_matches_plain_torch(job.folder)
 
@@ -172,7 +175,7 @@ def test_a_vllm_run_starts_with_no_network_a_read_only_home_and_one_core(tiny_ru
     settings = ["rollout.engine=vllm", "method=pespo", "advantage.first_pass=2", "advantage.cache_dir=null"]
     with started(tiny_run, tmp_path, *settings, prefix=prefix) as job:
         assert job.watch() == 0, job.output
-    assert job.cores == {core} and job.folder.facts()["placement"]["engine_threads"] == 1
+    assert job.cores == {core} and run_json(job.folder)["placement"]["engine_threads"] == 1
     assert sampling_error(Replay(job.folder).at(0), saved_rows(job.folder, 1), 0.9).max() < 1e-3
 
 

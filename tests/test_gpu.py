@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks.sabotage import Fault
-from pepo_rl.config import Config, LearnerConfig, ModelConfig
+from pepo_rl.config.schema import Config, LearnerConfig, ModelConfig
 from pepo_rl.records import Request, Sampling
 from pepo_workers.cluster.learner_pool import LearnerPool
 from pepo_workers.cluster.workers import results
@@ -22,6 +22,7 @@ from pepo_workers.sync.channel import Channel, checksum, verify
 from tests.bf16_reference import BF16_ERROR, assert_bf16_matches_plain_torch
 from tests.devices import DEVICE, GPUS, needs_gpus
 from tests.families import FAMILIES, save_family
+from tests.folders import run_json
 from tests.jobs import started
 from tests.processes import ProcessWorker, visible_gpus
 from tests.reference import assert_matches_plain_torch, load, sampling_error, saved_rows, saved_tensors
@@ -190,7 +191,7 @@ def run(tiny_run, tmp_path, monkeypatch, gpus):
             (pytest.fail if os.environ.get("CI") else pytest.skip)("Ray is not installed")
         with started(tiny_run, tmp_path / name, *words.split(), faults=faults) as job:
             assert job.watch() == 0, job.output
-        assert job.folder.facts()["placement"]["device"] == DEVICE
+        assert run_json(job.folder)["placement"]["device"] == DEVICE
         logs = [log.read_text(errors="replace") for log in job.folder.logs.glob("*.log")]
         assert not any("failed its self-check" in text for text in (job.output, *logs))
         assert "weights cannot pass by" not in job.output

@@ -62,7 +62,7 @@ def test_a_huge_sweep(words):
 )
 def test_a_misspelt_function_is_named_before_the_data_loads(train, workshop, monkeypatch, capsys, words):
     monkeypatch.setattr(
-        "pepo_workers.jobs.inputs.load_corpus", lambda *_, **__: pytest.fail("it loaded the data")
+        "pepo_launch.jobs.inputs.load_corpus", lambda *_, **__: pytest.fail("it loaded the data")
     )
     train(*words.format(workshop).split(), status=2)
     assert "parrity" in capsys.readouterr().err

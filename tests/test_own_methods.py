@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from transformers import AutoTokenizer
 
 from pepo_launch.cli import main
+from tests.folders import score_lines
 from tests.reference import (
     assert_matches_plain_torch,
     group_advantages,
@@ -69,7 +70,7 @@ def test_parts_are_summed_and_logged_and_one_tells_a_success(train, capsys):
         weights = proximal_c(row["entropies"], 5) if success else 1.0
         assert_allclose(row["token_advantages"], row["advantage"] * weights, rtol=1e-5)
     samples = [json.loads(line) for line in (run.samples(0) / "holdout.jsonl").read_text().splitlines()]
-    assert run.scores()[0]["accuracy"] == np.mean([sample["parts"]["odd"] for sample in samples])
+    assert score_lines(run)[0]["accuracy"] == np.mean([sample["parts"]["odd"] for sample in samples])
     assert "Reward part: empty" in (run.path / "report.html").read_text()
     assert main(["replay", str(run.path)]) == 0 and "are the same" in capsys.readouterr().out
 
@@ -159,7 +160,7 @@ def test_the_best_checkpoint_is_kept_through_a_resume(train):
     words = "checkpoint.best=true checkpoint.every=0 checkpoint.keep=1 data.eval=auto eval.every=1"
     train(*words.split(), "run.steps=3")
     run = train(*words.split(), "run.steps=6")
-    best = max(run.scores()[1:], key=lambda score: score["accuracy"])["step"]
+    best = max(score_lines(run)[1:], key=lambda score: score["accuracy"])["step"]
     assert best < 6
     assert {path.name for path in run.checkpoints.iterdir()} == {"best", f"step-{best:06d}", "step-000006"}
     assert run.best_checkpoint.resolve().name == f"step-{best:06d}"

@@ -14,8 +14,9 @@ import torch
 from numpy.testing import assert_allclose
 
 from tests import reference
-from tests.episodes.talker import SOURCE, save_talker
+from tests.folders import run_json
 from tests.jobs import on_cpus_or, started
+from tests.rollout.talker import SOURCE, save_talker
 
 GROUP_METHODS = ["grpo", "pepo", "pepo_all", "entropy_adv", "top_entropy", "top_proximal"]
 TRACKER_METHODS = ["spo", "pespo", "spo_entropy_adv", "spo_top_entropy"]
@@ -126,7 +127,7 @@ def check(case, run):
             assert reference.sampling_error(replay.at(step - 1), steps[step - 1], 0.9).max() < 1e-3
 
     # Each feature took part.
-    metrics, facts = run.metrics(), run.facts()
+    metrics, facts = run.metrics(), run_json(run)
     assert max(line["updates"] for line in metrics) == (2 if case["updates"] else 1)
     assert any(line["staleness"] for line in metrics) == bool(case["staleness"])
     assert any(line.get("tool_calls") for line in metrics) == bool(case["tools"])

@@ -22,10 +22,11 @@ from pepo_launch.api import Run
 from pepo_launch.cli import COMMANDS, main
 from pepo_launch.settings.compose import load_config
 from pepo_launch.settings.config_files import GROUPS, options
-from pepo_launch.settings.overrides import KEYS
-from pepo_rl.analysis import curves, difficulty, heat_map, intervention, position
+from pepo_rl.config.schema import KEYS
+from pepo_rl.reports.analyses import curves, difficulty, heat_map, intervention, position
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.rollouts import SCHEMA, read_rollouts
+from tests.folders import run_json, score_lines
 from tests.reference import (
     assert_matches_plain_torch,
     load,
@@ -81,8 +82,8 @@ def test_what_a_run_writes(train):
     sample = json.loads((run.samples(0) / "holdout.jsonl").read_text().splitlines()[0])
     written = {
         "metrics": run.metrics()[0],
-        "run.json": run.facts(),
-        "scores": run.scores()[0],
+        "run.json": run_json(run),
+        "scores": score_lines(run)[0],
         "samples": sample,
     }
     assert {name: set(record) for name, record in written.items()} == {
@@ -129,8 +130,8 @@ class TestFormat1:
         return RunFolder(Path("run"))
 
     def test_it_opens(self, run):
-        assert run.facts()["format"] == 1 and [line["step"] for line in run.metrics()] == [1, 2]
-        assert [score["step"] for score in run.scores()] == [0, 2]
+        assert run_json(run)["format"] == 1 and [line["step"] for line in run.metrics()] == [1, 2]
+        assert [score["step"] for score in score_lines(run)] == [0, 2]
         assert len(read_rollouts(run.rollouts_file(2))) == 8
         assert main(["replay", "run", "--step", "1", "credit=uniform"]) == 0
 
@@ -144,8 +145,8 @@ class TestFormat1:
 
     def test_its_evaluation_reports(self, run, capsys):
         assert main(["report", "evaluation", "--format", "csv"]) == 0
-        [score] = RunFolder(Path("evaluation")).scores()
-        assert score == run.scores()[-1] and score["accuracy"] > 0
+        [score] = score_lines(RunFolder(Path("evaluation")))
+        assert score == score_lines(run)[-1] and score["accuracy"] > 0
         [row] = csv.DictReader(capsys.readouterr().out.splitlines())
         assert (row["method"], float(row["holdout_mean"])) == (
             "pespo",
@@ -221,7 +222,7 @@ class TestEdition1:
             load_file(path / "adapter_model.safetensors") for path in (run.adapter, Path("went_on"))
         )
         assert relative_error(ours, theirs) < 1e-4
-        assert list(Path("runs").iterdir()) == [run.path] and run.facts()["changes"] == []
+        assert list(Path("runs").iterdir()) == [run.path] and run_json(run)["changes"] == []
         assert "not-a-real-key" not in run.config_file.read_text()
 
     def test_it_opens_and_its_secret_is_not_shown(self, run, capsys):

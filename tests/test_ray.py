@@ -16,6 +16,7 @@ import pepo_launch
 from pepo_rl.runs.checkpoints import newest_checkpoint
 from pepo_rl.runs.folder import RunFolder
 from pepo_workers.cluster.ray_session import ray_environment
+from tests.folders import run_json, score_lines
 from tests.jobs import on_cpus_or, started
 from tests.reference import Replay, assert_matches_plain_torch, sampling_error, saved_rows
 from tests.tiny import END, EOS, tiny_tokenizer
@@ -117,12 +118,12 @@ class TestThePapersRecipeFromPythonWithAKilledEngine:
     def test_it_is_colocated_on_ray_and_vllm(self, paper_job):
         settings = paper_job.folder.settings()
         assert (settings["cluster"]["mode"], settings["rollout"]["engine"]) == ("ray", "vllm")
-        assert paper_job.folder.facts()["placement"]["shared"] and "cannot pass" not in paper_job.output
+        assert run_json(paper_job.folder)["placement"]["shared"] and "cannot pass" not in paper_job.output
 
     def test_the_call_returns_the_finished_run(self, paper_job):
         assert [line["step"] for line in paper_job.run.metrics] == [1, 2, 3]
         assert (paper_job.run.model / "model.safetensors").is_file()
-        assert [score["step"] for score in paper_job.folder.scores()] == [0, 3]
+        assert [score["step"] for score in score_lines(paper_job.folder)] == [0, 3]
 
     def test_the_papers_updates_are_plain_torchs(self, paper_job):
         assert min(line["updates"] for line in paper_job.run.metrics) > 1
@@ -158,7 +159,7 @@ def test_two_engines_with_drafts_and_two_learners_take_turns_exactly(tiny_run, t
         assert 0 < line["engine_idle"] < 1 and 0 < line["learner_idle"] < 1 and 0 < line["kv_peak"] < 1
         assert line["recomputed_tokens"] == 0 and line["peak_memory_gib"] > 0.1
     assert max(line["tokens_per_pass"] for line in job.folder.metrics()) > 1
-    assert job.folder.facts()["placement"]["shared"] and "cannot pass" not in job.output
+    assert run_json(job.folder)["placement"]["shared"] and "cannot pass" not in job.output
 
 
 @pytest.mark.vllm
@@ -171,7 +172,7 @@ def test_a_tensor_parallel_engine_running_ahead_and_then_ctrl_c(tiny_run, tmp_pa
         os.killpg(job.driver.pid, signal.SIGINT)
         assert job.driver.wait(60) == 130 and "Traceback" not in job.output
         assert not job.survivors()
-    assert job.folder.facts()["status"] == "unfinished"
+    assert run_json(job.folder)["status"] == "unfinished"
     assert sampling_error(Replay(job.folder).at(0), saved_rows(job.folder, 1), 0.9).max() < 1e-3
     metrics = job.folder.metrics()
     assert max(line["logprob_mismatch"] for line in metrics) < 1e-4

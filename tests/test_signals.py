@@ -10,12 +10,13 @@ import torch
 from pepo_rl.errors import RunError
 from pepo_rl.records import Verdict
 from pepo_rl.rewards.pool import RewardPool
+from pepo_rl.rollout.generation import Generator
 from pepo_rl.runs.checkpoints import newest_checkpoint
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.step.credit_assignment import CreditAssigner
-from pepo_rl.step.generation import Generator
 from pepo_rl.system.signals import SIGNALS
+from pepo_rl.training.credit_assignment import CreditAssigner
 from pepo_workers.cluster.learner_pool import LearnerPool
+from tests.folders import run_json
 from tests.reference import assert_matches_plain_torch, saved_rows, saved_tensors
 
 HANDLED = (*SIGNALS, signal.SIGINT)
@@ -58,7 +59,7 @@ def test_a_signal_saves_and_the_same_command_finishes(
 
     monkeypatch.setattr(owner, method, signalling)
     run = train(*settings, status=130 if number == signal.SIGINT else 75)
-    assert run.facts()["status"] == "unfinished" and len(run.metrics()) == saved
+    assert run_json(run)["status"] == "unfinished" and len(run.metrics()) == saved
     assert [path.name for path in run.checkpoints.iterdir()] == [f"step-{saved:06d}"]
     assert [signal.getsignal(n) for n in HANDLED] == handlers
 
@@ -116,7 +117,7 @@ def test_under_nohup_a_hang_up_changes_nothing(train, monkeypatch):
     start = Generator.start
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     monkeypatch.setattr(Generator, "start", lambda *args: signal.raise_signal(signal.SIGHUP) or start(*args))
-    assert train().facts()["status"] == "finished"
+    assert run_json(train())["status"] == "finished"
 
 
 @pytest.mark.slow
@@ -158,7 +159,7 @@ def test_a_failure_of_the_drivers_saves_the_last_step_if_that_is_still_held(
 
     monkeypatch.setattr(owner, method, failing)
     run = train(*settings, status=1)
-    assert getattr(newest_checkpoint(run), "step", None) == saved and run.facts()["error"] == "a fault"
+    assert getattr(newest_checkpoint(run), "step", None) == saved and run_json(run)["error"] == "a fault"
     assert_matches_plain_torch(train(*settings))
 
 

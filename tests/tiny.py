@@ -2,7 +2,7 @@
 
 import torch
 
-from pepo_workers.doctor.tiny import BOS, END, EOS, TEMPLATE, VOCABULARY, tiny_model, tiny_tokenizer
+from pepo_launch.doctor.tiny import BOS, END, EOS, TEMPLATE, VOCABULARY, tiny_model, tiny_tokenizer
 
 __all__ = [
     "BOS",

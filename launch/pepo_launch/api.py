@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pepo_launch.cli import INTERRUPTED
-from pepo_launch.settings.overrides import CUSTOM, check_key, escaped, typed
+from pepo_launch.jobs.process import training
+from pepo_launch.settings.overrides import check_key, escaped, typed
 from pepo_launch.settings.python_values import Values
 from pepo_launch.settings.resuming import run_folder
 from pepo_launch.settings.yaml_file import by_key
-from pepo_launch.train_process import training
-from pepo_rl.errors import RunError, UserError
+from pepo_rl.errors import INTERRUPTED, RunError, UserError
 from pepo_rl.runs.folder import RunFolder
 
 
@@ -33,9 +32,6 @@ def train(settings: Mapping[str, Any]) -> Run:
     afresh, and leaves nothing behind.
     """
     settings, values = by_key(settings), Values()
-    for key, (function, *_) in CUSTOM.items():
-        if settings.get(function):
-            settings.setdefault(key, "custom")
 
     def words(inputs: Path) -> list[str]:
         return [

@@ -1,16 +1,11 @@
 """The `pepo` command. A command's module is imported only when it runs, so that help is instant."""
 
 import importlib
-import os
 import sys
-from collections.abc import Callable
 
-from pepo_rl.errors import Interrupted, RunError, Stopped, UserError
-from pepo_rl.system.redaction import redacted
-from pepo_rl.system.terminal import ignore_write_errors, open_closed_streams, printable, to_nowhere
+from pepo_launch.output.endings import exit_status
+from pepo_rl.errors import UserError
 
-UNFINISHED = os.EX_TEMPFAIL  # 75: the same command goes on
-INTERRUPTED = 130
 COMMANDS = {
     "train": "train a model; -m runs a sweep",
     "plan": "print batch arithmetic, placement, time, memory and disk; start nothing",
@@ -40,31 +35,3 @@ def _run(command: str, words: list[str]) -> int:
     if command not in COMMANDS:
         raise UserError(f"there is no command {command!r}; the commands are {', '.join(COMMANDS)}")
     return importlib.import_module(f"pepo_launch.commands.{command}").main(words)
-
-
-def exit_status(program: Callable[[], int]) -> int:
-    """Runs the program. An expected error or a stop becomes one message and an exit status."""
-    open_closed_streams()
-    with ignore_write_errors("stderr"):
-        return _ending(program)
-
-
-def _ending(program: Callable[[], int]) -> int:
-    try:
-        return program()
-    except (UserError, RunError) as error:
-        _say(error)
-        return 2 if isinstance(error, UserError) else 1
-    except Stopped as stop:
-        _say(stop)
-        return INTERRUPTED if isinstance(stop, Interrupted) else UNFINISHED
-    except KeyboardInterrupt:
-        _say("interrupted", opening="\n")
-        return INTERRUPTED
-    except BrokenPipeError:  # the reader, such as head, has seen enough
-        to_nowhere(sys.stdout.fileno())
-        return 141
-
-
-def _say(ending: object, opening: str = "") -> None:
-    print(f"{opening}pepo: {printable(redacted(str(ending)))}", file=sys.stderr)

@@ -4,7 +4,7 @@
 #     sbatch --nodes=2 --gpus-per-node=8 --cpus-per-task=64 --time=24:00:00 train.sbatch recipe=qwen3_4b
 #
 # Submit it where `python3` has pepo-rl, or with PEPO_IMAGE set to an Apptainer image.
-# Only Slurm's own commands are here, because an image lacks them. The rest is pepo_launch/slurm_job.py.
+# Only Slurm's own commands are here, because an image lacks them. The rest is pepo_launch/slurm/job.py.
 #
 #SBATCH --job-name=pepo
 #SBATCH --ntasks-per-node=1
@@ -25,12 +25,12 @@ if ((others)); then
     export PEPO_HEAD_IP
     # They read Ray's address and token from this pipe, and leave when it closes.
     exec 3> >(exec "${srun[@]}" --nodes="$others" --ntasks="$others" --input=all --kill-on-bad-exit=1 \
-        "${run[@]}" pepo_launch.ray_nodes)
+        "${run[@]}" pepo_launch.slurm.nodes)
     nodes=$!
 else
     exec 3>&1
 fi
-"${run[@]}" pepo_launch.slurm_job "$@" >&3 3>&- &
+"${run[@]}" pepo_launch.slurm.job "$@" >&3 3>&- &
 driver=$!
 exec 3>&-
 

@@ -1,4 +1,8 @@
-"""From one advantage A per rollout to one advantage Â per token."""
+"""From one advantage A per rollout to one advantage Â per token.
+
+Each public function here is a rule, which `credit=` chooses by its name. Its docstring is its help. One that
+takes `rollouts` is given the whole step's.
+"""
 
 import zlib
 from collections.abc import Sequence
@@ -7,7 +11,7 @@ import numpy as np
 import torch
 
 from pepo_rl.algorithm.proximal import response_entropy, response_weights
-from pepo_rl.config import CreditConfig
+from pepo_rl.config.schema import CreditConfig
 from pepo_rl.records import Floats, Rollout
 
 
@@ -50,10 +54,6 @@ def clip_cov(rollouts: Sequence[Rollout], advantages: Sequence[float], config: C
     random = np.random.default_rng(zlib.crc32(np.concatenate([r.response_ids for r in rollouts]).tobytes()))
     credit[random.permutation(candidates)[: max(1, int(0.0002 * len(credit)))]] = 0
     return np.split(credit, np.cumsum(lengths)[:-1])
-
-
-ROLLOUT_RULES = {"uniform": uniform, "proximal": proximal, "entropy_bonus": entropy_bonus}
-BATCH_RULES = {"top_fraction": top_fraction, "clip_cov": clip_cov}
 
 
 def _score(rollout: Rollout, config: CreditConfig) -> Floats:

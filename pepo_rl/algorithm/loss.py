@@ -8,7 +8,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from pepo_rl.config import LossConfig
+from pepo_rl.config.schema import LossConfig
 
 Losses: TypeAlias = tuple[Tensor, dict[str, Tensor]]  # with the tokens that were `clipped`
 

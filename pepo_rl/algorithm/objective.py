@@ -1,7 +1,5 @@
 """Calls a built-in objective or a user's on each response of a micro-batch, and checks what it returns."""
 
-import inspect
-import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,9 +7,11 @@ import torch
 from torch import Tensor
 
 from pepo_rl.algorithm.loss import OBJECTIVES
-from pepo_rl.config import Config, LossConfig
+from pepo_rl.algorithm.rules import CreditRule
+from pepo_rl.config.schema import Config, LossConfig
 from pepo_rl.errors import UserError
-from pepo_rl.user_code.loading import load_function, source_digest, split_logged
+from pepo_rl.user_code.function import UserFunction
+from pepo_rl.user_code.loading import split_logged
 
 INPUTS = (
     *("logprobs", "old_logprobs", "engine_logprobs", "reference_logprobs"),
@@ -29,19 +29,18 @@ class Objective:
     def __init__(self, config: LossConfig) -> None:
         self._spec = spec = config.function
         if spec:
-            self._function, self._args = load_function(spec, "loss.function"), config.args
+            self.function, self._args = UserFunction.load(spec, "loss.function"), config.args
         else:
             bounds = {name: getattr(config, name) for name in ("clip_low", "clip_high", "dual_clip")}
-            self._function = OBJECTIVES[config.objective]
+            self.function = UserFunction(OBJECTIVES[config.objective])
             self._args = {name: value for name, value in bounds.items() if value is not None}
-        signature = inspect.signature(self._function)
-        self.needs = [name for name in INPUTS if name in signature.parameters]
-        try:
-            signature.bind(**dict.fromkeys(self.needs), **self._args)
-        except TypeError as error:
+        self.needs = [name for name in INPUTS if name in self.function.parameters]
+        if cause := self.function.refusal(**{**dict.fromkeys(self.needs), **self._args}):
             raise UserError(
-                f"loss.function {spec} can be given only {', '.join(INPUTS)} and loss.args: {error}"
-            ) from None
+                f"loss.function {spec} can be given only {', '.join(INPUTS)} and loss.args: {cause}"
+            )
+        if taken := self._args.keys() & self.needs:
+            raise UserError(f"loss.args.{min(taken)} has the name of an input of loss.function {spec}")
         if not {"logprobs", "current_entropies"} & set(self.needs):
             raise UserError(
                 f"loss.function {spec} must name logprobs or current_entropies, to have a gradient"
@@ -55,22 +54,20 @@ class Objective:
         split = [inputs[name].split(list(lengths)) for name in self.needs] if lengths else []
         for pieces in zip(*split, strict=True):
             given = dict(zip(self.needs, pieces, strict=True))
-            values, numbers = self._users(given) if self._spec else self._function(**given, **self._args)
-            own = {} if self._spec else numbers
+            if self._spec:
+                values, numbers = self._users(given)
+                clipped.append(torch.zeros_like(values, dtype=torch.bool))
+                logged += numbers.items()
+            else:
+                values, numbers = self.function(**given, **self._args)
+                clipped.append(numbers["clipped"] if numbers else torch.zeros_like(values, dtype=torch.bool))
             losses.append(values)
-            clipped.append(own["clipped"] if own else torch.zeros_like(values, dtype=torch.bool))
-            logged += numbers.items() if self._spec else []
         return Outcome(torch.cat(losses), torch.cat(clipped) & (inputs["advantages"] != 0), logged)
 
     def _users(self, given: Mapping[str, Tensor]) -> tuple[Tensor, Mapping[str, Any]]:
         copies = {name: values.clone() for name, values in given.items()}  # which it may edit in place
-        try:
-            values, numbers = split_logged(self._function(**copies, **self._args))
-        except Exception as error:
-            frame = traceback.extract_tb(error.__traceback__)[:2][-1]
-            raise UserError(
-                f"the loss {self._spec} raised {type(error).__name__} at line {frame.lineno}: {error}"
-            ) from None
+        with self.function.reporting("the loss"):
+            values, numbers = split_logged(self.function(**copies, **self._args))
         shape = given[self.needs[0]].shape
         if not (isinstance(values, Tensor) and values.shape == shape):
             got = (
@@ -86,13 +83,11 @@ class Objective:
 
 def needs_reference(config: Config) -> bool:
     """Whether the learners must hold the initial policy too."""
-    rule = config.credit.function and load_function(config.credit.function, "credit.function")
-    named = [*Objective(config.loss).needs, *(inspect.signature(rule).parameters if rule else ())]
-    return bool(config.loss.kl) or "reference_logprobs" in named
+    named = "reference_logprobs" in Objective(config.loss).needs or CreditRule(config.credit).needs_reference
+    return bool(config.loss.kl) or named
 
 
 def function_digests(config: Config) -> dict[str, str]:
-    """The fingerprints of the credit rule, and of a custom loss, which is checked first."""
-    Objective(config.loss)
-    credit = {"credit": source_digest(config.credit.function or config.credit.name)}
-    return credit | ({"loss": source_digest(config.loss.function)} if config.loss.function else {})
+    """The fingerprints of the credit rule, and of a custom loss. Both are checked."""
+    loss, credit = Objective(config.loss).function, CreditRule(config.credit).function
+    return {"credit": credit.fingerprint} | ({"loss": loss.fingerprint} if loss.spec else {})

@@ -1,20 +1,18 @@
 """Gives built-in and users' credit rules one calling convention, and checks what they return."""
 
 import copy
-import inspect
-import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from pepo_rl.algorithm.credit import BATCH_RULES, ROLLOUT_RULES
-from pepo_rl.config import CreditConfig
+from pepo_rl.algorithm import credit
+from pepo_rl.config.schema import CreditConfig
 from pepo_rl.errors import UserError
 from pepo_rl.records import Floats, Logged, Rollout
-from pepo_rl.user_code.loading import load_function, logged_numbers, split_logged
+from pepo_rl.user_code.function import UserFunction
+from pepo_rl.user_code.loading import logged_numbers, split_logged
 
 _USAGE = ". It is called as rule(rollout, advantage): rollout.entropies is a NumPy array, advantage a float"
 
@@ -24,13 +22,15 @@ class CreditRule:
 
     def __init__(self, config: CreditConfig) -> None:
         self._name, self._threshold = config.function or config.name, config.success_threshold
-        self._function: Callable[..., Any]
-        if config.function:
-            self._function, self.needs_batch, self.needs_reference = _users_rule(config.function, config.args)
-        else:
-            self.needs_batch, self.needs_reference = config.name in BATCH_RULES, False
-            rule = BATCH_RULES[config.name] if self.needs_batch else ROLLOUT_RULES[config.name]
-            self._function = partial(rule, config=config)
+        self._args: Mapping[str, Any] = config.args if config.function else {"config": config}
+        self.function = rule = _load(config)
+        self.needs_batch = next(iter(rule.parameters), None) == "rollouts"
+        self.needs_reference = "reference_logprobs" in rule.parameters
+        if cause := rule.refusal(None, None, **self._arguments(None)):
+            raise UserError(
+                f"credit.function {rule.spec} cannot be called as (rollout, advantage, **credit.args): "
+                f"{cause}"
+            )
 
     def __call__(self, rollouts: Sequence[Rollout], advantages: Sequence[float]) -> list[Floats]:
         return self.with_logged(rollouts, advantages)[0]
@@ -47,19 +47,32 @@ class CreditRule:
         more = [[references[rollout] for rollout, _ in scored]] if references else []
         numbers: list[tuple[str, Any]] = []
         if self.needs_batch and shown:
-            results, logged = split_logged(self._function(shown, [a for _, a in scored], *more))
+            results, logged = split_logged(self._apply(shown, [a for _, a in scored], *more))
             numbers += logged.items()
             if len(results) != len(shown):
                 raise UserError(
                     f"the credit rule {self._name} returned {len(results)} results for {len(shown)} rollouts"
                 )
         else:
-            results = list(map(self._function, shown, [a for _, a in scored], *more))
+            results = list(map(self._apply, shown, [a for _, a in scored], *more))
         pairs = list(map(split_logged, results))
         numbers += [pair for _, logged in pairs for pair in logged.items()]
         checked = (self._checked(values, rollout) for (values, _), rollout in zip(pairs, shown, strict=True))
-        credit = [np.zeros_like(r.logprobs) if r.status == "unscored" else next(checked) for r in rollouts]
-        return credit, logged_numbers(numbers, f"the credit rule {self._name}")
+        values = [np.zeros_like(r.logprobs) if r.status == "unscored" else next(checked) for r in rollouts]
+        return values, logged_numbers(numbers, f"the credit rule {self._name}")
+
+    def _arguments(self, reference: Any) -> dict[str, Any]:
+        return {**self._args, **({"reference_logprobs": reference} if self.needs_reference else {})}
+
+    def _apply(self, given: Any, advantage: Any, reference: Any = None) -> Any:
+        rule, named = self.function, self._arguments(reference)
+        if ":" not in rule.spec:
+            return rule(given, advantage, **named)
+        with rule.reporting("the credit rule", "" if self.needs_batch else _USAGE):
+            if not self.needs_batch:
+                return rule(_copy(given), advantage, **named)
+            results, logged = split_logged(rule(list(map(_copy, given)), np.array(advantage), **named))
+            return list(results), logged
 
     def _with_threshold(self, rollout: Rollout) -> Rollout:
         """So that `rollout.succeeded()` in a user's rule agrees with PEPO."""
@@ -89,34 +102,12 @@ class CreditRule:
         )
 
 
-def _users_rule(spec: str, args: dict[str, Any]) -> tuple[Callable[..., Any], bool, bool]:
-    """A rule asks for the whole batch by naming its first parameter `rollouts`."""
-    function = load_function(spec, "credit.function")
-    signature = inspect.signature(function)
-    needs_reference = "reference_logprobs" in signature.parameters
-    try:
-        signature.bind(None, None, **args | ({"reference_logprobs": None} if needs_reference else {}))
-    except TypeError as error:
-        raise UserError(
-            f"credit.function {spec} cannot be called as (rollout, advantage, **credit.args): {error}"
-        ) from None
-    needs_batch = next(iter(signature.parameters)) == "rollouts"
-
-    def guarded(given: Any, advantage: Any, reference: Any = None) -> Any:
-        keywords = args | ({"reference_logprobs": reference} if needs_reference else {})
-        try:
-            if not needs_batch:
-                return function(_copy(given), advantage, **keywords)
-            results, logged = split_logged(function(list(map(_copy, given)), np.array(advantage), **keywords))
-            return list(results), logged
-        except Exception as error:
-            frame = traceback.extract_tb(error.__traceback__)[:2][-1]
-            usage = _USAGE if isinstance(error, AttributeError | TypeError) and not needs_batch else ""
-            raise UserError(
-                f"the credit rule {spec} raised {type(error).__name__} at line {frame.lineno}: {error}{usage}"
-            ) from error
-
-    return guarded, needs_batch, needs_reference
+def _load(config: CreditConfig) -> UserFunction:
+    if config.function:
+        return UserFunction.load(config.function, "credit.function")
+    if getattr(rule := vars(credit).get(config.name), "__module__", None) != credit.__name__:
+        raise UserError(f"there is no credit rule {config.name!r}")
+    return UserFunction(rule, config.name)  # type: ignore[arg-type]
 
 
 def _copy(rollout: Rollout) -> Rollout:

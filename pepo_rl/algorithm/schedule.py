@@ -2,7 +2,7 @@
 
 import math
 
-from pepo_rl.config import Config
+from pepo_rl.config.schema import Config
 
 
 def decay(step: int, update: int, config: Config) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from statistics import mean
 
-from pepo_rl.config import Config
+from pepo_rl.config.schema import Config
 from pepo_rl.records import FAILED, SUM, UNGRADED, Rollout
 
 
@@ -23,12 +23,19 @@ def judged(group: Sequence[Rollout], baseline: float | None = None) -> tuple[Rol
     return tuple(replace(rollout, success_above=above) for rollout in group)
 
 
-def in_edition(group: tuple[Rollout, ...], config: Config) -> tuple[Rollout, ...]:
-    """A run that the first release began keeps its meaning of a success: above 0, by the heaviest part."""
-    if config.edition > 1:
+def by_runs_rule(group: tuple[Rollout, ...], config: Config) -> tuple[Rollout, ...]:
+    """Without `relative_success`, a success scores above 0, by the heaviest part."""
+    if config.behaviour.relative_success:
         return group
-    decider = config.reward.first_release_decider.name
+    decider = config.reward.heaviest.name
     return tuple(replace(r, success_above=None, success_part=r.success_part and decider) for r in group)
+
+
+def passed(rollout: Rollout, threshold: float | None) -> bool | None:
+    """Whether it is right, where the scores tell that. None if it has no deciding score."""
+    if rollout.status in FAILED or not len(rollout.response_ids):
+        return False
+    return None if rollout.deciding_score is None else rollout.succeeded(threshold or 0.0)
 
 
 def right_or_wrong(rollouts: Collection[Rollout]) -> bool:

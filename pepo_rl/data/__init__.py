@@ -1,0 +1,1 @@
+"""From the sources that the settings name to the prompts of a run."""

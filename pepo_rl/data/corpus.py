@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pepo_rl.config.data import DataConfig, Use
+from pepo_rl.config.reward import parts_of
 from pepo_rl.data.draws import Draws
 from pepo_rl.data.identity import Facts, Hashes, all_hashes, as_text, from_text
 from pepo_rl.data.problems import Reading, SourceReader
 from pepo_rl.data.prompt_set import PromptSet
 from pepo_rl.data.prompts import PromptRenderer
 from pepo_rl.data.selection import fitting, held_out, measured, subset
-from pepo_rl.data.settings import DataConfig, Role
-from pepo_rl.data.sources import check_sources, settle
+from pepo_rl.data.sources import check_sources, resolve_sources
 from pepo_rl.data.summary import describe
 from pepo_rl.data.vetting import vet
 from pepo_rl.errors import UserError
 from pepo_rl.records import Floats, Prompt
-from pepo_rl.rewards.settings import parts_of
 from pepo_rl.system.terminal import printable
 from pepo_rl.user_code.loading import source_digest
 
@@ -137,12 +137,12 @@ class _Loader:
             for fact in facts[shared]:
                 rows.parts[fact["part"]].report("overlap", fact, f"in {name}")
             facts = facts[~shared]
-        return self._fitting(rows if self.reading.first_edition else replace(rows, facts=facts))
+        return self._fitting(replace(rows, facts=facts) if self.reading.screens_rows else rows)
 
     def evaluated(self, rows: PromptSet) -> PromptSet:
         if self.data.eval_limit:
             rows = replace(rows, facts=subset(rows.facts, self.data.eval_limit))
-        if self.reading.first_edition or not self.renderer:
+        if not (self.reading.screens_rows and self.renderer):
             return self._fitting(rows)
         facts = measured(rows.facts, rows.parts, rows.store, self.renderer, self.max_length)
         return replace(rows, facts=facts, max_length=self.max_length)
@@ -170,8 +170,8 @@ class _Loader:
         usable = parts[0].findings.counts["unreadable_golds"] < len(facts)
         return PromptSet(facts if usable else facts[:0], parts, store, self.renderer)
 
-    def _readers(self, data: DataConfig, role: Role) -> list[SourceReader]:
-        sources = settle(data, role, self.reading.reward)
+    def _readers(self, data: DataConfig, role: Use) -> list[SourceReader]:
+        sources = resolve_sources(data, role, self.reading.reward)
         return [SourceReader(source, role, self.reading, data.system_prompt) for source in sources]
 
     def _fitting(self, rows: PromptSet) -> PromptSet:

@@ -11,8 +11,9 @@ from hashlib import blake2b
 import numpy as np
 from numpy.typing import NDArray
 
-from pepo_rl.data.columns import Messages, comparable, find_id, plain_name
+from pepo_rl.cells import plain_name
 from pepo_rl.data.problems import Entry
+from pepo_rl.data.rows.columns import Messages, comparable, find_id
 
 Facts = NDArray[np.void]
 Hashes = NDArray[np.int64]

@@ -5,22 +5,23 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from pepo_rl.data import columns
-from pepo_rl.data.answers import was_rewritten
-from pepo_rl.data.columns import Messages
+from pepo_rl.cells import Cell, Row
+from pepo_rl.config.data import Source, Use
+from pepo_rl.config.reward import BUILT_IN, verifier_of
+from pepo_rl.data.formats.reader import TABLES, read_rows, suffix
+from pepo_rl.data.formats.text_files import Remark, Rows
 from pepo_rl.data.gym import GYM, gym_rows
-from pepo_rl.data.instructions import worded
-from pepo_rl.data.questions import QuestionReader, no_column, with_code_names
-from pepo_rl.data.rows import TABLES, read_rows, suffix
-from pepo_rl.data.settings import Role, Source
+from pepo_rl.data.rows import columns
+from pepo_rl.data.rows.answers import was_rewritten
+from pepo_rl.data.rows.columns import Messages
+from pepo_rl.data.rows.instructions import worded
+from pepo_rl.data.rows.questions import QuestionReader, no_column
+from pepo_rl.data.rows.unseen import Flaw, unread, unseen
 from pepo_rl.data.sources import find_files, on_hub
-from pepo_rl.data.text_files import Remark, Rows
-from pepo_rl.data.unseen import Flaw, unread, unseen
 from pepo_rl.data.word_problems import word_problems
 from pepo_rl.errors import UserError
 from pepo_rl.records import Problem
-from pepo_rl.rewards.settings import BUILT_IN, verifier_of
-from pepo_rl.rewards.suites import SUITE_COLUMNS
+from pepo_rl.rewards.code.suites import SUITE_COLUMNS, with_code_names
 from pepo_rl.system.terminal import printable
 
 _REPORTED = ("difficulty", "platform")  # an evaluation is broken down by these
@@ -35,7 +36,7 @@ class Reading:
     last_number: bool = False
     all_columns: bool = False  # an environment or a tool may read any column
     tools: tuple[str, ...] = ()  # their names
-    first_edition: bool = False  # a run that 57d2edc began keeps that release's rows, cells and split
+    screens_rows: bool = True  # as in the run's Behaviour
 
 
 class Entry(NamedTuple):
@@ -43,14 +44,14 @@ class Entry(NamedTuple):
     row: int
     problem: Problem  # it has no messages where a hub dataset's prompt is empty
     question: Messages  # before any wording was added
-    others: columns.Row  # the cells that the messages and the answer do not repeat
+    others: Row  # the cells that the messages and the answer do not repeat
     flaw: Flaw | None
 
 
 class SourceReader:
     """Iterates over a settled source, and remembers how it read it."""
 
-    def __init__(self, source: Source, role: Role, reading: Reading, system_prompt: str | None) -> None:
+    def __init__(self, source: Source, role: Use, reading: Reading, system_prompt: str | None) -> None:
         if source.reward == "custom" and reading.reward in BUILT_IN:
             raise UserError(f"{source.key}.reward must name its function, as file.py:name or module:name")
         self.source, self.name, self.reading, self._role = source, str(source.name), reading, role
@@ -80,7 +81,7 @@ class SourceReader:
         if not count:
             raise UserError(f"{self.source.key}={self.source.path}: it holds no rows")
 
-    def _all_rows(self) -> Iterator[columns.Row]:
+    def _all_rows(self) -> Iterator[Row]:
         return (row for file in self.origins for _, row in self._rows(file, lambda _: None))
 
     def _rows(self, file: str, remark: Remark) -> Rows:
@@ -90,7 +91,7 @@ class SourceReader:
             return word_problems(str(self.source.split))
         fields = re.findall(r"\{([^{}]+)\}", self.source.prompt_template or "")
         named = (self.source.prompt_column, self.source.answer_column, *fields)
-        return read_rows(file, named, remark, decodes=not self.reading.first_edition)
+        return read_rows(file, named, remark, decodes=self.reading.screens_rows)
 
     def _entry(self, file: str, number: int, row: dict[str, Any], count: int, first: bool) -> Entry:
         if self.reward == "code":
@@ -98,7 +99,7 @@ class SourceReader:
         asked, column, answer, lettered = self._questions.read(row, answer_required=first)
         if asked is None:
             raise UserError(no_column("prompt", self.source.prompt_column, row))
-        flaw = None if self.reading.first_edition else self._flaw(file, row, asked, column, answer)
+        flaw = self._flaw(file, row, asked, column, answer) if self.reading.screens_rows else None
         if not (asked or flaw) and self._editable:
             raise UserError(f"the prompt in {column or 'data.prompt_template'!r} is empty")
         if (
@@ -125,9 +126,7 @@ class SourceReader:
         problem = Problem(name, messages, answer.value if answer else None, kept)
         return Entry(file, number, problem, asked, others, flaw)
 
-    def _flaw(
-        self, file: str, row: columns.Row, asked: Messages, column: str, answer: columns.Cell | None
-    ) -> Flaw | None:
+    def _flaw(self, file: str, row: Row, asked: Messages, column: str, answer: Cell | None) -> Flaw | None:
         text = answer and answer.value
         if (
             answer

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pepo_rl.data.columns import ROLES, Messages
-from pepo_rl.data.instructions import chat_marker
-from pepo_rl.data.tool_history import calls_as_text, has_calls
+from pepo_rl.data.rows.columns import ROLES, Messages
+from pepo_rl.data.rows.instructions import chat_marker
+from pepo_rl.data.rows.tool_history import calls_as_text, has_calls
 from pepo_rl.errors import UserError
 from pepo_rl.records import Ids, Problem, Prompt
 

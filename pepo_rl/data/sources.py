@@ -8,13 +8,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from pepo_rl.config.data import DataConfig, Source, Use
+from pepo_rl.config.reward import BUILT_IN, verifier_of
 from pepo_rl.data.catalogue import CATALOGUE, WORD_PROBLEMS
+from pepo_rl.data.formats.reader import SUFFIXES, suffix
 from pepo_rl.data.gym import GYM, GYM_INSTRUCTION, gym_version
-from pepo_rl.data.rows import SUFFIXES, suffix
-from pepo_rl.data.settings import DataConfig, Role, Source
 from pepo_rl.data.word_problems import SPLITS
 from pepo_rl.errors import UserError
-from pepo_rl.rewards.settings import BUILT_IN, verifier_of
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_ENDINGS = re.compile(r"\.(txt|xlsx?|gz|zip|zst|ya?ml|js\w*|cvs|parq\w*|pq)$", re.IGNORECASE)
@@ -23,18 +23,18 @@ _FILE_ENDINGS = re.compile(r"\.(txt|xlsx?|gz|zip|zst|ya?ml|js\w*|cvs|parq\w*|pq)
 def check_sources(data: DataConfig) -> None:
     """Names a missing file at once, with no network and no heavy import."""
     data.check()
-    roles: tuple[Role, ...] = ("train", "eval")
+    roles: tuple[Use, ...] = ("train", "eval")
     for role in roles:
-        for source in settle(data, role, "math"):
+        for source in resolve_sources(data, role, "math"):
             if not on_hub(source):
                 find_files(source, role)
 
 
-def settle(data: DataConfig, role: Role, reward: str) -> list[Source]:
+def resolve_sources(data: DataConfig, role: Use, reward: str) -> list[Source]:
     """The sources with their names, columns and wording filled in. `reward` is the run's."""
     sources: list[Source] = []
     for given in data.sources(role):
-        source = _settled(given, data, role, reward)
+        source = _resolved(given, data, role, reward)
         taken = [other.name for other in sources]
         if source.name in taken and not given.name:  # as with a/test.jsonl and b/test.jsonl
             prefix = Path(source.path).absolute().parent.name
@@ -45,7 +45,7 @@ def settle(data: DataConfig, role: Role, reward: str) -> list[Source]:
     return sources
 
 
-def _settled(source: Source, data: DataConfig, role: Role, reward: str) -> Source:
+def _resolved(source: Source, data: DataConfig, role: Use, reward: str) -> Source:
     custom = reward not in BUILT_IN
     if source.name is not None and not re.fullmatch(r"\w[\w .+-]*", source.name):
         raise UserError(f"{source.key}: the name {source.name!r} may hold only letters, digits and _ . + -")
@@ -99,7 +99,7 @@ def on_hub(source: Source) -> bool:
     return not (suffix(path) in SUFFIXES or _FILE_ENDINGS.search(path) or os.path.isdir(path.split("/")[0]))
 
 
-def find_files(source: Source, role: Role) -> list[str]:
+def find_files(source: Source, role: Use) -> list[str]:
     """Local paths, after any download. The generated problems have none."""
     try:
         return _hub_files(source, role) if on_hub(source) else _local_files(source, role)
@@ -107,16 +107,16 @@ def find_files(source: Source, role: Role) -> list[str]:
         raise UserError(f"{source.key}={source.path}: {error}") from None
 
 
-def _hub_files(source: Source, role: Role) -> list[str]:
+def _hub_files(source: Source, role: Use) -> list[str]:
+    from pepo_rl.data.formats.layouts import pick_files
     from pepo_rl.data.hub import HubDataset
-    from pepo_rl.data.layouts import pick_files
 
     dataset = HubDataset(source.path.removeprefix("hf://").removeprefix("datasets/"), source.revision)
     names = _listed_files(source, dataset.names) or pick_files(source, role, dataset.names, dataset.download)
     return [dataset.download(name) for name in names]
 
 
-def _local_files(source: Source, role: Role) -> list[str]:
+def _local_files(source: Source, role: Use) -> list[str]:
     path = os.path.expanduser(source.path)
     if source.path == GYM:
         if not source.split or source.config or source.revision:
@@ -133,7 +133,7 @@ def _local_files(source: Source, role: Role) -> list[str]:
     if source.revision:
         raise UserError("a revision is for hub datasets only")
     if os.path.isdir(path):
-        from pepo_rl.data.layouts import pick_files  # `datasets` takes seconds to import
+        from pepo_rl.data.formats.layouts import pick_files  # `datasets` takes seconds to import
 
         names = _walk(path)
         names = _listed_files(source, names) or pick_files(source, role, names, partial(os.path.join, path))

@@ -66,11 +66,8 @@ def _fingerprint(files: list[str], settings: str) -> str:
     """Of the files' bytes, the settings, and the code that reads and vets them."""
     package = Path(__file__).parents[1]
     digest = sha256(ascii((files, settings)).encode())
-    for path in [
-        *map(Path, files),
-        *sorted(package.glob("data/*.py")),
-        *sorted(package.glob("rewards/*.py")),
-    ]:
+    code = [*package.glob("data/**/*.py"), *package.glob("rewards/**/*.py"), package / "cells.py"]
+    for path in [*map(Path, files), *sorted(code)]:
         with open(path, "rb") as file:
             digest.update(file_digest(file, "sha256").digest())
     return f"pepo-{digest.hexdigest()[:32]}"

@@ -4,10 +4,10 @@ import os
 from textwrap import indent
 from typing import Any
 
-from pepo_rl.data.columns import find_id
+from pepo_rl.config.reward import BUILT_IN
 from pepo_rl.data.prompt_set import PromptSet
+from pepo_rl.data.rows.columns import find_id
 from pepo_rl.data.vetting import Part
-from pepo_rl.rewards.settings import BUILT_IN
 
 _SHOWN = 600  # characters at each end of a prompt
 

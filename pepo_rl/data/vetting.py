@@ -8,20 +8,21 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from pepo_rl.data.columns import comparable
+from pepo_rl.config.data import Use
+from pepo_rl.config.reward import BUILT_IN
 from pepo_rl.data.findings import UNFIT, Findings
 from pepo_rl.data.gym import GYM, gym_version
 from pepo_rl.data.identity import LEVELS, Facts, hash_of, identities, level_hashes
 from pepo_rl.data.problems import Entry, SourceReader
 from pepo_rl.data.prompts import TOOL_HISTORY, PromptRenderer, most_tokens, shape
-from pepo_rl.data.settings import Role
+from pepo_rl.data.rows.columns import comparable
+from pepo_rl.data.rows.tool_history import has_calls
 from pepo_rl.data.store import ProblemStore, packed
-from pepo_rl.data.tool_history import has_calls
 from pepo_rl.errors import UserError
 from pepo_rl.records import Problem
-from pepo_rl.rewards.golds import is_number, only_matches_as_text, unreadable_gold
-from pepo_rl.rewards.pytest_files import isolation_fault
-from pepo_rl.rewards.settings import BUILT_IN
+from pepo_rl.rewards.code.pytest_files import isolation_fault
+from pepo_rl.rewards.code.suites import suite_fault
+from pepo_rl.rewards.math.golds import is_number, only_matches_as_text, unreadable_gold
 
 # What is remembered of each problem: its place, hashes, a bound on its tokens, and the shape of its messages.
 FACTS = np.dtype(
@@ -58,7 +59,7 @@ class Part:
 
 
 def vet(
-    readers: list[SourceReader], role: Role, renderer: PromptRenderer | None
+    readers: list[SourceReader], role: Use, renderer: PromptRenderer | None
 ) -> tuple[Facts, list[Part], ProblemStore]:
     """The problems of one set, from the cache if these files were read with these settings before."""
     settings = [(role, reader.source, reader.reading, reader.system_prompt) for reader in readers]
@@ -96,7 +97,7 @@ def vet(
 class _Vetting:
     """Reads the sources of one set. A prompt that several of them hold stays in the first."""
 
-    role: Role
+    role: Use
     _answers: dict[int, int] = field(default_factory=dict)  # by prompt
     _conflicts: set[int] = field(default_factory=set)
     _ids: set[int] = field(default_factory=set)
@@ -104,9 +105,9 @@ class _Vetting:
 
     def entries(self, readers: list[SourceReader]) -> Iterator[tuple[bytes, bytes]]:
         values, parts = array("q"), []
-        first_edition = readers[0].reading.first_edition
+        screens = readers[0].reading.screens_rows
         kept = {"verbatim_golds", "guessable_answers", "too_long_for_model"}
-        kept |= {"overlap"} if first_edition else set()
+        kept |= set() if screens else {"overlap"}
         if self.role == "eval":
             kept |= {"unreadable_golds", *UNFIT}  # leaving such a problem out would raise a benchmark's score
         for reader in readers:
@@ -122,7 +123,7 @@ class _Vetting:
                     raise UserError(f"{entry.file}, row {entry.row}: {_cause(error)}") from None
         facts = np.frombuffer(values, FACTS)
         facts = facts[~np.isin(facts["prompt"], np.array(list(self._conflicts), np.int64))]
-        facts["identity"] = facts["question"] if first_edition else identities(facts)
+        facts["identity"] = identities(facts) if screens else facts["question"]
         outcomes = [(part.reader.seen, part.findings, part.rows) for part in parts]
         yield pickle.dumps((facts, list(self._shapes), outcomes)), b""
 
@@ -147,11 +148,11 @@ class _Vetting:
         if self._answers.get(prompt) == answer:
             part.findings.add("duplicates", entry.file, entry.row)
             return None
-        if cause := unreadable_gold(problem, reward):
+        if cause := _why_unusable(problem, reward):
             part.findings.add("unreadable_golds", entry.file, entry.row, cause)
             if self.role == "train":
                 return None
-        elif not (part.reader.reading.first_edition or _can_be_graded(entry, part)):
+        elif part.reader.reading.screens_rows and not _can_be_graded(entry, part):
             return None
         if prompt in self._answers:
             fault = "duplicates" if prompt in self._conflicts else "conflicting_answers"
@@ -181,6 +182,12 @@ class _Vetting:
             name = f"{name}#{len(self._ids) + 1}"
         self._ids.add(hash(name))
         return problem if name == problem.id else replace(problem, id=name)
+
+
+def _why_unusable(problem: Problem, reward: str) -> str | None:
+    if reward == "code":
+        return suite_fault(problem.columns)
+    return unreadable_gold(problem) if reward == "math" else None
 
 
 def _can_be_graded(entry: Entry, part: Part) -> bool:

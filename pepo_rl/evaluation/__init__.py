@@ -1,1 +1,1 @@
-"""Scores on held-out problems, and tables of them."""
+"""Generates, grades and scores the evaluation sets."""

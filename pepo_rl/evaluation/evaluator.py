@@ -1,38 +1,25 @@
 """Generates and grades the evaluation sets, each under its own protocol."""
 
-import json
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 
-from pepo_rl.algorithm.success import in_edition
-from pepo_rl.config import EDITION, Config
+from pepo_rl.algorithm.success import by_runs_rule
+from pepo_rl.config.schema import Behaviour, Config
 from pepo_rl.errors import RunError
-from pepo_rl.evaluation.scores import Score, passed, summarise
-from pepo_rl.records import FAILED, Order, Problem, Prompt, Rollout, Sampling
+from pepo_rl.evaluation.scores import summarise
+from pepo_rl.records import FAILED, Order, Prompt, Rollout, Sampling
 from pepo_rl.rewards.health import FailureWatch, check_parts_scored, failure_score, silent_parts
-from pepo_rl.runs.files import replacing
-from pepo_rl.runs.folder import samples_file
+from pepo_rl.rollout.generation import Generator
+from pepo_rl.runs.samples import Evaluation
 from pepo_rl.seeds import derive_seed
-from pepo_rl.step.generation import Generator
 
 log = logging.getLogger(__name__)
 
 _SAMPLES = {"aime24": 16, "aime25": 16, "amc": 16}
 _SAMPLERS = {"livecodebench": (0.2, 0.95)}  # temperature, top-p
-_SAMPLE_COLUMNS = ("problem_id", "sample", "response", "score", "status", "detail", "finish_reason")
-_EPISODE_COLUMNS = ("turns", "tool_calls", "tool_errors", "messages")
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    score: Score
-    problems: list[Problem]
-    groups: list[tuple[Rollout, ...]]  # one for each problem
-    threshold: float | None  # of a success
 
 
 def protocol(name: str, config: Config) -> tuple[int, Sampling]:
@@ -66,8 +53,8 @@ class Evaluator:
         return self._evaluate(self._config, leave_out_failed=self._config.reward.max_error_share == 1)
 
     def evaluate(self) -> list[Evaluation]:
-        """For a job that does nothing else. It has today's measures, whichever release trained the model."""
-        evaluations = self._evaluate(replace(self._config, edition=EDITION), leave_out_failed=False)
+        """For a job that does nothing else. It has today's measures, whatever the run's were."""
+        evaluations = self._evaluate(replace(self._config, behaviour=Behaviour()), leave_out_failed=False)
         rollouts = [rollout for own in evaluations for group in own.groups for rollout in group]
         check_parts_scored(self._config.reward, silent_parts(rollouts), "of the evaluation")
         return evaluations
@@ -85,7 +72,9 @@ class Evaluator:
             groups = [_not_generated(o) if o.prompt.too_long else next(started[name]).result() for o in own]
             rollouts = [rollout for group in groups for rollout in group if len(rollout.response_ids)]
             try:
-                FailureWatch(config.reward, first_release=config.edition == 1).observe(groups)
+                FailureWatch(config.reward, counts_missing=config.behaviour.counts_missing_scores).observe(
+                    groups
+                )
                 if cause := _why_no_score(rollouts):
                     raise RunError(cause)
             except RunError as error:
@@ -95,7 +84,7 @@ class Evaluator:
                 continue
             lowest = failure_score(rollouts)  # of the set, as a problem may have only one response
             groups = [tuple(_at_worst(rollout, lowest) for rollout in group) for group in groups]
-            evaluations.append(_evaluation(name, own, [in_edition(g, config) for g in groups], config))
+            evaluations.append(_evaluation(name, own, [by_runs_rule(g, config) for g in groups], config))
         return evaluations
 
     def _orders(self, name: str) -> list[Order]:
@@ -126,7 +115,7 @@ def _evaluation(
         for problem in problems
     ]
     threshold = config.credit.success_threshold
-    score = summarise(name, groups, labels, threshold, first_release=config.edition == 1)
+    score = summarise(name, groups, labels, threshold, relative_success=config.behaviour.relative_success)
     return Evaluation(score, problems, groups, threshold)
 
 
@@ -170,24 +159,3 @@ def _not_generated(order: Order) -> tuple[Rollout, ...]:
         detail="the prompt is too long for the model",
     )
     return tuple(replace(first, sample=sample) for sample in range(len(order.seeds)))
-
-
-def write_samples(folder: Path, evaluations: Sequence[Evaluation]) -> None:
-    """Every graded sample, in one JSONL file per set."""
-    for evaluation in evaluations:
-        path = samples_file(folder, evaluation.score.name)
-        with replacing(path) as draft, draft.open("w") as file:
-            for problem, group in zip(evaluation.problems, evaluation.groups, strict=True):
-                for rollout in group:
-                    row = {column: getattr(rollout, column) for column in _SAMPLE_COLUMNS}
-                    row |= {"score": None} if rollout.status == "unscored" else {}
-                    row["success"] = (
-                        passed(rollout, evaluation.threshold) if evaluation.score.binary else None
-                    )
-                    row |= {"answer": problem.answer, "tokens": len(rollout.response_ids)}
-                    row |= {"question": problem.messages[-1]["content"]}
-                    row |= {"success_part": rollout.success_part} if rollout.success_part else {}
-                    row |= {"parts": rollout.parts} if rollout.parts else {}
-                    if episode := rollout.episode:
-                        row |= {name: getattr(episode, name) for name in _EPISODE_COLUMNS}
-                    file.write(json.dumps(row) + "\n")

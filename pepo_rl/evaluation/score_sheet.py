@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from pepo_rl.config import Config
+from pepo_rl.config.schema import Config
 from pepo_rl.evaluation.evaluator import protocol
 from pepo_rl.evaluation.published import BENCHMARKS, MEAN, UNTRAINED, papers_model, papers_scores
-from pepo_rl.evaluation.scores import Score, caveats
 from pepo_rl.evaluation.subject import Subject
+from pepo_rl.runs.records import Score
 
 
 def score_sheet(
@@ -24,7 +24,7 @@ def score_sheet(
     notes = ["In percent; the standard error is over problems.", *(_note(score, config) for score in scores)]
     if len(scores) > 1:
         comparable = {score.name for score in scores} == set(BENCHMARKS)
-        mean = _percent(fmean(score.accuracy if binary else score.mean_score for score in scores))
+        mean = _percent(fmean(score.measure(binary=binary)[0] for score in scores))
         rows.append([MEAN, "", "", mean, "", "", "", _figure(paper.get(MEAN) if comparable else None)])
     if any(cell for row in rows for cell in row[len(header) :]):
         header.append("paper")
@@ -34,8 +34,7 @@ def score_sheet(
 
 def _rows(score: Score, paper: Mapping[str, float], binary: bool) -> list[list[str]]:
     counts = [score.name, str(score.problems), str(score.samples)]
-    mean = (score.accuracy, score.standard_error) if binary else (score.mean_score, score.mean_score_error)
-    shares = (*mean, score.pass_at.get(str(score.samples)), score.truncated)
+    shares = (*score.measure(binary=binary), score.pass_at.get(str(score.samples)), score.truncated)
     details = {"part": score.parts} | (score.breakdown if score.binary == binary else {})
     return [[*counts, *map(_percent, shares), _figure(paper.get(score.name))]] + [
         [f"  {column}: {label}", "", "", _percent(value)]
@@ -49,7 +48,7 @@ def _note(score: Score, config: Config) -> str:
     sampler = f"temperature {sampling.temperature:g}, top-p {sampling.top_p:g}"
     sampler = sampler if sampling.temperature else "greedy"
     notes = [f"{score.name}: {sampler}, at most {sampling.max_new_tokens} tokens"]
-    notes += caveats(score.failures, score.too_long)
+    notes += score.caveats
     if not score.binary:
         remedy = " or reward.success" if len(config.reward.parts) > 1 else ""
         notes.append(

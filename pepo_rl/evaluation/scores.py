@@ -2,66 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from math import comb, sqrt
 from statistics import fmean, stdev
 
-from pepo_rl.algorithm.success import right_or_wrong
-from pepo_rl.records import FAILED, UNGRADED, Rollout
-from pepo_rl.rewards.health import Failures, count_failures, describe_failures, failed_calls, reward_outcomes
+from pepo_rl.algorithm.success import passed, right_or_wrong
+from pepo_rl.records import UNGRADED, Rollout
+from pepo_rl.rewards.health import count_failures, failed_calls, reward_outcomes
+from pepo_rl.runs.records import Score
 
 Groups = Sequence[Sequence[Rollout]]  # by problem
 Measure = Callable[[Rollout], float | None]  # None leaves the response out
 
 
-@dataclass(frozen=True)
-class Score:
-    """One set's result. Shares run from 0 to 1. A response with no score is in none of the means."""
-
-    name: str
-    problems: int
-    samples: int  # per problem
-    accuracy: float  # avg@samples: the share of successes where `binary`, and else the mean score
-    standard_error: float | None  # over problems; None with only one
-    pass_at: dict[str, float]  # by k; empty unless `binary`
-    truncated: float
-    verifier_failures: int  # responses with an error, a timeout or a missing score
-    breakdown: dict[str, dict[str, float]]  # column → its value → accuracy
-    binary: bool  # each response is either right or wrong, so there is an accuracy
-    mean_score: float
-    mean_score_error: float | None
-    parts: dict[str, float]  # the mean of each part, unweighted, and of each number that one logged
-    failures: Failures
-    too_long: int  # problems that do not fit in the model, and score 0
-
-    def describe(self) -> str:
-        error, digits = self.standard_error, 1 if self.binary else 3
-        margin = "" if error is None else f" ± {error * (100 if self.binary else 1):.{digits}f}"
-        mean = f"accuracy {self.accuracy:.1%}" if self.binary else f"mean score {self.accuracy:.3f}"
-        figures = [f"{mean}{margin}", f"truncated {self.truncated:.1%}"]
-        parts = ", ".join(f"{name} {value:.3f}" for name, value in self.parts.items())
-        notes = [f"parts: {parts}"] if parts else []
-        return "; ".join(
-            [f"{self.name}: {', '.join(figures)}", *notes, *caveats(self.failures, self.too_long)]
-        )
-
-
-def caveats(failures: Failures, too_long: int) -> list[str]:
-    """What a reader of a score must know of the responses behind it."""
-    notes = [f"failures: {describe_failures(failures)}"] if failures else []
-    return notes + ([f"{too_long} problem(s) too long for the model counted as wrong"] if too_long else [])
-
-
 def pass_at_k(samples: int, correct: int, k: int) -> float:
     """The chance that k of the samples, drawn without replacement, hold a correct one (Chen et al., 2021)."""
     return 1 - comb(samples - correct, k) / comb(samples, k)
-
-
-def passed(rollout: Rollout, threshold: float | None) -> bool | None:
-    """Whether it is right, where the scores tell that. None if it has no deciding score."""
-    if rollout.status in FAILED or not len(rollout.response_ids):
-        return False
-    return None if rollout.deciding_score is None else rollout.succeeded(threshold or 0.0)
 
 
 def summarise(
@@ -70,19 +25,16 @@ def summarise(
     labels: Sequence[Mapping[str, str]],
     threshold: float | None = None,
     *,
-    first_release: bool = False,
+    relative_success: bool = True,
 ) -> Score:
-    """`groups` and `labels` have one entry per problem, and some response must have a score.
-
-    A run that the first release began keeps its measure, so that its evaluations can be compared.
-    """
+    """`groups` and `labels` have one entry per problem, and some response must have a score."""
     rollouts = [rollout for group in groups for rollout in group]
     generated = [rollout for rollout in rollouts if len(rollout.response_ids)]
     scores = _by_problem(groups, lambda rollout: None if rollout.status == "unscored" else rollout.score)
     passes = _by_problem(groups, lambda rollout: passed(rollout, threshold))
     decided = not generated or any(rollout.deciding_score is not None for rollout in generated)
     binary = decided and (threshold is not None or right_or_wrong(generated))
-    if first_release:
+    if not relative_success:
         has_parts = any(rollout.success_part for rollout in rollouts)
         binary = bool(passes) if has_parts else all(rollout.score in (0, 1) for rollout in rollouts)
     values = passes if binary else scores

@@ -1,0 +1,1 @@
+"""Loading, packing, attention and the LM head."""

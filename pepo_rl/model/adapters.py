@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from pepo_rl.config.diff import digest
 from pepo_rl.errors import UserError
 from pepo_rl.model import lora
 from pepo_rl.model.dtypes import DTYPES
@@ -28,7 +29,6 @@ from pepo_rl.model.files import (
 )
 from pepo_rl.model.saved_weights import Weight, WeightFiles
 from pepo_rl.model.write_weights import write_weights
-from pepo_rl.settings.diff import digest
 
 _WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
@@ -67,17 +67,17 @@ def merged_weights(model: ModelFiles, updates: Mapping[str, Update], dtype: str)
         yield name, lora.merged(tensor, *by_name[name]) if name in by_name else tensor
 
 
-def whole_model(folder: Path, dtype: str, *, first_edition: bool = False) -> ModelFiles:
+def whole_model(folder: Path, dtype: str, *, with_template: bool = True) -> ModelFiles:
     """For an adapter's folder, its base model with it merged in, which is kept in Hugging Face's cache.
 
-    A run of the `first_edition` goes on without a chat template that the adapter has by itself.
+    `with_template` takes a chat template that the adapter has without a tokenizer.
     """
     if not is_adapter(folder):
         return ModelFiles(folder)
     base, updates = ModelFiles(base_model(folder)), _read(folder)
     base.check_weights()
     own = ModelFiles(folder)
-    template = [own.lone_template] if own.lone_template and not first_edition else []
+    template = [own.lone_template] if own.lone_template and with_template else []
     key = digest([base.fingerprint, own.fingerprint, adapter_settings(folder), dtype, *template])
     try:
         merged = cached_assets_path("pepo-rl", "adapters", "merged") / key

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pepo_rl.config.diff import digest
 from pepo_rl.errors import UserError
 from pepo_rl.records import Ids
-from pepo_rl.settings.diff import digest
 
 if TYPE_CHECKING:
     from pepo_rl.model.saved_weights import SavedWeights

@@ -2,18 +2,10 @@
 
 import codecs
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import cache
-from pathlib import Path
 from typing import Any, SupportsInt
 
-from huggingface_hub import try_to_load_from_cache
-from tokenizers import Tokenizer
-
-from pepo_rl.errors import UserError
-from pepo_rl.runs.folder import RunFolder
-
-_FILE = "tokenizer.json"
 # Byte-level BPE spells a visible Latin-1 byte as itself, and the other bytes, in order, from U+0100 up.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
@@ -34,31 +26,6 @@ def token_texts(tokenizer: Any, ids: Iterable[SupportsInt]) -> list[str]:
         decoder.decode(piece, final=not (following and 0x80 <= following[0] < 0xC0))
         for piece, following in zip(pieces, [*pieces[1:], b""], strict=False)
     ]
-
-
-def run_tokenizer(folder: RunFolder) -> Tokenizer:
-    """The run's own copy, or else that of its final model or of the model that it began from."""
-    for path in _tokenizer_files(folder):
-        if path.is_file():
-            try:
-                return Tokenizer.from_file(str(path))
-            except Exception as error:  # tokenizers raises a bare Exception
-                raise UserError(f"{path} cannot be read as a tokenizer: {error}") from error
-    raise UserError(f"{folder.path} has no tokenizer/{_FILE}, and its model is not on this machine")
-
-
-def _tokenizer_files(folder: RunFolder) -> Iterator[Path]:
-    yield folder.tokenizer / _FILE
-    yield folder.model / _FILE
-    model = folder.settings().get("model")
-    if isinstance(model, dict) and isinstance(name := model.get("path"), str):
-        yield Path(name).expanduser() / _FILE
-        try:
-            cached = try_to_load_from_cache(name, _FILE)
-        except ValueError:  # a folder's name, and no hub id
-            return
-        if isinstance(cached, str):
-            yield Path(cached)
 
 
 def speller(tokenizer: Any) -> Callable[[int], bytes]:

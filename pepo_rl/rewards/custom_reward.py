@@ -1,11 +1,9 @@
 """A user's own function as the reward. It is called by the names of its parameters."""
 
 import asyncio
-import inspect
 import math
 import reprlib
 import time
-import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,20 +11,21 @@ from pathlib import Path
 from typing import Any
 
 from pepo_rl.records import Problem, Response, Verdict
-from pepo_rl.rewards.requests import Call
+from pepo_rl.rewards.requests import Call, Traits
 from pepo_rl.rewards.retries import Retries, is_busy
 from pepo_rl.rewards.signatures import Parameters, Watched
-from pepo_rl.user_code.loading import finite_number, load_function
+from pepo_rl.user_code.failures import users_frames
+from pepo_rl.user_code.function import UserFunction
+from pepo_rl.user_code.loading import finite_number
 
 
 class CustomReward:
     def __init__(self, spec: str, args: Mapping[str, Any], steps: int | None, seconds: float = 30.0) -> None:
         """`seconds` is the time for one response, with any retries."""
         self._spec, self._steps, self._seconds = spec, steps, seconds
-        self._function = function = load_function(spec, "reward.function")
-        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        self._parameters = Parameters(function, spec, args)
-        self.args, self.takes_group = self._parameters.args, self._parameters.takes_group
+        self._function = UserFunction.load(spec, "reward.function")
+        self._parameters = parameters = Parameters(self._function, args)
+        self.traits = Traits(self._function.is_async, parameters.takes_group, tuple(parameters.args))
         self._is_down = False  # its service stayed busy for the whole of a call, and has not answered since
 
     def __call__(
@@ -61,7 +60,7 @@ class CustomReward:
     def _retries(self, call: Call) -> Retries:
         """Waiting out each call in turn would take hours to find that a service is gone."""
         return Retries(
-            min(self._seconds * len(call.responses), 1 if self._is_down else math.inf), self.is_async
+            min(self._seconds * len(call.responses), 1 if self._is_down else math.inf), self.traits.is_async
         )
 
     def _arguments(self, call: Call) -> tuple[list[Any], dict[str, Any], list[dict[str, Any]]]:
@@ -80,16 +79,17 @@ class CustomReward:
 
     def _failed(self, error: BaseException, call: Call) -> list[Verdict]:
         self._is_down = self._is_down or is_busy(error)
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
-        place = "".join(f" in {Path(frame.filename).name}, line {frame.lineno}" for frame in frames[:1])
-        return [Verdict(0.0, "error", f"{type(error).__name__}{place}: {error}")] * len(call.responses)
+        place = "".join(
+            f" in {Path(own.filename).name}, line {own.lineno}" for own in users_frames(error)[:1]
+        )
+        return call.failed(f"{type(error).__name__}{place}: {error}")
 
     def _verdicts(self, result: Any, given: list[Any], logged: list[dict[str, Any]]) -> list[Verdict]:
         self._is_down = False
         if any(isinstance(own, Watched) and own.was_taken_for_the_answer() for own in given):
             cause = "uses its second argument as the answer, but that is the problem; name it ground_truth"
             return [Verdict(0.0, "error", f"{self._spec} {cause}")]
-        if not self.takes_group:
+        if not self.traits.takes_group:
             return [self._verdict(result, {})]
         if isinstance(result, str | Mapping) or not hasattr(result, "__len__") or len(result) != len(logged):
             return [self._wrong(result, f"a list of {len(logged)} scores")] * len(logged)

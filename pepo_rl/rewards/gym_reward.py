@@ -7,10 +7,10 @@ import re
 import secrets
 import socket
 
+from pepo_rl.config.reward import RewardConfig
 from pepo_rl.records import Problem, Verdict
-from pepo_rl.rewards.extraction import last_boxes
-from pepo_rl.rewards.sandbox import Failed, Program, Sandbox
-from pepo_rl.rewards.settings import RewardConfig
+from pepo_rl.rewards.math.extraction import last_boxes
+from pepo_rl.sandbox.sandbox import Failed, Program, Sandbox
 
 _IMPORT_SECONDS = 120
 # Run as Python, an answer with none of these can only compute a value.

@@ -3,9 +3,9 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from pepo_rl.config.reward import RewardConfig
 from pepo_rl.errors import RunError
 from pepo_rl.records import FAILED, UNGRADED, Outcome, Rollout, Verdict
-from pepo_rl.rewards.settings import RewardConfig
 
 Failures = Mapping[str, Mapping[str, int]]  # a reward's part or a tool → error, timeout or unscored → calls
 
@@ -73,9 +73,8 @@ def silent_parts(rollouts: Sequence[Rollout]) -> set[str]:
 class FailureWatch:
     """The one rule for training, evaluation and the tracker's first pass."""
 
-    def __init__(self, config: RewardConfig, *, first_release: bool = False) -> None:
-        """The first release did not stop for None, and a run that it began goes on so."""
-        self._limit, self._failing = config.max_error_share, FAILED if first_release else UNGRADED
+    def __init__(self, config: RewardConfig, *, counts_missing: bool = True) -> None:
+        self._limit, self._failing = config.max_error_share, UNGRADED if counts_missing else FAILED
         self._recent: dict[str, deque[list[Outcome]]] = defaultdict(deque)
 
     def observe(self, groups: Sequence[Sequence[Rollout]]) -> None:

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from pepo_rl.config.reward import Part, deciding_part
 from pepo_rl.records import FAILED, SUM, UNGRADED, Outcome, Verdict
-from pepo_rl.rewards.settings import Part, deciding_part
 
 
 def combined(parts: Sequence[Part], given: Mapping[Part, Verdict], success: str | None) -> Verdict:

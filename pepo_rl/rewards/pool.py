@@ -1,26 +1,29 @@
-"""Grades responses in worker processes that can be killed and replaced."""
+"""Grades responses with each part of the reward, in workers that can be killed and replaced."""
 
-import queue
-import threading
-from collections.abc import Callable, Iterable, Sequence
+import asyncio
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
-from pepo_rl.data.questions import has_tests, with_code_names
-from pepo_rl.errors import UserError
+from pepo_rl.config.reward import BUILT_IN, VERIFIERS, Part, RewardConfig, function_name, parts_of
+from pepo_rl.errors import RunError, UserError
 from pepo_rl.records import Prompt, Response, Verdict
+from pepo_rl.rewards.code.suites import has_tests, with_code_names
+from pepo_rl.rewards.grader import Grader
 from pepo_rl.rewards.parts import combined
-from pepo_rl.rewards.process import RewardProcess, twice
-from pepo_rl.rewards.requests import Call, Loaded
-from pepo_rl.rewards.serving import Job, Jobs, serve, serve_async
-from pepo_rl.rewards.settings import BUILT_IN, VERIFIERS, Part, RewardConfig, function_name, parts_of
-from pepo_rl.system.futures import after
+from pepo_rl.rewards.requests import Call, Traits
+from pepo_rl.system.futures import in_background
 from pepo_rl.system.resources import count_cores, main_memory
+from pepo_rl.user_code.failures import CallFailed
+from pepo_rl.user_code.pool import Pool
+from pepo_rl.user_code.worker import Service
 
 _MOST_DEFAULT_WORKERS = 32
 _WORKER_BYTES = 128 << 20
+_GRACE_SECONDS = 2  # for an async reward's own loop to report a time-out
 
 
 class RewardPool:
@@ -28,71 +31,55 @@ class RewardPool:
 
     def __init__(self, config: RewardConfig, specs: Iterable[str] = (), steps: int | None = None) -> None:
         config.check()
-        self._config, self._parts = config, config.parts
-        self._closing, self._lock = threading.Event(), threading.Lock()
+        self._config, self._parts, self._steps = config, config.parts, steps
         count = config.workers or min(count_cores(), _MOST_DEFAULT_WORKERS)
         if config.workers and config.workers > (most := main_memory() // _WORKER_BYTES):
             raise UserError(
                 f"reward.workers must be at most {most} here, not {config.workers}: "
                 f"each needs about {_WORKER_BYTES >> 20} MiB of memory"
             )
-        self._known = {"math": Loaded("math")}  # nothing about math can be the user's mistake
-        self._process = partial(RewardProcess, config, steps, self._closing, self._known)
-        self._jobs: Jobs = queue.SimpleQueue()
-        self._async_jobs: dict[str, Jobs] = {}  # each async reward has one process of its own
-        self._threads: list[tuple[threading.Thread, Jobs]] = []
-
-        first, wanted = self._process(), [*parts_of(config.spec), *specs]
-        self._inspect(first, wanted)
-        if unused := config.args.keys() - {name for spec in wanted for name in self._known[spec].args}:
-            first.stop()
-            raise UserError(f"reward.args.{min(unused)}: no part of reward.function has such a parameter")
-        plain = [spec for spec in wanted if not self._known[spec].is_async]
-        if not plain:
-            first.stop()
-        for process in (first, *(self._process() for _ in range(count - 1))):
-            self._serve(serve, self._jobs, process, plain)
+        self._pool = Pool(count)
+        self._async_pools: dict[str, Pool] = {}  # each async reward has one worker of its own
+        self._services: dict[str, Service] = {}
+        self._service("math").traits = Traits()  # nothing about math can be the user's mistake
+        try:
+            self.check(wanted := [*parts_of(config.spec), *specs])
+            services = list(map(self._service, wanted))
+            if unused := config.args.keys() - {name for own in services for name in own.traits.args}:
+                raise UserError(f"reward.args.{min(unused)}: no part of reward.function has such a parameter")
+        except BaseException:
+            self.close()
+            raise
+        if plain := [service for service in services if not service.traits.is_async]:
+            for _ in range(count):
+                in_background(self._prepare_a_worker(plain))
+        else:
+            self._pool.end_workers()
 
     def check(self, specs: Iterable[str]) -> None:
         """Further rewards that prompts turn out to name."""
-        self._inspect(process := self._process(), [part for spec in specs for part in parts_of(spec)])
-        process.stop()
+        for part in (part for spec in specs for part in parts_of(spec)):
+            in_background(self._checked(part)).result()
 
     def grade(self, prompt: Prompt, responses: Sequence[Response]) -> Future[list[Verdict]]:
         """A reward that fails gives an `error` verdict. A closed pool or an edited reward raises."""
-        parts = [Part(prompt.reward, function_name(prompt.reward))] if prompt.reward else self._parts
-        applying = parts
-        if sum(part.spec in BUILT_IN for part in parts) > 1:  # math and code each take their own rows
-            columns = with_code_names(dict(prompt.problem.columns))
-            applying = [part for part in parts if part.spec != ("math" if has_tests(columns) else "code")]
-        if parts[0].spec not in self._known:
-            self.check([parts[0].spec])
-        with self._lock:
-            if self._closing.is_set():
-                raise RuntimeError("the reward pool is closed")
-            futures = [
-                future for part in applying for future in self._start(part.spec, parts, prompt, responses)
-            ]
-
-        def combine(*results: list[Verdict]) -> list[Verdict]:
-            verdicts, count = [verdict for result in results for verdict in result], len(responses)
-            given = (dict(zip(applying, verdicts[place::count], strict=True)) for place in range(count))
-            return [combined(parts, own, self._config.success) for own in given]
-
-        return after(futures, combine)
+        if self._pool.closed:
+            raise RuntimeError("the reward pool is closed")
+        return in_background(self._grade(prompt, responses))
 
     def submit(self, prompt: Prompt, response: str, truncated: bool) -> Future[Verdict]:
         """As `grade`, for one response."""
-        return after([self.grade(prompt, [Response(response, truncated)])], lambda verdicts: verdicts[0])
+
+        async def only(grading: Future[list[Verdict]]) -> Verdict:
+            return (await asyncio.wrap_future(grading))[0]
+
+        return in_background(only(self.grade(prompt, [Response(response, truncated)])))
 
     def close(self) -> None:
         """Cancels what is not yet graded, and ends every worker."""
-        with self._lock:
-            self._closing.set()
-        for _, jobs in self._threads:
-            jobs.put(None)
-        for thread, _ in self._threads:
-            thread.join()
+        self._pool.close()
+        for pool in list(self._async_pools.values()):
+            pool.close()
 
     def __enter__(self) -> Self:
         return self
@@ -100,40 +87,59 @@ class RewardPool:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _inspect(self, process: RewardProcess, specs: Iterable[str]) -> None:
-        try:
-            for spec in specs:
-                if spec not in self._known:
-                    twice(partial(process.load, spec))
-        except BaseException as error:
-            process.stop()
-            if isinstance(error, TimeoutError | ChildProcessError):
-                raise UserError(f"loading the reward {spec} failed: {error}") from None
-            raise
+    def _service(self, spec: str) -> Service:
+        if spec not in self._services:
+            make = partial(Grader, spec, self._config, self._steps)
+            self._services[spec] = Service(f"the reward {spec}", [spec], make)
+        return self._services[spec]
 
-    def _start(
-        self, spec: str, parts: Sequence[Part], prompt: Prompt, responses: Sequence[Response]
-    ) -> list[Future[list[Verdict]]]:
-        problem, loaded, jobs = prompt.problem, self._known[spec], self._jobs
-        if spec == "math":
-            problem = replace(problem, columns={})
-        if loaded.is_async:
-            if spec not in self._async_jobs:
-                self._async_jobs[spec] = queue.SimpleQueue()
-                self._serve(serve_async, self._async_jobs[spec], self._process(), self._config.concurrency)
-            jobs = self._async_jobs[spec]
-        if spec == "code" and any(part.spec == "math" for part in parts):
-            problem = replace(problem, columns=with_code_names(dict(problem.columns)))
-        futures: list[Future[list[Verdict]]] = []
-        for given in [responses] if loaded.takes_group else [[replace(r, ids=None)] for r in responses]:
-            futures.append(future := Future[list[Verdict]]())
-            if spec in VERIFIERS and given[0].truncated and not self._config.score_truncated:
-                future.set_result([Verdict(0.0, "truncated")])
-            else:
-                jobs.put(Job(future, Call(spec, problem, prompt.source, prompt.opens_reasoning, given)))
-        return futures
+    async def _checked(self, spec: str) -> Service:
+        if (service := self._service(spec)).traits is None:
+            await self._pool.check(service)
+        return service
 
-    def _serve(self, server: Callable[..., None], jobs: Jobs, *arguments: Any) -> None:
-        thread = threading.Thread(target=server, args=[jobs, *arguments], name="reward", daemon=True)
-        self._threads.append((thread, jobs))
-        thread.start()
+    async def _prepare_a_worker(self, services: Sequence[Service]) -> None:
+        with suppress(CallFailed, UserError, RunError):  # which comes again, with the first call
+            async with self._pool.take(*services):
+                await asyncio.sleep(0)
+
+    async def _grade(self, prompt: Prompt, responses: Sequence[Response]) -> list[Verdict]:
+        parts = [Part(prompt.reward, function_name(prompt.reward))] if prompt.reward else self._parts
+        applying, problems = parts, {"math": replace(prompt.problem, columns={})}
+        if sum(part.spec in BUILT_IN for part in parts) > 1:  # math and code each take their own rows
+            columns = with_code_names(dict(prompt.problem.columns))
+            applying = [part for part in parts if part.spec != ("math" if has_tests(columns) else "code")]
+            problems["code"] = replace(prompt.problem, columns=columns)
+        calls = []
+        for part in applying:
+            takes_group = (await self._checked(part.spec)).traits.takes_group
+            problem = problems.get(part.spec, prompt.problem)
+            for given in [responses] if takes_group else [[replace(r, ids=None)] for r in responses]:
+                calls.append(Call(part.spec, problem, prompt.source, prompt.opens_reasoning, given))
+        verdicts = [verdict for own in await asyncio.gather(*map(self._verdicts, calls)) for verdict in own]
+        by_response = (verdicts[place :: len(responses)] for place in range(len(responses)))
+        return [
+            combined(parts, dict(zip(applying, own, strict=True)), self._config.success)
+            for own in by_response
+        ]
+
+    async def _verdicts(self, call: Call) -> list[Verdict]:
+        """A call whose worker was lost, or blocked by another call, is tried again with one to itself."""
+        if call.spec in VERIFIERS and call.responses[0].truncated and not self._config.score_truncated:
+            return [Verdict(0.0, "truncated")]
+        service, first = self._services[call.spec], self._pool
+        seconds = limit = self._config.seconds_for(call.spec) * len(call.responses)
+        if service.traits.is_async and not first.closed:
+            if call.spec not in self._async_pools:
+                self._async_pools[call.spec] = Pool(1, self._config.concurrency)
+            first, limit = self._async_pools[call.spec], seconds + _GRACE_SECONDS
+        for pool in (first, self._pool):
+            try:
+                async with pool.take(service) as worker:
+                    return await worker.call(service, limit, "grade", call)
+            except (CallFailed, UserError) as failure:
+                is_late = isinstance(failure, CallFailed) and failure.kind == "timeout"
+                verdicts = call.timed_out(seconds) if is_late else call.failed(str(failure))
+                if is_late and pool is self._pool:
+                    break
+        return verdicts

@@ -6,10 +6,9 @@ from typing import NamedTuple
 from pepo_rl.records import Problem, Response, Verdict
 
 
-class Loaded(NamedTuple):
+class Traits(NamedTuple):
     """What a worker found out about a reward."""
 
-    digest: str  # of its source
     is_async: bool = False
     takes_group: bool = False
     args: tuple[str, ...] = ()  # those of reward.args that it takes
@@ -25,9 +24,8 @@ class Call(NamedTuple):
     responses: Sequence[Response]
 
     def timed_out(self, seconds: float) -> list[Verdict]:
-        return [Verdict(0.0, "timeout", f"no result within {seconds:g} s (reward.timeout)")] * len(
-            self.responses
-        )
+        cause = f"no result within {seconds:g} s (reward.timeout)"
+        return [Verdict(0.0, "timeout", cause)] * len(self.responses)
 
-    def failed(self, error: Exception) -> list[Verdict]:
-        return [Verdict(0.0, "error", f"{type(error).__name__}: {error}")] * len(self.responses)
+    def failed(self, cause: str) -> list[Verdict]:
+        return [Verdict(0.0, "error", cause)] * len(self.responses)

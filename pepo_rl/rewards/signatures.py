@@ -1,13 +1,13 @@
 """Tells from the names of a reward's parameters what it is to be given."""
 
-import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from pepo_rl.errors import UserError
 from pepo_rl.records import Problem, Response
 from pepo_rl.rewards.conventions import question_of, trl_arguments, turns_of, verl_arguments
 from pepo_rl.rewards.requests import Call
+from pepo_rl.user_code.function import UserFunction
 
 _TRL = {"completions", "completion_ids", "environments"}
 _VERL = {"solution_str", "ground_truth", "data_source", "extra_info"}
@@ -32,16 +32,11 @@ _QUESTIONS = {"prompt", "question", "query"}
 
 
 class Parameters:
-    def __init__(self, function: Callable[..., Any], spec: str, args: Mapping[str, Any]) -> None:
-        try:
-            signature = inspect.signature(function)
-        except ValueError:  # compiled functions may not declare a signature
-            signature = inspect.signature(lambda response, problem: None)
-        parameters = signature.parameters.values()
+    def __init__(self, function: UserFunction, args: Mapping[str, Any]) -> None:
+        self._function, parameters = function, function.parameters.values()
         self._names = [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._leading = [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY]
-        self.args = self._accepted(args)
+        self.args = function.accepted(args)
         self.is_trls = bool(_TRL & {*self._names})
         self._is_verls = {"solution_str", "ground_truth"} <= {*self._names}
         self.takes_group = self.is_trls or {"solution_strs", "ground_truths"} <= {*self._names}
@@ -49,20 +44,18 @@ class Parameters:
         free = [name for name in self._names if name not in args]
         self._roles = {} if self.takes_group or self._is_verls else _roles(free, required)
         by_name = self.takes_group or self._is_verls or bool(self._roles)
-        self._takes_messages = "messages" in list(signature.parameters)[0 if by_name else 2 :]
+        self._takes_messages = "messages" in list(function.parameters)[0 if by_name else 2 :]
         given = self.args | ({"messages": None} if self._takes_messages else {})
         offered = _VERL_BATCH if self.takes_group else _VERL if self._is_verls else self._roles
-        try:
-            if not by_name:
-                signature.bind("response", "problem", **given)
-            elif not self.is_trls:  # which may name any column
-                leading, named = self._placed(self._accepted(dict.fromkeys(offered)) | given)
-                signature.bind(*leading, **named)
-        except TypeError as error:
+        leading, named = ["response", "problem"], given
+        if by_name:
+            leading, named = self._placed(function.accepted(dict.fromkeys(offered)) | given)
+        if not self.is_trls and (cause := function.refusal(*leading, **named)):  # TRL's may name any column
             raise UserError(
-                f"reward.function: {spec} must take (response, problem), (response, ground_truth), TRL's "
-                f"(completions, **kwargs) or verl's (solution_str, ground_truth), and reward.args: {error}"
-            ) from None
+                f"reward.function: {function.spec} must take (response, problem), (response, ground_truth), "
+                f"TRL's (completions, **kwargs) or verl's (solution_str, ground_truth), "
+                f"and reward.args: {cause}"
+            )
 
     def bind(
         self, call: Call, steps: int | None, loggers: Mapping[str, Any]
@@ -74,7 +67,7 @@ class Parameters:
             talks = [[*problem.messages, *turns_of(response)] for response in responses]
             offered["messages"] = talks if self.takes_group else talks[0]
         if self.is_trls:  # where a column is named `messages`, TRL passes the column
-            wants_environments = self._takes_any or "environments" in self._names
+            wants_environments = self._function.takes_any_name or "environments" in self._names
             offered |= {**trl_arguments(call, steps, wants_environments), **loggers}
         elif self.takes_group:
             each = [verl_arguments(problem, call.source, response) for response in responses]
@@ -86,7 +79,7 @@ class Parameters:
         else:
             named_so = self._names[1:2] == ["problem"]
             return [responses[0].text, problem if named_so else Watched.of(problem)], offered | self.args
-        return self._placed(self._accepted(offered) | self.args)
+        return self._placed(self._function.accepted(offered) | self.args)
 
     def _by_role(self, problem: Problem, source: str, response: Response) -> dict[str, Any]:
         values = verl_arguments(problem, source, response)
@@ -97,9 +90,6 @@ class Parameters:
             name: named.get(name, values[role]) if role == "ground_truth" else values[role]
             for name, role in self._roles.items()
         }
-
-    def _accepted(self, offered: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in offered.items() if self._takes_any or name in self._names}
 
     def _placed(self, named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         return [named.pop(name) for name in self._leading if name in named], named

@@ -4,24 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from pepo_rl.config import Config
+from pepo_rl.config.diff import decisive, flatten
+from pepo_rl.config.schema import INPUTS, Config
+from pepo_rl.config.secrets import comparable, sealed
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.runs.migrations import FIRST_EDITION, first_fingerprint
-from pepo_rl.settings.diff import decisive, digest, flatten
-from pepo_rl.settings.secrets import comparable, sealed
+from pepo_rl.runs.migrations import first_fingerprint
+from pepo_rl.runs.records import PastChange
 from pepo_rl.system.redaction import masked
-
-# Keys that name files, and the input whose fingerprint tells whether they are still the same files.
-_FILE_KEYS = {
-    "model.path": "model",
-    "data.train": "data",
-    "data.eval": "data.eval",
-    "reward.function": "reward",
-    "credit.function": "credit",
-    "loss.function": "loss",
-    "rollout.tools": "tool set",
-    "rollout.environment": "environment",
-}
 
 
 @dataclass(frozen=True)
@@ -41,11 +30,10 @@ class Change:
         """If only the folder in this key's path has changed, the name of the input that moved."""
         key = ".".join(self.name.split(".")[:2])  # a source may be written as a dict
         same = not self.is_input and _without_folders(self.was) == _without_folders(self.now)
-        return _FILE_KEYS.get(key) if same else None
+        return INPUTS[key].name if same and key in INPUTS else None
 
-    def entry(self, after_step: int) -> dict[str, Any]:
-        """As run.json lists it."""
-        return {"after_step": after_step, "name": self.name, "was": self.was, "now": self.now}
+    def after(self, step: int) -> PastChange:
+        return PastChange(step, self.name, self.was, self.now)
 
 
 def _without_folders(value: Any) -> Any:
@@ -54,12 +42,6 @@ def _without_folders(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_without_folders, value))
     return value.rpartition("/")[2] if isinstance(value, str) else value
-
-
-def fingerprints_in(facts: Mapping[str, Any]) -> dict[str, str]:
-    """Of every input that a run.json describes, its evaluation sets included."""
-    sets = {name: own["fingerprint"] for name, own in facts.get("data", {}).get("eval", {}).items()}
-    return facts.get("fingerprints", {}) | ({"data.eval": digest(sets)} if sets else {})
 
 
 def changed_keys(folder: RunFolder, config: Config) -> list[Change]:
@@ -75,7 +57,7 @@ def changed_keys(folder: RunFolder, config: Config) -> list[Change]:
 
 def find_changes(folder: RunFolder, config: Config, fingerprints: Mapping[str, str]) -> list[Change]:
     """Those that alter the result. Fingerprints that the run's version lacked are skipped."""
-    recorded = fingerprints_in(folder.facts())
+    recorded = folder.info().inputs
     inputs = [
         name
         for name, value in fingerprints.items()
@@ -105,6 +87,6 @@ def obstacle(changes: Sequence[Change], config: Config) -> str | None:
         holds_out_more = (change.name, change.now) == ("data.eval", "auto") or (
             change.name == "data.holdout" and config.data.eval == "auto" and change.now > change.was
         )
-        if holds_out_more and config.edition != FIRST_EDITION:
+        if holds_out_more and config.behaviour.screens_rows:
             return f"{change}, which would hold out problems that have been trained on"
     return None

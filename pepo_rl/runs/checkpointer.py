@@ -5,19 +5,19 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
 from safetensors.numpy import save_file
 
-from pepo_rl.config import Config
-from pepo_rl.evaluation.summary import as_mean_score
+from pepo_rl.config.schema import Config
 from pepo_rl.protocols import Pools
 from pepo_rl.runs.checkpoints import TRACKER_FILE, saved_checkpoints, seal
-from pepo_rl.runs.files import discard, replacing, write_json
+from pepo_rl.runs.files import discard, replacing
 from pepo_rl.runs.folder import RunFolder, step_name
 from pepo_rl.runs.writer import Writer
-from pepo_rl.step.single_stream import SingleStream
+from pepo_rl.training.single_stream import SingleStream
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ class Checkpointer:
             log.warning("step %d could not be saved: %s", step, error)
 
     def _seal(self, step: int, draft: Path, commit: ExitStack) -> None:
-        facts = self._folder.facts() | {"last_checkpoint": step}
+        info = replace(self._folder.info(), last_checkpoint=step)
         with suppress(_IncompleteError):
             with commit:
                 if (checksums := self._pools.learners.saved()) is None:
@@ -94,8 +94,8 @@ class Checkpointer:
                         "step %d is not saved, as a learner was lost before it had been written", step
                     )
                     raise _IncompleteError
-                seal(draft, step, checksums, facts)
-            write_json(self._folder.run_file, facts)
+                seal(draft, step, checksums, info)
+            self._folder.write_info(info)
         self._prune()
 
     def _best(self, unsaved: Sequence[int] = ()) -> int | None:
@@ -103,12 +103,10 @@ class Checkpointer:
         steps = {*unsaved, *(checkpoint.step for checkpoint in saved_checkpoints(self._folder))}
         scores = defaultdict(list)
         lines = self._folder.scores()
-        graded = {line["name"] for line in lines if not line.get("binary", True)}  # at any step
+        graded = {line.name for line in lines if not line.binary}  # at any step
         for line in lines:
-            if line["step"] in steps:
-                scores[line["step"]].append(
-                    (as_mean_score(line) if line["name"] in graded else line)["accuracy"]
-                )
+            if line.step in steps:
+                scores[line.step].append(line.measure(binary=line.name not in graded)[0])
         return max(scores, key=lambda step: (len(scores[step]), fmean(scores[step]), -step), default=None)
 
     def _prune(self) -> None:

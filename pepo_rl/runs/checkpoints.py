@@ -6,14 +6,14 @@ import logging
 import re
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
 
 from pepo_rl.errors import UserError
 from pepo_rl.runs.files import write_json
-from pepo_rl.runs.folder import FORMAT, RunFolder, step_name
+from pepo_rl.runs.folder import RunFolder, step_name
+from pepo_rl.runs.records import FORMAT, Manifest, RunInfo, parsed
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def newest_checkpoint(folder: RunFolder) -> Checkpoint | None:
                 f"every checkpoint in {folder.checkpoints} is damaged; restore one, or name another run.dir"
             )
         return None
-    if _manifest(newest.path).get("optimizer_dropped"):
+    if _manifest(newest.path).optimizer_dropped:
         raise UserError(
             f"{folder.path} cannot take more steps, as its optimizer state was removed "
             f"(checkpoint.drop_optimizer); start a new run with model.path={folder.model}"
@@ -72,19 +72,18 @@ def checkpoint_to_read(path: Path) -> Checkpoint | None:
     """
     run = RunFolder(path)
     if run.run_file.is_file():
-        facts = run.facts()
-        if "evaluation_of" in facts:
+        if (info := run.info()).evaluation_of:
             raise UserError(f"{path} holds an evaluation, which has no model")
-        if facts["status"] == "finished" and run.model.is_dir():
+        if info.status == "finished" and run.model.is_dir():
             return None
         if newest := _newest_whole(saved_checkpoints(run), WEIGHT_FILES):
             return Checkpoint(newest.step, newest.path.resolve())
-        raise UserError(f"{path} has no final model and no whole checkpoint; its status is {facts['status']}")
+        raise UserError(f"{path} has no final model and no whole checkpoint; its status is {info.status}")
     if not ((path / _MANIFEST).exists() or any(path.glob(WEIGHT_FILES))) or (path / "config.json").exists():
         return None
     if damage := _damage(path, WEIGHT_FILES):
         raise UserError(f"checkpoint {path} is damaged: {damage}")
-    checkpoint = Checkpoint(_manifest(path)["step"], path.resolve())
+    checkpoint = Checkpoint(_manifest(path).step, path.resolve())
     if not checkpoint.run.run_file.is_file():
         raise UserError(f"checkpoint {path} needs its run's settings, so it must lie in RUN/checkpoints/")
     return checkpoint
@@ -98,21 +97,21 @@ def drop_optimizer_state(folder: RunFolder) -> None:
         except _UNREADABLE as error:
             log.warning("checkpoint %s is damaged, and is left as it is: %s", checkpoint.path, error)
             continue
-        if not manifest.get("optimizer_dropped"):
-            kept = {
-                name: sha for name, sha in manifest["sha256"].items() if not fnmatch(name, _OPTIMIZER_FILES)
-            }
-            write_json(checkpoint.path / _MANIFEST, manifest | {"sha256": kept, "optimizer_dropped": True})
+        if not manifest.optimizer_dropped:
+            kept = {name: sha for name, sha in manifest.sha256.items() if not fnmatch(name, _OPTIMIZER_FILES)}
+            write_json(
+                checkpoint.path / _MANIFEST, asdict(replace(manifest, sha256=kept, optimizer_dropped=True))
+            )
             log.info("Removing the optimizer state from %s", checkpoint.path)
         for path in list(checkpoint.path.glob(_OPTIMIZER_FILES)):
             path.unlink()
 
 
-def seal(draft: Path, step: int, known: Mapping[str, str], facts: Mapping[str, Any] | None = None) -> None:
-    """Writes the manifest of a checkpoint whose other files are complete. `facts` are a copy of run.json."""
+def seal(draft: Path, step: int, known: Mapping[str, str], info: RunInfo | None = None) -> None:
+    """Writes the manifest of a checkpoint whose other files are complete."""
     names = sorted({*known, *(path.name for path in draft.iterdir())})
     checksums = {name: known.get(name) or _checksum(draft / name) for name in names}
-    write_json(draft / _MANIFEST, {"format": FORMAT, "step": step, "sha256": checksums, "run": facts})
+    write_json(draft / _MANIFEST, asdict(Manifest(FORMAT, step, checksums, info.as_json() if info else None)))
 
 
 def _checksum(path: Path) -> str:
@@ -120,19 +119,20 @@ def _checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _manifest(path: Path) -> dict[str, Any]:
-    manifest = json.loads((path / _MANIFEST).read_text())
-    if manifest["format"] != FORMAT:
-        raise UserError(f"{path} has format {manifest['format']!r}; this version reads {FORMAT}")
-    if not (isinstance(manifest["step"], int) and isinstance(manifest["sha256"], dict)):
-        raise TypeError(f"{_MANIFEST} lacks the step or the checksums")
-    return manifest
+def _manifest(path: Path) -> Manifest:
+    saved = json.loads((path / _MANIFEST).read_text())
+    if saved["format"] != FORMAT:
+        raise UserError(f"{path} has format {saved['format']!r}; this version reads {FORMAT}")
+    try:
+        return parsed(Manifest, saved, Path(_MANIFEST))
+    except UserError as damage:  # an older checkpoint may do
+        raise TypeError(damage) from None
 
 
 def _newest_whole(saved: Sequence[Checkpoint], files: str) -> Checkpoint | None:
     for checkpoint in reversed(saved):
         damage = _damage(checkpoint.path, files)
-        if not damage and (step := _manifest(checkpoint.path)["step"]) != checkpoint.step:
+        if not damage and (step := _manifest(checkpoint.path).step) != checkpoint.step:
             damage = f"it holds step {step}"
         if not damage:
             return checkpoint
@@ -143,7 +143,7 @@ def _newest_whole(saved: Sequence[Checkpoint], files: str) -> Checkpoint | None:
 def _damage(path: Path, files: str) -> str | None:
     """What is wrong with the manifest, or with the files that match the pattern."""
     try:
-        checksums = _manifest(path)["sha256"]
+        checksums = _manifest(path).sha256
         for name in sorted({*checksums, *(file.name for file in path.glob(WEIGHT_FILES))}):
             if fnmatch(name, files) and _checksum(path / name) != checksums.get(name):
                 return f"{name} does not match its checksum"

@@ -4,11 +4,12 @@ import errno
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from pepo_rl.errors import UserError
 from pepo_rl.runs.lock import check_lease
 
 
@@ -53,6 +54,23 @@ def remove_leftovers(folder: Path) -> None:
 def write_json(path: Path, value: Any) -> None:
     with replacing(path) as draft:
         draft.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+
+def write_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    with replacing(path) as draft, draft.open("w") as file:
+        file.writelines(json.dumps(record) + "\n" for record in records)
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    records = []
+    for number, line in enumerate(lines, 1):
+        try:
+            records += [json.loads(line)] if line.strip() else []
+        except ValueError:
+            if line.endswith((b"\n", b"\r")):  # or it is half written, by a run that is live or was killed
+                raise UserError(f"{path}, line {number}, is not JSON") from None
+    return records
 
 
 def _flush(path: Path) -> None:

@@ -13,9 +13,9 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from pepo_rl.algorithm.tracker import Tracker
-from pepo_rl.config import Config
+from pepo_rl.config.diff import chosen
+from pepo_rl.config.schema import Config
 from pepo_rl.data.corpus import Corpus, reward_digest
-from pepo_rl.episodes.tools import episode_digests
 from pepo_rl.records import Floats, Order, Outcome
 from pepo_rl.rewards.health import (
     FailureWatch,
@@ -25,18 +25,18 @@ from pepo_rl.rewards.health import (
     failed_calls,
     silent_parts,
 )
+from pepo_rl.rollout.generation import Generator
+from pepo_rl.rollout.sampler import training_sampling
+from pepo_rl.rollout.tools import episode_digests
 from pepo_rl.runs.files import replacing
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.seeds import derive_seed
-from pepo_rl.settings.diff import chosen
-from pepo_rl.step.generation import Generator
-from pepo_rl.step.sampler import training_sampling
-from pepo_rl.step.single_stream import tracked_score
+from pepo_rl.training.single_stream import tracked_score
 
 log = logging.getLogger(__name__)
 
 _PROMPTS_AT_ONCE = 1024  # bounds the driver's memory, and the work that an interruption loses
-_CACHE_FORMAT = 2  # the first release cached failures as scores of 0
+_CACHE_FORMAT = 2  # one that held failures as scores of 0 is not read
 
 
 def initial_tracker(config: Config, corpus: Corpus, generator: Generator, model_fingerprint: str) -> Tracker:

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
@@ -12,18 +12,18 @@ from urllib.parse import quote
 
 import yaml
 
-from pepo_rl.config import Config
+from pepo_rl.config.diff import chosen, digest
+from pepo_rl.config.schema import SECTIONS, Config
+from pepo_rl.config.secrets import from_stored
 from pepo_rl.errors import UserError
-from pepo_rl.runs.migrations import lift_facts, lift_settings
-from pepo_rl.settings.diff import chosen, digest
-from pepo_rl.settings.secrets import from_stored
-from pepo_rl.system.redaction import masked, remember_secrets
+from pepo_rl.runs.files import read_lines, write_json
+from pepo_rl.runs.migrations import in_edition, is_current, lift_info, lift_score, lift_settings
+from pepo_rl.runs.records import FORMAT, RunInfo, Score, parsed
+from pepo_rl.system.redaction import masked, remember_secrets, without_credentials
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
 MACHINE_NOTE = "# Chosen for the machine: "  # in config.yaml, before those keys
-SECTIONS = "model data reward advantage credit loss rollout learner eval run checkpoint cluster log"
 
 
 def step_name(step: int) -> str:
@@ -65,6 +65,10 @@ class RunFolder:
     @property
     def scores_file(self) -> Path:
         return self.path / "eval" / "scores.jsonl"
+
+    @property
+    def trace_file(self) -> Path:
+        return self.path / "trace.json"
 
     @property
     def checkpoints(self) -> Path:
@@ -116,52 +120,69 @@ class RunFolder:
     def samples(self, step: int) -> Path:
         return self.path / "eval" / step_name(step)
 
-    def facts(self) -> dict[str, Any]:
-        """run.json. Its `status` is running, unfinished, failed or finished."""
+    def info(self) -> RunInfo:
         try:
-            facts = _mapping(self.run_file, json.loads)
+            return self._info(_mapping(self.run_file, json.loads))
         except _DamagedError as damage:
             if not (manifests := sorted(self.checkpoints.glob("step-*/checkpoint.json"))):
                 raise
-            facts = {"format": FORMAT}
+            info = RunInfo()
             for manifest in manifests:
                 with suppress(UserError):
-                    facts = _mapping(manifest, json.loads).get("run") or facts
-            limit = "" if "fingerprints" in facts else ", but changed inputs cannot be noticed without it"
+                    info = self._info(_mapping(manifest, json.loads).get("run") or {})
+            limit = "" if info.fingerprints else ", but changed inputs cannot be noticed without it"
             _warn_once(f"{damage}. The checkpoints are used{limit}")
-            return facts | {"status": "unfinished"}
-        if facts.get("format") != FORMAT:
-            raise UserError(
-                f"{self.run_file} has format {facts.get('format')!r}; this version reads {FORMAT}"
-            )
-        if "error" in facts:  # which may quote one of its secrets
-            with suppress(UserError):
-                self.settings()
-        return lift_facts(facts)
+            return replace(info, status="unfinished")
+
+    def write_info(self, info: RunInfo) -> None:
+        write_json(self.run_file, without_credentials(info.as_json()))
+
+    def holds_training(self) -> bool:
+        return self.run_file.is_file() and not self.info().evaluation_of
+
+    def config(self) -> Config:
+        """config.yaml, with *** for each secret."""
+        config = parsed(Config, self.settings(), self.config_file)
+        return in_edition(config, config.edition)
 
     def settings(self, *, secrets: bool = False) -> dict[str, Any]:
-        """config.yaml. With `secrets`, any that an earlier release stored are left in."""
+        """The same as nested keys, to compare. With `secrets`, any that the file holds are left in."""
         saved = _mapping(self.config_file, yaml.safe_load)
-        if lost := [name for name in SECTIONS.split() if name not in saved]:  # defaults would stand in
-            raise UserError(f"{self.config_file} is damaged: it has no {lost[0]}")
+        if lost := [name for name in (*SECTIONS, "method", "seed") if name not in saved]:
+            raise UserError(f"{self.config_file} is damaged: it has no {lost[0]}")  # a default would stand in
         settings = from_stored(lift_settings(saved))
         remember_secrets(settings)
         return settings if secrets else masked(settings) | {"references": settings["references"]}
 
     def metrics(self) -> list[dict[str, Any]]:
-        return _lines(self.metrics_file)
+        """One line per step: numbers by name, of which a run may add its own."""
+        return read_lines(self.metrics_file)
 
-    def scores(self) -> list[dict[str, Any]]:
-        """One line per evaluation and set: `step`, and the fields of `evaluation.scores.Score`."""
-        return _lines(self.scores_file)
+    def scores(self) -> list[Score]:
+        return [parsed(Score, lift_score(line), self.scores_file) for line in read_lines(self.scores_file)]
+
+    def _info(self, saved: dict[str, Any]) -> RunInfo:
+        if saved.get("format") != FORMAT:
+            raise UserError(
+                f"{self.run_file} has format {saved.get('format')!r}; this version reads {FORMAT}"
+            )
+        if "status" not in saved:
+            raise UserError(f"{self.run_file} is damaged: it has no status")
+        if not is_current(saved):
+            config, metrics = Config(), []
+            with suppress(UserError):  # it is named where that file is needed
+                config, metrics = self.config(), self.metrics()
+            try:
+                saved = lift_info(saved, config, metrics)
+            except (LookupError, TypeError, AttributeError) as error:
+                raise UserError(f"{self.run_file} is damaged ({error!r})") from error
+        return parsed(RunInfo, saved, self.run_file)
 
     def warn_of_gaps(self) -> None:
         """Names the steps that the run has made, but that its records no longer hold."""
-        facts = self.facts()
-        finished = facts.get("status") == "finished"
-        recorded, scored = (_steps(lines) for lines in (self.metrics(), self.scores()))
-        trained = finished and "evaluation_of" not in facts
-        last = self.settings()["run"]["steps"] if trained else max(recorded, default=0)
+        finished = self.info().status == "finished"
+        recorded, scored = _steps(self.metrics()), {score.step for score in self.scores()}
+        last = self.config().run.steps if finished and self.holds_training() else max(recorded, default=0)
         sampled = sorted(int(path.name[5:]) for path in self.path.glob("eval/step-" + "[0-9]" * 6))
         evaluated = sampled if finished else sampled[:-1]  # samples are written before their scores
         for path, steps, kept in (
@@ -197,15 +218,3 @@ def _mapping(path: Path, parse: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{path} is damaged: it does not hold keys and values")
     return value
-
-
-def _lines(path: Path) -> list[dict[str, Any]]:
-    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-    records = []
-    for number, line in enumerate(lines, 1):
-        try:
-            records += [json.loads(line)] if line.strip() else []
-        except ValueError:
-            if line.endswith((b"\n", b"\r")):  # or it is half written, by a run that is live or was killed
-                raise UserError(f"{path}, line {number}, is not JSON") from None
-    return records

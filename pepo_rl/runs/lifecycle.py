@@ -6,24 +6,24 @@ import os
 import platform
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
-from typing import Any
 
 import yaml
 
-from pepo_rl.config import Config
+from pepo_rl.config.diff import decisive, flatten
+from pepo_rl.config.schema import Config
+from pepo_rl.config.secrets import stored
 from pepo_rl.errors import RunError, UserError
-from pepo_rl.runs.changes import find_changes, fingerprints_in
+from pepo_rl.runs.changes import find_changes
 from pepo_rl.runs.checkpoints import saved_checkpoints
-from pepo_rl.runs.files import replacing, write_json
-from pepo_rl.runs.folder import FORMAT, MACHINE_NOTE, RunFolder
+from pepo_rl.runs.files import replacing
+from pepo_rl.runs.folder import MACHINE_NOTE, RunFolder
 from pepo_rl.runs.lock import locked
+from pepo_rl.runs.records import PastChange, RunInfo, Start
 from pepo_rl.runs.resume import steps_done
 from pepo_rl.runs.software import revision, versions
-from pepo_rl.settings.diff import decisive, flatten
-from pepo_rl.settings.secrets import stored
-from pepo_rl.system.redaction import redacted, without_credentials
+from pepo_rl.system.redaction import redacted
 
 log = logging.getLogger(__name__)
 
@@ -51,61 +51,60 @@ def claimed(folder: RunFolder) -> Iterator[None]:
 
 
 @contextmanager
-def running(
-    folder: RunFolder, config: Config, facts: Mapping[str, Any], asked: Config | None = None
-) -> Iterator[None]:
-    """Call it after `rewind`. `asked` is `config` before its `auto` values were decided."""
-    before = folder.facts() if folder.run_file.exists() else {}
+def running(folder: RunFolder, config: Config, info: RunInfo, asked: Config | None = None) -> Iterator[None]:
+    """Call it after `rewind`. `info` describes the inputs, and `asked` is `config` with its `auto` values."""
+    before = folder.info() if folder.run_file.exists() else RunInfo()
     now, done = datetime.now(UTC).isoformat(timespec="seconds"), steps_done(folder)
-    software = {"versions": versions(), "revision": revision(), "image": os.environ.get("PEPO_IMAGE") or None}
-    start = {"time": now, "after_step": done, "host": platform.node(), "cwd": os.getcwd(), **software}
-    record = {
-        "format": FORMAT,
-        "status": "running",
-        "started": before.get("started", now),
-        **software,
-        **facts,
-        "changes": _history(folder, config, fingerprints_in(facts), done),
-        "starts": [*before.get("starts", []), start],
-        "last_checkpoint": done or None,
-    }
-    write_json(folder.run_file, without_credentials(record))
+    start = Start(
+        now, done, platform.node(), os.getcwd(), versions(), revision(), os.environ.get("PEPO_IMAGE") or None
+    )
+    info = replace(
+        info,
+        started=before.started or now,
+        versions=start.versions,
+        revision=start.revision,
+        image=start.image,
+        changes=_history(folder, config, info.inputs, done),
+        starts=[*before.starts, start],
+        last_checkpoint=done or None,
+    )
+    folder.write_info(info)
     with replacing(folder.config_file) as draft:
         settings = yaml.safe_dump(stored(config), sort_keys=False, allow_unicode=True)
         draft.write_text(_machine_note(asked or config, config) + settings, encoding="utf-8")
     try:
         yield
     except BaseException as error:
-        ending = {"status": "unfinished"}
-        if isinstance(error, Exception):
-            ending = {"status": "failed", "error": redacted(_full_disk(folder, error) or str(error))}
+        cause = redacted(_full_disk(folder, error) or str(error)) if isinstance(error, Exception) else None
         # A full disk or a lost lease must not hide the error that it caused.
         with suppress(OSError, RunError, UserError):
-            write_json(folder.run_file, folder.facts() | ending)
+            folder.write_info(
+                replace(folder.info(), status="unfinished" if cause is None else "failed", error=cause)
+            )
         raise
-    write_json(folder.run_file, folder.facts() | {"status": "finished"})
+    folder.write_info(replace(folder.info(), status="finished"))
 
 
-def _machine_note(asked: Config, settled: Config) -> str:
+def _machine_note(asked: Config, resolved: Config) -> str:
     """Lists the keys that were chosen for this machine, so that another machine chooses them again."""
-    before, after = flatten(asdict(asked)), flatten(asdict(settled))
+    before, after = flatten(asdict(asked)), flatten(asdict(resolved))
     keys = [key for key in after.keys() - decisive(after).keys() if before.get(key) != after[key]]
     return f"{MACHINE_NOTE}{' '.join(sorted(keys))}\n" if keys else ""
 
 
-def _history(folder: RunFolder, config: Config, fingerprints: Mapping[str, str], done: int) -> list[Any]:
+def _history(
+    folder: RunFolder, config: Config, fingerprints: Mapping[str, str], done: int
+) -> list[PastChange]:
     """Every change that the steps so far, and the next, were made under."""
     if not done:
         return []
     # Steps that were taken back are made again under the later settings.
-    history = [
-        old | {"after_step": min(old["after_step"], done)} for old in folder.facts().get("changes", [])
-    ]
+    history = [replace(old, after_step=min(old.after_step, done)) for old in folder.info().changes]
     for change in find_changes(folder, config, fingerprints):
         log.warning("%s; that holds from step %d on (run.allow_changes)", change, done + 1)
         if change.name == "data.eval" and config.data.eval == "auto":
             log.warning("some problems of the new holdout may have been trained on")
-        entry = change.entry(done)
+        entry = change.after(done)
         history += [entry] if entry not in history else []
     return history
 

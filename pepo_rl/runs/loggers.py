@@ -11,11 +11,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from pepo_rl.config import Config
+from pepo_rl.config.schema import Config
+from pepo_rl.config.secrets import stored
 from pepo_rl.errors import UserError
 from pepo_rl.runs.files import write_json
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.settings.secrets import stored
 from pepo_rl.system.redaction import redacted
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Loggers:
                 self._open[name] = _WandB(config, folder, done) if name == "wandb" else _TensorBoard(folder)
         if self._open:
             history = [(metrics["step"], metrics) for metrics in folder.metrics()]
-            history += [(s["step"], {f"eval/{s['name']}": s["accuracy"]}) for s in folder.scores()]
+            history += [(s.step, {f"eval/{s.name}": s.accuracy}) for s in folder.scores()]
             for step, values in sorted(history, key=lambda entry: entry[0]):
                 self.log(step, values)
 

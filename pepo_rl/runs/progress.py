@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from pepo_rl.config import Config
+from pepo_rl.config.schema import Config
 from pepo_rl.rewards.health import Failures, describe_failures
 from pepo_rl.system.terminal import printable
 

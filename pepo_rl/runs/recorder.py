@@ -4,13 +4,12 @@ import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from pepo_rl.config import Config
+from pepo_rl.config.schema import Config
 from pepo_rl.errors import RunError
-from pepo_rl.evaluation.evaluator import Evaluation, write_samples
 from pepo_rl.records import TrainedStep, Usage
 from pepo_rl.rewards.health import check_parts_scored
 from pepo_rl.runs.folder import RunFolder
@@ -19,6 +18,7 @@ from pepo_rl.runs.loggers import Loggers
 from pepo_rl.runs.metrics import step_failures, step_metrics
 from pepo_rl.runs.progress import Progress, why_no_update
 from pepo_rl.runs.rollouts import write_rollouts
+from pepo_rl.runs.samples import Evaluation, write_samples
 from pepo_rl.runs.writer import Writer
 
 log = logging.getLogger(__name__)
@@ -47,8 +47,7 @@ class Recorder:
         self._progress.show(metrics, step_failures(trained))
 
     def scores(self, step: int, evaluations: Sequence[Evaluation]) -> None:
-        if evaluations:
-            self._writer.submit(self._write_scores, step, evaluations)
+        self._writer.submit(self._write_scores, step, evaluations)
         for evaluation in evaluations:
             log.info("Step %d, %s", step, evaluation.score.describe())
 
@@ -60,7 +59,7 @@ class Recorder:
             return
         if not any(line["updates"] for line in lines):
             raise RunError(f"the run made no update, {why_no_update(lines[-1], self._config)}")
-        if self._config.edition == 1:  # which did not count them
+        if not self._config.behaviour.counts_missing_scores:
             return
         silent = [
             part.name
@@ -85,7 +84,7 @@ class Recorder:
     def _write_scores(self, step: int, evaluations: Sequence[Evaluation]) -> None:
         write_samples(self._folder.samples(step), evaluations)
         scores = [evaluation.score for evaluation in evaluations]
-        _append(self._folder.scores_file, [{"step": step} | asdict(score) for score in scores])
+        _append(self._folder.scores_file, [asdict(replace(score, step=step)) for score in scores])
         self._loggers.log(step, {f"eval/{score.name}": score.accuracy for score in scores})
 
 

@@ -1,20 +1,18 @@
 """Whether a run may go on, and taking its folder back to a checkpoint."""
 
-import json
 import logging
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
-from pepo_rl.config import Config
+from pepo_rl.config.schema import Config
 from pepo_rl.errors import UserError
 from pepo_rl.runs.changes import find_changes, obstacle
 from pepo_rl.runs.checkpoints import saved_checkpoints, was_set_aside
-from pepo_rl.runs.files import remove_leftovers, replacing, write_json
+from pepo_rl.runs.files import read_lines, remove_leftovers, write_lines
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.runs.migrations import had_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +22,7 @@ def check_resumable(folder: RunFolder, config: Config, fingerprints: Mapping[str
 
     False where a file has moved, and only its fingerprint, which was not given, can tell.
     """
-    if folder.run_file.exists() and "evaluation_of" in folder.facts():
+    if folder.run_file.exists() and folder.info().evaluation_of:
         raise UserError(f"run.dir: {folder.path} holds an evaluation; name a new or empty folder")
     if not is_finished(folder, config.run.steps):
         check_checkpoints(folder)
@@ -49,10 +47,7 @@ def check_resumable(folder: RunFolder, config: Config, fingerprints: Mapping[str
 
 def check_checkpoints(folder: RunFolder) -> None:
     """Refuses to start again from step 1 where checkpoints were saved, and are gone."""
-    if saved_checkpoints(folder) or not (folder.run_file.exists() and folder.config_file.exists()):
-        return
-    facts = folder.facts()
-    if facts.get("last_checkpoint", had_checkpoint(facts, folder.settings(), folder.metrics())):
+    if folder.holds_training() and folder.info().last_checkpoint and not saved_checkpoints(folder):
         raise UserError(
             f"{folder.path} saved a checkpoint, but there is none in {folder.checkpoints}; "
             "put it back, or name another run.dir to start afresh"
@@ -63,13 +58,13 @@ def hub_revision(folder: RunFolder, config: Config) -> str | None:
     """The cached folder that the run's hub model came from. The hub may have a newer commit by now."""
     if Path(config.model.path).expanduser().exists() or not steps_done(folder):
         return None
-    cached = folder.facts().get("model_folder")
-    same = folder.settings()["model"]["path"] == config.model.path
+    cached = folder.info().model_folder
+    same = folder.config().model.path == config.model.path
     return cached if same and cached and Path(cached, "config.json").is_file() else None
 
 
 def is_finished(folder: RunFolder, steps: int) -> bool:
-    return folder.run_file.exists() and folder.facts()["status"] == "finished" and steps_done(folder) == steps
+    return folder.run_file.exists() and folder.info().status == "finished" and steps_done(folder) == steps
 
 
 def rewind(folder: RunFolder, step: int, *, changed: bool = False) -> None:
@@ -85,22 +80,18 @@ def rewind(folder: RunFolder, step: int, *, changed: bool = False) -> None:
                 f"{folder.path} finished with no checkpoint of its last step (checkpoint.final); "
                 f"start a new run with model.path={folder.model}"
             )
-        write_json(folder.run_file, folder.facts() | {"status": "unfinished"})
+        folder.write_info(replace(folder.info(), status="unfinished"))
     last = scored = -1 if changed and not step else step
     # Samples are written before scores, so fewer scores than sets means that a kill cut them short.
-    if sum(line["step"] == step for line in folder.scores()) < len(
-        list(folder.samples(step).glob("*.jsonl"))
-    ):
+    if sum(own.step == step for own in folder.scores()) < len(list(folder.samples(step).glob("*.jsonl"))):
         scored = step - 1
     aside = folder.rewound / f"{datetime.now(UTC):%Y%m%d-%H%M%S.%f}"
-    for path, records, limit in (
-        (folder.metrics_file, folder.metrics(), last),
-        (folder.scores_file, folder.scores(), scored),
-    ):
+    for path, limit in ((folder.metrics_file, last), (folder.scores_file, scored)):
+        records = read_lines(path)
         if later := [record for record in records if record["step"] > limit]:
-            _write_lines(aside / path.relative_to(folder.path), later)
+            write_lines(aside / path.relative_to(folder.path), later)
         if path.exists():
-            _write_lines(path, [record for record in records if record["step"] <= limit])
+            write_lines(path, [record for record in records if record["step"] <= limit])
     for path in [*folder.path.glob("rollouts/step-*.parquet"), *folder.path.glob("eval/step-*")]:
         number = path.name.removeprefix("step-").removesuffix(".parquet")
         if number.isdecimal() and int(number) > last:
@@ -110,16 +101,11 @@ def rewind(folder: RunFolder, step: int, *, changed: bool = False) -> None:
         log.info("The records of the steps that are made again are now in %s", aside)
 
 
-def _write_lines(path: Path, records: Sequence[Mapping[str, Any]]) -> None:
-    with replacing(path) as draft:
-        draft.write_text("".join(json.dumps(record) + "\n" for record in records))
-
-
 def steps_done(folder: RunFolder) -> int:
     """The last step that left any trace. Deleting metrics.jsonl must not make a run look empty."""
     steps = [0, *(line["step"] for line in folder.metrics()[-1:])]
     if folder.run_file.exists():
         steps += [checkpoint.step for checkpoint in saved_checkpoints(folder)[-1:]]
-        if (facts := folder.facts())["status"] == "finished" and "evaluation_of" not in facts:
-            steps.append(folder.settings()["run"]["steps"])
+        if (info := folder.info()).status == "finished" and not info.evaluation_of:
+            steps.append(folder.config().run.steps)
     return max(steps)

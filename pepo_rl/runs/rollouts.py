@@ -1,7 +1,9 @@
 """A step's rollouts as a Parquet file, one row each."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import pyarrow.parquet as pq
 from pepo_rl.errors import UserError
 from pepo_rl.records import CreditedGroup, Episode, Floats, Rollout
 from pepo_rl.runs.files import replacing
+from pepo_rl.runs.migrations import LATER_COLUMNS
 
 SCHEMA = pa.schema(
     {
@@ -42,7 +45,6 @@ SCHEMA = pa.schema(
         "success_above": pa.float64(),
     }
 )
-_OPTIONAL = set(SCHEMA.names[SCHEMA.names.index("parts") :])  # the first release did not write them
 _PER_TOKEN = ("logprobs", "entropies", "token_advantages")
 
 
@@ -52,6 +54,7 @@ class SavedRollout:
     update: int
     advantage: float
     token_advantages: Floats
+    answer: str | None = None
 
 
 def write_rollouts(path: Path, groups: Sequence[CreditedGroup]) -> None:
@@ -68,25 +71,42 @@ def write_rollouts(path: Path, groups: Sequence[CreditedGroup]) -> None:
 
 
 def read_rollouts(path: Path) -> list[SavedRollout]:
+    return list(iter_rollouts(path))
+
+
+def iter_rollouts(path: Path) -> Iterator[SavedRollout]:
+    """It reads a few rows at a time, so a step need not be in memory whole."""
+    with _reading(path) as file:
+        present = [
+            name for name in SCHEMA.names if name in file.schema_arrow.names or name not in LATER_COLUMNS
+        ]
+        for batch in file.iter_batches(batch_size=8, use_threads=False):
+            for cells in zip(*(_values(batch[name]) for name in present), strict=True):
+                row = _gathered(LATER_COLUMNS | dict(zip(present, cells, strict=True)), path)
+                rollout = Rollout(
+                    **{field.name: row[field.name] for field in fields(Rollout) if field.name in row}
+                )
+                yield SavedRollout(
+                    rollout, row["update"], row["advantage"], row["token_advantages"], row["answer"]
+                )
+
+
+def groups_with_signal(path: Path) -> dict[int, bool]:
+    """For each group, whether any of its advantages is not 0. It reads no tokens."""
+    signal: dict[int, bool] = {}
+    with _reading(path) as file:
+        for row in file.read(["group", "advantage"], use_threads=False).to_pylist():
+            signal[row["group"]] = signal.get(row["group"]) or bool(row["advantage"])
+    return signal
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[pq.ParquetFile]:
     try:
-        table = pq.ParquetFile(path).read()
-        absent = _OPTIONAL - set(table.column_names)
-        columns = {name: _values(table[name]) for name in SCHEMA.names if name not in absent}
+        with pq.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
+            yield file
     except (OSError, KeyError, pa.ArrowException) as error:
         raise UserError(f"{path} cannot be read as saved rollouts: {error}") from error
-    rows = (
-        _gathered(dict(zip(columns, cells, strict=True)), path)
-        for cells in zip(*columns.values(), strict=True)
-    )
-    return [
-        SavedRollout(
-            Rollout(**{field.name: row[field.name] for field in fields(Rollout) if field.name in row}),
-            row["update"],
-            row["advantage"],
-            row["token_advantages"],
-        )
-        for row in rows
-    ]
 
 
 def _spread(row: dict[str, Any]) -> dict[str, Any]:
@@ -100,10 +120,11 @@ def _spread(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _gathered(row: dict[str, Any], path: Path) -> dict[str, Any]:
-    if row.get("tool_calls") is None:
+    is_episode, row["parts"] = row["tool_calls"] is not None, row["parts"] or {}
+    if len({len(row[name]) for name in ("response_ids", *_PER_TOKEN, *["sampled"] * is_episode)}) > 1:
+        raise UserError(f"{path} is damaged: a response's tokens and their numbers differ in count")
+    if not is_episode:
         return row
-    if any(len(row[name]) != len(row["sampled"]) for name in ("response_ids", *_PER_TOKEN)):
-        raise UserError(f"{path} is damaged: an episode's tokens and their numbers differ in count")
     episode = Episode(row["response_ids"], row["sampled"], row["tool_calls"], row["tool_errors"])
     return (
         row
@@ -112,8 +133,8 @@ def _gathered(row: dict[str, Any], path: Path) -> dict[str, Any]:
     )
 
 
-def _values(column: pa.ChunkedArray) -> list[Any]:
+def _values(column: pa.Array) -> list[Any]:
     if not pa.types.is_list(column.type):
         return column.to_pylist(maps_as_pydicts="strict")
-    lists = column.combine_chunks()
-    return np.split(lists.values.to_numpy(zero_copy_only=False), lists.offsets.to_numpy()[1:-1])[: len(lists)]
+    values, ends = column.values.to_numpy(zero_copy_only=False), column.offsets.to_pylist()
+    return [values[start:end] for start, end in pairwise(ends)]

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Coroutine
 from concurrent.futures import Future
 from functools import cache
 from typing import Any, TypeVar
@@ -19,29 +19,9 @@ def event_loop() -> asyncio.AbstractEventLoop:
 
 
 def awaited(future: Future[T]) -> Awaitable[T]:
-    """Cancelling the wait leaves the future to its owner, who may still settle it."""
+    """Cancelling the wait leaves the future to its owner, who may still complete it."""
     return asyncio.shield(asyncio.wrap_future(future))
 
 
-def after(inputs: Sequence[Future[Any]], action: Callable[..., T | Future[T]]) -> Future[T]:
-    """What `action` returns for the inputs' values once all are in, or the first failure."""
-    result: Future[T] = Future()
-    remaining = threading.Semaphore(len(inputs) - 1)
-
-    def settle(compute: Callable[[], Any]) -> None:
-        try:
-            value = compute()
-        except BaseException as error:
-            return result.set_exception(error)
-        if isinstance(value, Future):
-            value.add_done_callback(lambda later: settle(later.result))
-        else:
-            result.set_result(value)
-
-    def arrived(_: Future[Any]) -> None:
-        if not remaining.acquire(blocking=False):
-            settle(lambda: action(*(future.result() for future in inputs)))
-
-    for future in inputs:
-        future.add_done_callback(arrived)
-    return result
+def in_background(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+    return asyncio.run_coroutine_threadsafe(coroutine, event_loop())

@@ -1,1 +1,1 @@
-"""Loads and fingerprints the user's own functions."""
+"""Loads the user's functions, and runs them in processes that can be killed."""

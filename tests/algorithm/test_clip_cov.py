@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from pepo_rl.algorithm.rules import CreditRule
-from pepo_rl.config import CreditConfig
+from pepo_rl.config.schema import CreditConfig
 from pepo_rl.records import Rollout
 
 

@@ -9,7 +9,7 @@ from pepo_launch.settings.compose import load_config
 from pepo_rl.algorithm.advantage import GROUP_ADVANTAGES, length_penalty, standardised
 from pepo_rl.algorithm.rules import CreditRule
 from pepo_rl.algorithm.tracker import Tracker, adaptive_forgetting
-from pepo_rl.config import CreditConfig
+from pepo_rl.config.schema import CreditConfig
 from pepo_rl.errors import UserError
 from pepo_rl.records import Rollout
 from tests.algorithm.test_proximal import VECTORS

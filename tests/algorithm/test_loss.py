@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pepo_rl.algorithm.objective import Objective
-from pepo_rl.config import LossConfig
+from pepo_rl.config.schema import LossConfig
 
 
 def loss_and_gradient(ratios, advantages, q=1.0, **settings):

@@ -4,9 +4,9 @@ from dataclasses import fields, replace
 import pytest
 
 from pepo_rl.algorithm.success import judged
+from pepo_rl.config.reward import RewardConfig
 from pepo_rl.records import SUM, Rollout, Verdict
 from pepo_rl.rewards.parts import combined
-from pepo_rl.rewards.settings import RewardConfig
 from tests.reference import successes
 
 BLANK = Rollout(**dict.fromkeys(field.name for field in fields(Rollout)))

@@ -9,6 +9,7 @@ import pytest
 from pepo_rl.runs.folder import RunFolder
 from tests.cluster.hosts import wait_for
 from tests.cluster.slurm import slurm
+from tests.folders import run_json
 from tests.reference import assert_matches_plain_torch
 
 pytestmark = pytest.mark.cluster
@@ -102,7 +103,7 @@ def test_a_sweep_is_an_array_whose_cells_requeue_one_by_one(one_node, tiny_run, 
 
     [output] = (tmp_path / "sweep" / ".submitit" / last).glob("*.err")
     assert_resumed_and_right(one_node.show(last), runs[1], output.read_text())
-    assert one_node.show(first)["Restarts"] == "0" and runs[0].facts()["status"] == "finished"
+    assert one_node.show(first)["Restarts"] == "0" and run_json(runs[0])["status"] == "finished"
     assert sorted(os.listdir(tmp_path / "sweep")) == [".submitit", "seed-0", "seed-1"]
     assert not [
         path for path in tmp_path.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()

@@ -3,9 +3,9 @@ import json
 import pytest
 from huggingface_hub import constants
 
+from pepo_rl.config.data import DataConfig
 from pepo_rl.data.corpus import load_corpus
 from pepo_rl.data.prompts import PromptRenderer
-from pepo_rl.data.settings import DataConfig
 from tests.tiny import tiny_tokenizer
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from omegaconf import OmegaConf
 
+from pepo_rl.config.data import DataConfig
 from pepo_rl.data.corpus import load_corpus, load_evals
-from pepo_rl.data.instructions import MATH
-from pepo_rl.data.settings import DataConfig
+from pepo_rl.data.rows.instructions import MATH
 from pepo_rl.errors import UserError
 from tests.shared_data import shared_file
 

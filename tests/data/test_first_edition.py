@@ -50,5 +50,5 @@ def fingerprints(corpus):
 def test_rows_cells_and_split_are_those_of_the_release(load, name):
     write_files()
     reward, settings = CASES[name]
-    corpus = load(**settings, reward=Reading(reward, last_number=True, first_edition=True))
+    corpus = load(**settings, reward=Reading(reward, last_number=True, screens_rows=False))
     assert fingerprints(corpus) == RELEASED[name]

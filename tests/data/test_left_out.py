@@ -66,7 +66,7 @@ def test_tests_that_cannot_check_a_program_are_left_out_of_new_runs(load, write)
     name = write("a.jsonl", [{"question": f"Q{n}", "test": test} for n, test in enumerate(tests)])
     corpus = load(name, reward="code")
     assert (len(corpus.train), corpus.counts["train"]["a"]["unsafe_tests"]) == (1, 1)
-    assert len(load(name, reward=Reading("code", first_edition=True)).train) == 2
+    assert len(load(name, reward=Reading("code", screens_rows=False)).train) == 2
 
 
 def test_a_whole_benchmark_is_kept_out_of_training_under_any_reward_and_limit(load, write, sums):

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from pepo_rl.data.settings import DataConfig
+from pepo_rl.config.data import DataConfig
 from pepo_rl.data.sources import check_sources
 from pepo_rl.errors import UserError
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from pepo_rl.runs.folder import RunFolder
+from tests.folders import run_json
 from tests.reference import assert_matches_plain_torch
 from tests.workshop import build_workshop, tiny_words
 
@@ -120,7 +121,7 @@ def test_a_stopped_container_saves_and_another_resumes_from_its_volume(workshop)
         f"step-{len(before):06d}"
     ]
     podman("run", "--rm", *flags)
-    assert run.metrics()[: len(before)] == before and run.facts()["status"] == "finished"
+    assert run.metrics()[: len(before)] == before and run_json(run)["status"] == "finished"
     assert_matches_plain_torch(run)
 
 

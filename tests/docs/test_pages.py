@@ -11,8 +11,7 @@ import yaml
 
 from pepo_launch.cli import COMMANDS, main
 from pepo_launch.settings.config_files import GROUPS, options
-from pepo_launch.settings.overrides import KEYS
-from pepo_rl.settings.diff import OPEN_KEYS
+from pepo_rl.config.schema import KEYS, OPEN_KEYS
 from tests.docs.manual import PAGES, ROOT, shell_lines, spans, tokens
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

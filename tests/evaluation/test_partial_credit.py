@@ -8,9 +8,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 from pepo_launch.cli import main
-from pepo_rl.evaluation.history import read_history
-from pepo_rl.page.curves import charts
+from pepo_rl.reports.history import read_history
+from pepo_rl.reports.html.curves import charts
 from pepo_rl.runs.folder import RunFolder
+from tests.folders import score_lines
 from tests.reference import saved_rows, successes, token_advantages
 
 SOURCE = """
@@ -77,17 +78,17 @@ def test_a_run_of_the_first_release_keeps_its_successes_but_a_new_evaluation_doe
     rows = saved_rows(run, 1)
     assert_weighted(rows, [dict(row["parts"])["fraction"] > 0 for row in rows])
     samples = [json.loads(line) for line in (run.samples(1) / "holdout.jsonl").open()]
-    assert run.scores()[-1]["accuracy"] == pytest.approx(
+    assert score_lines(run)[-1]["accuracy"] == pytest.approx(
         np.mean([s["parts"]["fraction"] > 0 for s in samples])
     )
     assert read_history(run).settings["reward.success"] == "fraction"
     assert main(["eval", f"model.path={run.path}", f"run.dir={tmp_path / 'new'}"]) == 0
-    assert not RunFolder(tmp_path / "new").scores()[0]["binary"]
+    assert not score_lines(RunFolder(tmp_path / "new"))[0]["binary"]
 
 
 def test_a_sum_is_reported_as_a_mean_score_and_by_its_parts(train, capsys):
     run = train(PARTS, *EVALUATED)
-    said, [_, after] = capsys.readouterr(), run.scores()
+    said, [_, after] = capsys.readouterr(), score_lines(run)
     tidy = np.mean([json.loads(line)["parts"]["tidy"] for line in (run.samples(1) / "holdout.jsonl").open()])
     assert (after["binary"], after["pass_at"], after["parts"]) == (False, {}, {"tidy": tidy, "correct": 0})
     assert "accuracy" not in said.out + said.err
@@ -109,7 +110,7 @@ def test_pass_at_k_is_shown_only_once_a_success_is_defined(train, tmp_path, caps
     def evaluate(name, *more):
         capsys.readouterr()
         assert main(["eval", f"model.path={run.path}", f"run.dir={tmp_path / name}", *more]) == 0
-        return capsys.readouterr().out, RunFolder(tmp_path / name).scores()[0]
+        return capsys.readouterr().out, score_lines(RunFolder(tmp_path / name))[0]
 
     (said, without), (_, defined) = evaluate("a"), evaluate("b", "credit.success_threshold=0.5")
     assert "mean score" in said and "pass@k needs credit.success_threshold" in said

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from pepo_launch.cli import main
-from pepo_rl.step.generation import Generator
-from pepo_workers.doctor import examination
+from pepo_launch.doctor import examination
+from pepo_rl.rollout.generation import Generator
 from pepo_workers.learner.zero import Zero
 
 INLINE = [
@@ -64,7 +64,7 @@ def test_faults_that_no_run_would_notice_fail_their_own_checks(examine, quick, t
 
 
 def test_wrong_entropies_and_a_lost_optimizer_state_fail(examine, quick, monkeypatch):
-    from pepo_workers.jobs import training as job
+    from pepo_launch.jobs import training as job
 
     open_pools = job.open_pools
     monkeypatch.setattr(

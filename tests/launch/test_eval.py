@@ -12,6 +12,7 @@ from pepo_launch.output.console import show_messages
 from pepo_launch.settings.evaluation import for_evaluation
 from pepo_rl.errors import UserError
 from pepo_rl.runs.folder import RunFolder
+from tests.folders import run_json, score_lines
 
 HERE = [
     "cluster.mode=inline",
@@ -52,7 +53,7 @@ def test_a_run_is_scored_with_its_own_settings_and_left_alone(run, tmp_path, mon
     assert main(["eval", f"model.path={run.path}"]) == 0
     [folder] = map(RunFolder, tmp_path.glob("runs/eval-run-*"))
     assert samples(folder, 1, "holdout") == samples(run, 1, "holdout") != samples(run, 0, "holdout")
-    assert folder.scores() == run.scores()[-1:]
+    assert score_lines(folder) == score_lines(run)[-1:]
 
     assert main(["eval", f"model.path={run.path}", f"run.dir={run.path}"]) == 2
     assert "holds a training run" in capsys.readouterr().err
@@ -71,13 +72,13 @@ def test_a_checkpoint_and_an_unfinished_run_score_as_they_did_in_training(train,
     run = train(
         "data.eval=auto", "eval.every=1", "learner.lr=0.03", "run.steps=2", "rollout.max_new_tokens=6"
     )
-    run.run_file.write_text(json.dumps(run.facts() | {"status": "unfinished"}))
+    run.run_file.write_text(json.dumps(run_json(run) | {"status": "unfinished"}))
     assert samples(run, 1, "holdout") != samples(run, 2, "holdout")
     for step, path in [(1, "run/checkpoints/step-000001"), (2, "run")]:
         assert main(["eval", f"model.path={path}"]) == 0
         [folder] = [RunFolder(p.parents[1]) for p in tmp_path.glob(f"runs/eval-run-*/eval/step-00000{step}")]
         assert samples(folder, step, "holdout") == samples(run, step, "holdout")
-        assert folder.scores() == [run.scores()[step]]
+        assert score_lines(folder) == [score_lines(run)[step]]
         assert not list(folder.path.rglob("*.safetensors"))
 
 
@@ -94,8 +95,8 @@ def test_a_checkpoint_and_an_unfinished_run_score_as_they_did_in_training(train,
 @pytest.mark.long
 def test_evaluations_share_a_row_only_if_their_runs_would(run, tmp_path, capsys, facts, trained_with, column):
     other, saved = RunFolder(shutil.copytree(run.path, tmp_path / "other")), run.settings()
-    fingerprints = run.facts()["fingerprints"] | facts.get("fingerprints", {})
-    other.run_file.write_text(json.dumps(run.facts() | facts | {"fingerprints": fingerprints}))
+    fingerprints = run_json(run)["fingerprints"] | facts.get("fingerprints", {})
+    other.run_file.write_text(json.dumps(run_json(run) | facts | {"fingerprints": fingerprints}))
     other.config_file.write_text(yaml.dump(saved | {"seed": 1, "rollout": saved["rollout"] | trained_with}))
     for folder in (run, other):
         out = tmp_path / "scored" / folder.path.name
@@ -189,7 +190,7 @@ def test_a_benchmark_keeps_its_long_problems_and_those_beyond_the_model_score_0(
     assert evaluate(*words, "data.max_prompt_tokens=20", "eval.samples=1") == 0
     graded = samples(out := RunFolder(tmp_path / "out"), 0, "long")
     assert [row["score"] for row in graded] == [1, 1, 1, 0, 0] and graded[2]["tokens"] <= 2
-    assert (out.scores()[0]["problems"], out.scores()[0]["accuracy"]) == (5, pytest.approx(0.6))
+    assert (score_lines(out)[0]["problems"], score_lines(out)[0]["accuracy"]) == (5, pytest.approx(0.6))
 
 
 def test_keys_of_training_do_not_enter_the_record_of_a_runs_evaluation(run, capsys):
@@ -201,7 +202,7 @@ def test_keys_of_training_do_not_enter_the_record_of_a_runs_evaluation(run, caps
 
 def test_the_old_model_of_a_run_that_is_going_on_is_not_taken_for_an_untrained_one(run, tmp_path, capsys):
     other = RunFolder(shutil.copytree(run.path, tmp_path / "other"))
-    other.run_file.write_text(json.dumps(run.facts() | {"status": "running"}))
+    other.run_file.write_text(json.dumps(run_json(run) | {"status": "running"}))
     assert main(["eval", f"model.path={other.model}", *HERE, f"run.dir={tmp_path / 'out'}"]) == 2
     assert "its run is unfinished" in capsys.readouterr().err
 

@@ -9,8 +9,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pepo_launch.cli import main
+from pepo_launch.jobs import export
 from pepo_rl.runs.folder import RunFolder
-from pepo_workers.jobs import export
+from tests.folders import run_json
 from tests.reference import load, sampling_error, saved_rows
 from tests.tiny import TEMPLATE, save_tiny
 
@@ -74,7 +75,7 @@ def test_an_earlier_checkpoint_is_the_policy_that_sampled_the_next_step(run, wor
 def test_a_run_gives_its_final_model_or_else_its_newest_whole_checkpoint(run, tmp_path, capsys):
     assert main(["export", str(run.path), str(tmp_path / "final")]) == 0
     assert same(tmp_path / "final", run.model)
-    run.run_file.write_text(json.dumps(run.facts() | {"status": "running"}))
+    run.run_file.write_text(json.dumps(run_json(run) | {"status": "running"}))
     with export.model_folder(str(run.path)) as folder:
         assert same(folder, run.model)
     assert not folder.exists()
@@ -118,6 +119,6 @@ def test_mistakes_are_named_and_nothing_is_written(run, workshop, tmp_path, caps
 
 
 def test_it_loads_neither_ray_nor_deepspeed():
-    code = "import sys, pepo_workers.jobs.export;"
+    code = "import sys, pepo_launch.jobs.export;"
     code += "sys.exit(bool({'ray', 'deepspeed', 'vllm'} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", code], check=True)

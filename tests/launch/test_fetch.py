@@ -4,6 +4,7 @@ from huggingface_hub import constants
 from pepo_launch.cli import main
 from pepo_rl.data import hub as client
 from tests.data.mock_hub import TOKEN, serving
+from tests.folders import score_lines
 
 WORDS = ["model.path=org/tiny", "data.train=org/sums", "data.eval=org/sums:test", "rollout.max_new_tokens=2"]
 
@@ -30,7 +31,7 @@ def test_after_a_fetch_training_starts_however_the_network_is_missing(
         monkeypatch.setattr(client, "_silent", {})
         monkeypatch.setattr(client, "_PATIENCE", 0.2 if fault == "silent" else 60)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", fault == "offline")
-        assert len(train(*WORDS).scores()) == 2
+        assert len(score_lines(train(*WORDS))) == 2
         assert len(hub.asked) <= most
 
 

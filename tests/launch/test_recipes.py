@@ -8,6 +8,7 @@ from pepo_launch.settings.config_files import options
 from pepo_launch.settings.resuming import command_config
 from pepo_launch.sweeps.cells import expand
 from pepo_rl.runs.folder import RunFolder
+from tests.folders import run_json, score_lines
 
 PAPER = {
     "qwen3_1_7b": "Qwen/Qwen3-1.7B",
@@ -100,8 +101,8 @@ def test_a_recipe_runs_with_only_model_data_and_sizes_changed(recipe, workshop, 
     assert main(["train", *words, f"run.dir={tmp_path / 'run'}"]) == 0
 
     run = RunFolder(tmp_path / "run")
-    assert (run.facts()["status"], run.settings()["recipe"]) == ("finished", recipe)
+    assert (run_json(run)["status"], run.settings()["recipe"]) == ("finished", recipe)
     name = {"quickstart": "holdout", "livecodebench": "livecodebench"}.get(recipe, "others")
-    assert [(score["step"], score["name"]) for score in run.scores()] == [(0, name), (1, name)]
+    assert [(score["step"], score["name"]) for score in score_lines(run)] == [(0, name), (1, name)]
     assert ("reward/code" in run.metrics()[0]) == (recipe == "livecodebench")
     assert (run.model / "model.safetensors").is_file()

@@ -8,6 +8,7 @@ import pytest
 from pepo_launch.cli import main
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.rollouts import write_rollouts
+from tests.folders import run_json
 
 RULES = """
 def scaled(rollout, advantage, by=1.0):
@@ -55,7 +56,7 @@ def test_the_difference_matches_the_saved_file(run, capsys, by):
 def test_a_rule_that_changed_after_the_step_is_not_said_to_have_run(run, capsys, tmp_path):
     folder = RunFolder(shutil.copytree(run, tmp_path / "run"))
     change = {"after_step": 1, "name": "credit.name", "was": "uniform", "now": "proximal"}
-    folder.run_file.write_text(json.dumps(folder.facts() | {"changes": [change]}))
+    folder.run_file.write_text(json.dumps(run_json(folder) | {"changes": [change]}))
     text = replay(capsys, folder.path, "--step=1")
     assert "Ran: uniform. Replayed: proximal." in text and "credit.name was uniform at step 1" in text
     assert "Ran: proximal. Replayed: proximal." in replay(capsys, folder.path, "--step=2")

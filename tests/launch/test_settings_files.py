@@ -12,6 +12,7 @@ from pepo_launch.settings.command_line import CommandLine
 from pepo_launch.settings.compose import load_config
 from pepo_launch.sweeps.cells import expand
 from pepo_rl.runs.folder import RunFolder
+from tests.folders import run_json, score_lines
 
 
 @pytest.fixture(autouse=True)
@@ -157,7 +158,7 @@ def test_a_run_resumes_from_its_folder_and_its_config_runs_elsewhere(train, work
     assert len(weights) == 1
     for command in ("plan", "fetch", "eval"):
         assert main([command, str(run.path)]) == main([command, "../../colleague.yaml"]) == 0
-    scores = sorted(RunFolder(path).scores()[0]["step"] for path in Path("runs").glob("eval-*"))
+    scores = sorted(score_lines(RunFolder(path))[0]["step"] for path in Path("runs").glob("eval-*"))
     assert scores == [0, 2] and yaml.safe_load(run.config_file.read_text())["run"]["steps"] == 2
 
 
@@ -167,5 +168,5 @@ def test_another_of_hydras_launchers_runs_each_cell(tiny_run, capsys):
     words = tiny_run("all", "seed=0", "learner.lr=1e-3,-1")
     assert main(["train", "-m", *words, "hydra/launcher=submitit_local"]) == 2
     assert main(["train", "-m", *tiny_run("all", "seed=range(1)"), "hydra/launcher=submitit_local"]) == 0
-    assert RunFolder(Path("all/seed-0")).facts()["status"] == "finished"
+    assert run_json(RunFolder(Path("all/seed-0")))["status"] == "finished"
     assert list(Path("all").glob(".hydra/.submitit/*"))

@@ -7,10 +7,10 @@ from importlib import resources
 
 import pytest
 
-from pepo_launch import slurm_job
-from pepo_launch import train_process as child
 from pepo_launch.cli import main
+from pepo_launch.jobs import process as child
 from pepo_launch.settings.compose import load_config
+from pepo_launch.slurm import job as slurm_job
 from pepo_launch.sweeps import slurm_array
 from pepo_rl.errors import RunError, UserError
 
@@ -69,8 +69,8 @@ def test_every_node_runs_the_image_and_reads_the_heads_pipe(program, tmp_path):
     assert run([SCRIPT, *words], PEPO_IMAGE="my image.sif", **nodes) == 0
     image = ["exec", "--nv", "--env", "PYTHONNOUSERSITE=1", "my image.sif", "python3", "-P", "-m"]
     assert sorted(apptainer()) == [
-        [*image, "pepo_launch.ray_nodes"],
-        [*image, "pepo_launch.slurm_job", *words],
+        [*image, "pepo_launch.slurm.nodes"],
+        [*image, "pepo_launch.slurm.job", *words],
     ]
     assert heard.read_text() == "first\n"
 

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pepo_launch import train_process as child
 from pepo_launch.cli import main
+from pepo_launch.jobs import process as child
 from pepo_launch.settings.compose import load_config
 from pepo_launch.settings.config_files import options
 from pepo_launch.sweeps import runner as sweep
@@ -20,6 +20,7 @@ from pepo_launch.sweeps.cells import cell_name, expand
 from pepo_rl.errors import UserError
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.rollouts import read_rollouts
+from tests.folders import run_json
 
 
 def names(words):
@@ -204,7 +205,7 @@ def test_a_cell_that_dies_does_not_stop_the_rest(tiny_run, tmp_path, capsys):
     assert main(["train", "-m", *tiny_run(tmp_path / "sweep", *custom)]) == 1
     error = capsys.readouterr().err
     assert "1 of 2 cells failed" in error and "credit.args.dies-1 (status 7)" in error
-    assert RunFolder(tmp_path / "sweep" / "credit.args.dies-0").facts()["status"] == "finished"
+    assert run_json(RunFolder(tmp_path / "sweep" / "credit.args.dies-0"))["status"] == "finished"
 
 
 def test_rules_of_different_cells_may_have_helpers_of_one_name(tiny_run, tmp_path, monkeypatch):

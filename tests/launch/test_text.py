@@ -10,8 +10,8 @@ import yaml
 
 from pepo_launch.settings.resuming import command_config
 from pepo_launch.sweeps.cells import expand
+from pepo_rl.config.diff import flatten
 from pepo_rl.errors import UserError
-from pepo_rl.settings.diff import flatten
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ import pytest
 from pepo_launch.cli import main
 from pepo_launch.settings.compose import load_config
 from pepo_launch.settings.config_files import GROUPS, options
-from pepo_launch.settings.overrides import KEYS
+from pepo_rl.config.schema import KEYS
 from tests.tiny import save_tiny
 
 
@@ -114,7 +114,7 @@ def test_a_word_that_matches_nothing_is_a_mistake(capsys, word, hint):
 def test_help_loads_nothing_slow():
     script = "import sys, pepo_launch.cli as c; c.main([]); c.main(['train', '-h']); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()[-1].split()
-    assert "pepo_launch.settings.schema" in loaded
+    assert "pepo_launch.settings.help" in loaded
     assert not {"hydra", "omegaconf", "numpy", "pyarrow", "torch"} & set(loaded)
 
 

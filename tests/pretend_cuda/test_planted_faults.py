@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from pepo_rl.model import attention, backbone, head
-from pepo_workers.engines.transformers_engine import TransformersEngine
+from pepo_workers.engines.transformers.engine import TransformersEngine
 from tests.devices import ONLY_PRETEND
 
 pytestmark = ONLY_PRETEND

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from pepo_launch.cli import main
+from tests.folders import score_lines
 from tests.reference import assert_matches_plain_torch, saved_rows
 
 REWARDS = """
@@ -51,9 +52,9 @@ def test_an_evaluation_that_mostly_failed_has_no_score(train, tiny_run, rewards,
     message = "bad has no score, as the reward failed on 9 of "
     assert main(["eval", *tiny_run(tmp_path / "scored", *words)]) == 1
     assert message in capsys.readouterr().err
-    assert not train(*words, status=1).scores()
+    assert not score_lines(train(*words, status=1))
     run = train(*words, "reward.max_error_share=1")
-    assert [score["name"] for score in run.scores()] == [
+    assert [score["name"] for score in score_lines(run)] == [
         "good",
         "good",
     ] and message in capsys.readouterr().err

@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 
+from pepo_rl.config.reward import RewardConfig
 from pepo_rl.data.gym import entries
 from pepo_rl.records import Problem, Prompt
 from pepo_rl.rewards.pool import RewardPool
-from pepo_rl.rewards.settings import RewardConfig
 from tests.reference import saved_rows
 
 pytestmark = pytest.mark.skipif(

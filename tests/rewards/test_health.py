@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from pepo_rl.config.reward import Part, RewardConfig
 from pepo_rl.errors import RunError
 from pepo_rl.records import Outcome, Verdict
 from pepo_rl.rewards.health import FailureWatch, count_failures, failed_calls
 from pepo_rl.rewards.parts import combined
-from pepo_rl.rewards.settings import Part, RewardConfig
 
 
 def response(tools=(), **statuses):
@@ -23,8 +23,8 @@ WRONG, CUT, ERROR, TIMEOUT, NONE = (
 BOTH, HALF = response(judge="ok", tidy="ok"), response(judge="unscored", tidy="ok")
 
 
-def stops_at(steps, first_release=False, **settings):
-    watch = FailureWatch(RewardConfig(**settings), first_release=first_release)
+def stops_at(steps, counts_missing=True, **settings):
+    watch = FailureWatch(RewardConfig(**settings), counts_missing=counts_missing)
     for number, step in enumerate(steps, 1):
         try:
             watch.observe([step[start : start + 8] for start in range(0, len(step), 8)])
@@ -54,8 +54,8 @@ def test_a_part_fails_where_it_scores_only_some_of_a_group():
 
 
 def test_a_run_of_the_first_release_does_not_stop_for_none():
-    assert stops_at([[NONE] * 500], first_release=True) is None
-    assert stops_at([[ERROR] * 500], first_release=True) == 1
+    assert stops_at([[NONE] * 500], counts_missing=False) is None
+    assert stops_at([[ERROR] * 500], counts_missing=False) == 1
 
 
 def test_a_tool_stops_a_run_when_most_of_its_calls_fail():

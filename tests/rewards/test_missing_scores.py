@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 
 from pepo_launch.cli import main
 from pepo_rl.runs.folder import RunFolder
+from tests.folders import run_json, score_lines
 from tests.reference import saved_rows
 
 SOURCE = """
@@ -55,10 +56,10 @@ def evaluate(tiny_run, workshop, tmp_path):
 
 def test_an_evaluation_stops_or_leaves_them_out_and_counts_them(evaluate, capsys):
     status, stopped = evaluate("reward.function=my.py:judge", name="stopped")
-    assert status == 1 and not stopped.scores() and "judge (returned None: " in capsys.readouterr().err
+    assert status == 1 and not score_lines(stopped) and "judge (returned None: " in capsys.readouterr().err
     status, folder = evaluate("reward.function=my.py:judge", GO_ON, name="scored")
     samples = [json.loads(line) for line in (folder.samples(0) / "sums.jsonl").open()]
-    missing, [score] = sum(sample["score"] is None for sample in samples), folder.scores()
+    missing, [score] = sum(sample["score"] is None for sample in samples), score_lines(folder)
     assert status == 0 and 60 < missing < 80
     assert (score["accuracy"], score["pass_at"]["1"], score["verifier_failures"]) == (1, 1, missing)
     assert score["failures"] == {"judge": {"unscored": missing}}
@@ -108,4 +109,4 @@ def test_a_reward_that_forgets_to_return_0_is_named(train, capsys):
 def test_a_run_with_no_update_fails_each_time_that_it_is_started(train, capsys):
     for _ in range(2):
         run = train("reward.function=my.py:constant", status=1)
-        assert "the run made no update" in capsys.readouterr().err and run.facts()["status"] == "failed"
+        assert "the run made no update" in capsys.readouterr().err and run_json(run)["status"] == "failed"

@@ -7,10 +7,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from pepo_launch.cli import main
+from pepo_rl.config.reward import RewardConfig
 from pepo_rl.errors import UserError
 from pepo_rl.records import Response, Verdict
 from pepo_rl.rewards.pool import RewardPool
-from pepo_rl.rewards.settings import RewardConfig
 from tests.rewards.grading import descendants, prompt
 
 SOURCE = """

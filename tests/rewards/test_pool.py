@@ -7,10 +7,10 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 import psutil
 import pytest
 
+from pepo_rl.config.reward import RewardConfig
 from pepo_rl.errors import RunError, UserError
 from pepo_rl.records import Verdict
 from pepo_rl.rewards.pool import RewardPool
-from pepo_rl.rewards.settings import RewardConfig
 from pepo_rl.system.child import Child
 from tests.rewards.grading import descendants, is_gone, prompt, rows, wait_until
 

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from pepo_launch.cli import main
-from pepo_rl.config import CheckpointConfig, Config
+from pepo_rl.config.schema import CheckpointConfig, Config
 from pepo_rl.runs import files
 from pepo_rl.runs.checkpointer import Checkpointer
 from pepo_rl.runs.checkpoints import checkpoint_to_read, drop_optimizer_state, newest_checkpoint

@@ -7,6 +7,7 @@ import pytest
 
 from pepo_launch.cli import main
 from pepo_rl.runs.folder import RunFolder
+from tests.folders import run_json, score_lines
 from tests.reference import assert_matches_plain_torch
 
 SHORT = "rollout.max_new_tokens=4"
@@ -46,7 +47,7 @@ def test_a_half_written_run_json_does_not_block_a_checkpoint(train, tmp_path, ca
     assert main(["export", str(run.path), str(tmp_path / "out")]) == 0
     assert "run.json cannot be read" in capsys.readouterr().err
     train(*words, "run.steps=2", "learner.lr=0.1", status=2)
-    assert train(*words, "run.steps=2").facts()["starts"][-1]["after_step"] == 1
+    assert run_json(train(*words, "run.steps=2"))["starts"][-1]["after_step"] == 1
     if not rank:
         assert_matches_plain_torch(run)
 
@@ -62,7 +63,7 @@ def test_a_checkpoint_stands_in_for_run_json_in_noticing_changes(train, workshop
 def test_a_run_that_has_lost_its_checkpoints_does_not_start_again(train, capsys):
     run = train(SHORT, "checkpoint.every=0")
     shutil.rmtree(run.checkpoints)
-    run.run_file.write_text(json.dumps(run.facts() | {"status": "running"}))
+    run.run_file.write_text(json.dumps(run_json(run) | {"status": "running"}))
     before = {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
     train(SHORT, "run.steps=2", status=2)
     assert "saved a checkpoint, but there is none" in capsys.readouterr().err
@@ -72,11 +73,11 @@ def test_a_run_that_has_lost_its_checkpoints_does_not_start_again(train, capsys)
 def test_steps_that_are_made_again_leave_their_records_aside(train):
     words = [SHORT, "data.eval=auto", "checkpoint.every=0", "checkpoint.final=false"]
     run = train(*words)
-    run.run_file.write_text(json.dumps(run.facts() | {"status": "running"}))
-    metrics, scores, rollouts = run.metrics(), run.scores(), run.rollouts_file(1).read_bytes()
+    run.run_file.write_text(json.dumps(run_json(run) | {"status": "running"}))
+    metrics, scores, rollouts = run.metrics(), score_lines(run), run.rollouts_file(1).read_bytes()
     assert [line["step"] for line in train(*words).metrics()] == [1]
     [aside] = map(RunFolder, run.rewound.iterdir())
-    assert (aside.metrics(), aside.scores(), aside.rollouts_file(1).read_bytes()) == (
+    assert (aside.metrics(), score_lines(aside), aside.rollouts_file(1).read_bytes()) == (
         metrics,
         scores[1:],
         rollouts,

@@ -7,10 +7,11 @@ from unittest.mock import MagicMock
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from pepo_rl.config import Config, LogConfig
+from pepo_rl.config.schema import Config, LogConfig
 from pepo_rl.errors import UserError
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.loggers import Loggers, check_loggers
+from tests.folders import run_json, score_lines
 
 
 @pytest.fixture(autouse=True)
@@ -54,7 +55,7 @@ def test_each_step_appears_once_after_a_resume(train, workshop):
     train(*words)  # W&B is turned on only at the first resume
     run = train(*words, "log.wandb=tests", "run.steps=2")
     shutil.rmtree(run.checkpoints / "step-000002")  # as if it had been killed before this was whole
-    run.run_file.write_text(json.dumps(run.facts() | {"status": "running"}))
+    run.run_file.write_text(json.dumps(run_json(run) | {"status": "running"}))
     train(*words, "log.wandb=tests", "run.steps=3")
 
     files = sorted(run.path.glob("wandb/offline-run-*/*.wandb"))
@@ -62,7 +63,7 @@ def test_each_step_appears_once_after_a_resume(train, workshop):
     rows = [row for file in files for row in wandb_rows(file)]
     for tag, expected in [
         ("entropy", [(metrics["step"], metrics["entropy"]) for metrics in run.metrics()]),
-        ("eval/others", [(score["step"], score["accuracy"]) for score in run.scores()]),
+        ("eval/others", [(score["step"], score["accuracy"]) for score in score_lines(run)]),
     ]:
         assert [step for step, _ in expected][-3:] == [1, 2, 3]
         assert tensorboard_points(run, tag) == expected

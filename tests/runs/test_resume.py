@@ -6,6 +6,7 @@ import pytest
 from pepo_rl.errors import UserError
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.lifecycle import claimed
+from tests.folders import run_json, score_lines
 from tests.reference import (
     assert_matches_plain_torch,
     relative_error,
@@ -57,7 +58,7 @@ def test_five_restarts_before_at_and_after_an_epochs_end(train, workshop, tmp_pa
     assert prompts_and_responses(run, range(1, 7)) == prompts_and_responses(unbroken, range(1, 7))
     assert [line["lr"] for line in run.metrics()] == [line["lr"] for line in unbroken.metrics()]
     assert sorted(path.name for path in run.checkpoints.iterdir()) == ["step-000005", "step-000006"]
-    assert [start["after_step"] for start in run.facts()["starts"]] == list(range(6))
+    assert [start["after_step"] for start in run_json(run)["starts"]] == list(range(6))
     replay = assert_matches_plain_torch(run)
     for step in range(2, 7):  # each is the first after a resume
         assert sampling_error(replay.at(step - 1), saved_rows(run, step), 0.9).max() < 1e-3
@@ -71,7 +72,7 @@ def test_a_last_evaluation_that_a_kill_prevented_or_cut_short_is_made(train, wor
     whole = run.scores_file.read_text()
     for lines in (2, 3):
         run.scores_file.write_text("".join(whole.splitlines(True)[:lines]) + '{"step": 1, "na')
-        run.run_file.write_text(json.dumps(run.facts() | {"status": "running"}))
+        run.run_file.write_text(json.dumps(run_json(run) | {"status": "running"}))
         shutil.rmtree(run.model)
         train(*words)
         assert run.scores_file.read_text() == whole and run.model.is_dir() and len(run.metrics()) == 1
@@ -94,7 +95,7 @@ def test_allowed_changes_are_named_and_kept_on_record(train, workshop, tmp_path,
     data = shutil.copy(workshop / "sums.jsonl", tmp_path / "sums.jsonl")
     words = [SHORT, f"data.train={data}"]
     run = train(*words)
-    run.run_file.write_text(json.dumps(run.facts() | {"started": "long ago"}))
+    run.run_file.write_text(json.dumps(run_json(run) | {"started": "long ago"}))
     data.write_text(data.read_text().replace("What", "How much"))
     monkeypatch.setenv("PEPO_IMAGE", "pepo-rl:cpu")
     train(*words, "learner.lr=0.001", "run.steps=2", "run.allow_changes=true")
@@ -103,7 +104,7 @@ def test_allowed_changes_are_named_and_kept_on_record(train, workshop, tmp_path,
         "Warning: learner.lr was 0.003 and is now 0.001" in said and "Warning: the data has changed" in said
     )
     train(*words, "learner.lr=0.001", "run.steps=3")
-    facts = run.facts()
+    facts = run_json(run)
     assert [(change["after_step"], change["name"]) for change in facts["changes"]] == [
         (1, "learner.lr"),
         (1, "data"),
@@ -146,7 +147,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_used(train, capsys)
         and "Resuming after step 1" in messages
     )
     assert [line["step"] for line in run.metrics()] == [1, 2, 3]
-    assert [score["step"] for score in run.scores()] == [0, 1, 2, 3]
+    assert [score["step"] for score in score_lines(run)] == [0, 1, 2, 3]
     assert_matches_plain_torch(run)
 
 
@@ -193,7 +194,7 @@ def test_one_curve_is_never_made_of_two_sets_or_two_protocols(train, workshop, t
     own.write_text("".join(rows[2:4]))
     train(*words, "run.steps=2", status=2)
     assert "(the evaluation data has changed)" in capsys.readouterr().err
-    [change] = train(*words, "run.steps=2", "run.allow_changes=true").facts()["changes"]
+    [change] = run_json(train(*words, "run.steps=2", "run.allow_changes=true"))["changes"]
     assert (change["name"], change["after_step"]) == ("data.eval", 1)
 
 
@@ -215,7 +216,7 @@ def test_settings_that_were_cut_short_are_not_filled_with_defaults(train, capsys
 
 
 def edit_facts(run, **fingerprints):
-    facts = run.facts()
+    facts = run_json(run)
     run.run_file.write_text(json.dumps(facts | {"fingerprints": facts["fingerprints"] | fingerprints}))
 
 
@@ -224,7 +225,7 @@ def test_what_cannot_change_the_result_does_not_block_a_resume(train, workshop, 
     words = [SHORT, "learner.lora_rank=2", f"model.path={model}"]
     edit_facts(train(*words), architecture="as an older transformers read it")
     (model / "eval_results.json").write_text("{}")
-    assert train(*words, "run.steps=2").facts()["changes"] == []
+    assert run_json(train(*words, "run.steps=2"))["changes"] == []
     (model / "chat_template.jinja").write_text((model / "chat_template.jinja").read_text() + " ")
     train(*words, "run.steps=3", status=2)
 
@@ -252,7 +253,7 @@ def test_a_moved_reward_keeps_the_trackers_counts_and_its_first_pass(train, work
         f"reward.function={shutil.copy(workshop / 'rewards.py', tmp_path)}:parity",
         "reward.max_error_share=1",
     ]
-    assert train(*words, "run.steps=2").facts()["changes"] == []
+    assert run_json(train(*words, "run.steps=2"))["changes"] == []
     assert not train(*words, name="other").first_pass_file.exists()
 
 
@@ -265,7 +266,7 @@ def test_a_moved_project_resumes_unless_a_file_has_changed(train, workshop, tmp_
 
     train(*words(workshop))
     moved = shutil.copytree(workshop, tmp_path / "moved")
-    assert train(*words(moved), "run.steps=2").facts()["changes"] == []
+    assert run_json(train(*words(moved), "run.steps=2"))["changes"] == []
     again = shutil.copytree(workshop, tmp_path / "again")
     save_tiny(again / "model", seed=1)
     train(*words(again), "run.steps=3", status=2)
@@ -278,7 +279,7 @@ def test_the_first_evaluation_outlives_a_restart_unless_settings_changed(train, 
     for extra, evaluates in (("seed=0", True), ("seed=0", False), ("rollout.max_new_tokens=5", True)):
         run = train(*words, extra, status=2)
         assert ("Step 0, holdout" in capsys.readouterr().err) == evaluates
-        assert [score["step"] for score in run.scores()] == [0] and run.samples(0).is_dir()
+        assert [score["step"] for score in score_lines(run)] == [0] and run.samples(0).is_dir()
 
 
 def test_older_checkpoints_outlive_a_resume_that_does_not_say_how_many_to_keep(train):

@@ -10,6 +10,7 @@ from pepo_launch.sweeps.cells import expand
 from pepo_launch.sweeps.slurm_array import _script
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.system.redaction import masked
+from tests.folders import run_json
 from tests.reference import saved_rows
 
 REWARD = """
@@ -82,7 +83,7 @@ def test_a_run_stores_none_and_is_given_them_again(train, tmp_path, monkeypatch,
     assert main(["train", str(run.path), "run.steps=2"]) == 2
     assert main(["train", str(run.path), "--cfg", "job", *secrets(2)]) == 0
     assert main(["train", str(run.path), "run.steps=2", *secrets(2)]) == 0
-    assert run.facts()["changes"] == [] and len(run.metrics()) == 2
+    assert run_json(run)["changes"] == [] and len(run.metrics()) == 2
     monkeypatch.setenv("EXTRA", "ex-SECRET-other")
     assert main(["train", str(run.path), "run.steps=3", *secrets(2)]) == 2
     said = "".join(capsys.readouterr())

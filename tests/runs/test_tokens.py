@@ -3,6 +3,7 @@ import sys
 import pytest
 
 from pepo_rl.system.redaction import redacted
+from tests.folders import run_json
 
 TOKENS = {"HF_TOKEN": "hf_" + "h" * 34, "WANDB_API_KEY": "c0ffee" * 6 + "c0de", "RAY_AUTH_TOKEN": "ab12" * 16}
 CARELESS = f"""
@@ -48,7 +49,7 @@ def test_no_token_reaches_the_run_folder_or_the_terminal(train, tmp_path, capfd)
         status=2,
     )
     said = "".join(capfd.readouterr())
-    for text in (said, run.facts()["error"], (run.samples(0) / "zero.jsonl").read_text()):
+    for text in (said, run_json(run)["error"], (run.samples(0) / "zero.jsonl").read_text()):
         assert "refused *** *** ***" in text
     assert run.settings()["credit"]["args"] == {"key": "***"} and list(run.path.rglob("*.wandb"))
     for content in [said.encode(), *(path.read_bytes() for path in run.path.rglob("*") if path.is_file())]:

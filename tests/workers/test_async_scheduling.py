@@ -40,7 +40,7 @@ def _batches_in_flight(_):
 
 
 def _run_at_once(_, responses):
-    engines._engine._admission._max_sequences = responses
+    engines._engine.llm.engine_core.engine_core.scheduler.max_num_running_reqs = responses
 
 
 @pytest.fixture(scope="module")

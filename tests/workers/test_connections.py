@@ -15,14 +15,15 @@ import pytest
 import torch
 
 from pepo_launch.settings.compose import load_config
-from pepo_rl.config import Config, LearnerConfig
+from pepo_rl.config.schema import Config, LearnerConfig
 from pepo_rl.errors import RunError, UserError
 from pepo_workers import allocator
-from pepo_workers.cluster import compiler, interconnect, pools, rendezvous, weight_sync
+from pepo_workers.cluster import compiler, interconnect, pools, weight_sync
 from pepo_workers.cluster.environment import redirect_output
 from pepo_workers.cluster.workers import Role, WorkerLost
 from pepo_workers.planning.placement import Placement
 from pepo_workers.specs import Link
+from pepo_workers.sync import rendezvous
 
 ON_GPUS = Placement("cuda", 1, 1, False, 1, 1, 2)
 QWEN3_1_7B = ((("weight", (1_720_000_000,)),),)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from pepo_workers.engines.drafts import MATCH, ROWS, Drafter, continuations, draft_schedule, verify
+from pepo_workers.engines.vllm.drafts import MATCH, ROWS, Drafter, continuations, draft_schedule, verify
 
 
 def plain_draft(texts, count):

@@ -1,5 +1,3 @@
-from contextlib import closing
-
 import numpy as np
 import pytest
 
@@ -17,7 +15,7 @@ from tests.reference import load
 def engines_of(workshop, tmp_path):
     """Generates groups of 3 with these lengths on two engines, and says which engine made each response."""
 
-    def generate(lengths, slots, deterministic=False):
+    def generate(lengths, slots):
         path = str(workshop / "model")
         spec = EngineSpec("transformers", path, "fp32", "cpu", (), 400, 1.0, slots, 1, 0.5, 0.1, False)
         with inline_cluster(Placement("cpu", 2, 0, False, 1, 1)) as cluster:
@@ -25,9 +23,8 @@ def engines_of(workshop, tmp_path):
                 cluster.worker, [Role("engine", index, tmp_path) for index in range(2)], spec, 0
             )
             pool.wait_until_started()
-            pool._spec = EngineSpec(**vars(spec) | {"deterministic": deterministic})  # torch is left alone
             for index, worker in enumerate(pool.workers):  # a version of its own marks each engine's work
-                worker.call(
+                worker.send(
                     "load", [(n, p.detach()) for n, p in load(path).named_parameters()], index
                 ).result()
             prompt = np.arange(5, dtype=np.int32)
@@ -36,7 +33,7 @@ def engines_of(workshop, tmp_path):
             )
             groups = [future.result(60) for future in futures]
             assert [[len(c.response_ids) for c in group] for group in groups] == [3 * [n] for n in lengths]
-            meters = pool.run("read_meter")
+            meters = pool.run(EngineRunner.read_meter)
             assert sum(meter.tokens for meter in meters) == 3 * sum(lengths)  # none was made twice
         return [[completion.policy_version for completion in group] for group in groups]
 
@@ -45,22 +42,3 @@ def engines_of(workshop, tmp_path):
 
 def test_engines_share_groups_evenly_and_keep_each_whole(engines_of):
     assert engines_of(6 * [4], slots=8) == [[0, 0, 0], [1, 1, 1]] * 3
-
-
-def test_a_free_engine_takes_the_groups_that_another_has_not_begun(engines_of):
-    assert engines_of([390, 2, 2, 2, 2, 2, 2, 2], slots=3) == [[0, 0, 0]] + 7 * [[1, 1, 1]]
-
-
-def test_it_takes_no_more_than_evens_out_the_work(workshop):
-    spec = EngineSpec(
-        "transformers", str(workshop / "model"), "fp32", "cpu", (), 400, 1.0, 1, 1, 0.5, 0.1, False
-    )
-    with closing(EngineRunner(spec)) as runner:
-        runner._stepping = True  # so that it never begins
-        runner.submit([Request(key, np.arange(5), (1, 2), Sampling(50, 1.0)) for key in range(10)])
-        assert runner.give_up(900) == [] and runner.give_up(400) == [0, 1, 2]
-        assert runner.tokens_left() == 700
-
-
-def test_a_deterministic_run_leaves_groups_where_they_were_dealt(engines_of):
-    assert engines_of([100, 2, 2, 2], slots=3, deterministic=True) == [[0, 0, 0], [1, 1, 1]] * 2

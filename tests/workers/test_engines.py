@@ -252,7 +252,6 @@ def test_a_sync_in_mid_response_keeps_each_tokens_own_numbers(bench):
 def test_an_aborted_request_never_finishes(bench):
     dropped, kept = (bench.submit(PROMPT[:9], range(3), Sampling(6, 1.0)) for _ in range(2))
     bench.do("step")
-    assert 24 <= bench.do("tokens_left") <= 30 + 6 * bench.runs_ahead and not bench.do("unbegun")
     bench.do("abort", [dropped])
     finished = bench.drain()
     assert list(finished) == [kept] and bench.error(PROMPT[:9], finished[kept], 1.0) < 1e-3
@@ -276,7 +275,7 @@ def _connect_under_batch_invariance(_):
     from vllm.model_executor.determinism.batch_invariant import override_envs_for_invariance
     from vllm.utils import nccl
 
-    from pepo_workers.engines import vllm_worker
+    from pepo_workers.engines.vllm import worker as vllm_worker
 
     def settings():
         return {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
@@ -305,7 +304,7 @@ def _gpu_settings(_, spec):
     import triton
     from vllm import envs
 
-    from pepo_workers.engines.vllm_engine import engine_args
+    from pepo_workers.engines.vllm.engine import engine_args
 
     arguments = engine_args(spec)
     return (
@@ -345,7 +344,7 @@ def own_bench(worker, folder, kind="vllm", **settings):
 
 
 def _head_dtype(_, spec):
-    from pepo_workers.engines.vllm_engine import engine_args
+    from pepo_workers.engines.vllm.engine import engine_args
 
     return engine_args(spec).create_model_config().head_dtype
 
@@ -357,7 +356,7 @@ def test_vllm_keeps_a_gpus_logits_in_fp32(worker, workshop):
 
 
 def test_the_transformers_engine_keeps_its_logits_in_fp32(workshop):
-    from pepo_workers.engines.transformers_engine import TransformersEngine
+    from pepo_workers.engines.transformers.engine import TransformersEngine
 
     spec = EngineSpec(
         "transformers", str(workshop / "model"), "bf16", "cpu", (), 20, 1.0, 1, 1, 0.6, 0.01, False
@@ -367,28 +366,15 @@ def test_the_transformers_engine_keeps_its_logits_in_fp32(workshop):
     torch.testing.assert_close(engine._logits(hidden).double(), exact, atol=1e-5, rtol=0)
 
 
-def _admit_everything(_):
-    _engine._admission._capacity = 10**9
-
-
 @pytest.mark.vllm
-def test_a_small_cache_loses_no_token_to_preemption_as_it_would_without_admission(worker, tmp_path):
+def test_responses_that_a_small_cache_preempts_stay_exact_and_are_counted(worker, tmp_path):
     blocks = {"block_size": 32, "num_gpu_blocks_override": 24}
     with own_bench(worker, tmp_path / "small", stop_ids=(), vllm_args=blocks) as bench:
-
-        def generate():
-            keys = [bench.submit(PROMPT[shift:][:40], range(4), Sampling(100, 1.0)) for shift in range(4)]
-            bench.do("step")
-            unbegun, finished = list(bench.do("unbegun")), bench.drain()
-            assert all(bench.error(PROMPT[n:][:40], finished[key], 1.0) < 1e-3 for n, key in enumerate(keys))
-            return keys, unbegun, finished, bench.do("meter")
-
-        keys, unbegun, finished, meter = generate()
-        assert unbegun == keys[1:] and list(finished) == keys
-        assert (meter.tokens, meter.response_passes, meter.recomputed_tokens) == (1600, 1600, 0)
-        assert 0.6 < meter.kv_peak <= 1
-        bench.worker.call(_admit_everything).result()
-        assert generate()[3].recomputed_tokens > 100
+        keys = [bench.submit(PROMPT[shift:][:40], range(4), Sampling(100, 1.0)) for shift in range(4)]
+        finished, meter = bench.drain(), bench.do("meter")
+        assert all(bench.error(PROMPT[n:][:40], finished[key], 1.0) < 1e-3 for n, key in enumerate(keys))
+        assert (meter.tokens, meter.response_passes) == (1600, 1600)
+        assert meter.recomputed_tokens > 100 and 0.6 < meter.kv_peak <= 1
 
 
 def assert_same(ours, theirs):

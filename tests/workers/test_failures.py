@@ -14,11 +14,12 @@ from pepo_workers.cluster.ray_session import own_head, ray_environment
 from pepo_workers.cluster.reaper import reaped_scratch
 from pepo_workers.cluster.workers import Role, WorkerLost, results
 from pepo_workers.learner.learner import Learner
+from tests.folders import run_json
 
 
 def test_running_out_of_memory_names_the_key_to_lower(train, monkeypatch, capsys):
     monkeypatch.setattr(Learner, "accumulate", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
-    assert train(status=1).facts()["status"] == "failed"
+    assert run_json(train(status=1))["status"] == "failed"
     assert "lower learner.max_tokens_per_micro_batch" in capsys.readouterr().err
 
 

@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 import torch
 
-from pepo_rl.config import Config, LearnerConfig, LossConfig, ModelConfig
+from pepo_rl.config.schema import Config, LearnerConfig, LossConfig, ModelConfig
 from pepo_rl.errors import RunError
 from pepo_rl.records import CreditedGroup, Family, Rollout
-from pepo_rl.step.batching import micro_batches
-from pepo_rl.step.scoring import learner_logprobs
-from pepo_rl.step.timer import StepTimer
-from pepo_rl.step.updates import Updates
+from pepo_rl.system.timer import StepTimer
+from pepo_rl.training.batching import micro_batches
+from pepo_rl.training.scoring import learner_logprobs
+from pepo_rl.training.updates import Updates
 from pepo_workers.cluster.learner_pool import LearnerPool
 from pepo_workers.cluster.workers import results
 from pepo_workers.specs import LearnerSpec

@@ -9,12 +9,13 @@ import pytest
 import torch
 
 from benchmarks.synthetic import describe_model
+from pepo_launch.jobs.inputs import earlier_placement, resolve_placement
 from pepo_launch.settings.compose import load_config
 from pepo_rl.errors import UserError
-from pepo_workers.jobs.inputs import earlier_placement, settle
 from pepo_workers.planning.hardware import CARDS, GIB, Hardware, card_like
 from pepo_workers.planning.placement import Placement
 from pepo_workers.planning.planner import place
+from tests.folders import run_json
 from tests.jobs import ROOT
 
 pytestmark = pytest.mark.usefixtures("vllm_is_installed")
@@ -88,7 +89,7 @@ def test_a_resumed_run_keeps_its_placement_unless_told_otherwise(placed):
 
 def test_the_placement_of_a_run_of_the_first_release_is_read_from_its_folder(train):
     run = train()
-    config, facts = load_config([]), run.facts()
+    config, facts = load_config([]), run_json(run)
     assert asdict(earlier_placement(run, config)) == facts["placement"]
     old = {
         "device": "cuda",
@@ -152,7 +153,7 @@ def test_gpus_that_serve_one_process_at_a_time_are_not_shared(tmp_path, monkeypa
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: device)
     describe_model("qwen3_1_7b", tmp_path / "model")
     config = load_config(["recipe=qwen3_1_7b", f"model.path={tmp_path / 'model'}"])
-    assert settle(config, trains=True)[1].shared == shared
+    assert resolve_placement(config, trains=True)[1].shared == shared
 
 
 def test_a_card_is_known_by_its_name_or_else_by_its_memory():

@@ -11,8 +11,8 @@ import torch
 
 from benchmarks.synthetic import describe_model
 from pepo_launch.settings.compose import load_config
+from pepo_rl.config.diff import decisive, flatten
 from pepo_rl.errors import UserError
-from pepo_rl.settings.diff import decisive, flatten
 from pepo_workers.cluster import environment
 from pepo_workers.cluster.workers import Role
 from pepo_workers.planning import hardware, preflight

@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pepo_rl.config import Config, LearnerConfig
+from pepo_rl.config.schema import Config, LearnerConfig
 
 REDUCE_BUCKET = 50_000_000  # elements; DeepSpeed's default allocates ten times that in every backward pass
 CHECKPOINT_SHARE = 0.25  # of a node's RAM, for what its learners have yet to write
 SLOT_CACHE_SHARE = 0.8  # of what the transformers engine has on a GPU; the rest is for logits and activations
+NODE_GPUS = 8  # where a cluster is only planned for
+CONNECT_SECONDS = 600
+GAVE_UP = "pepo gave up: "  # begins the line that a worker logs before it ends itself
 
 Bucket = tuple[tuple[str, tuple[int, ...]], ...]  # names and shapes
 
@@ -68,7 +71,9 @@ def state_leaves_device(config: LearnerConfig) -> bool:
     return config.zero_stage == 2 and not (config.offload_optimizer or config.lora_rank)
 
 
-def streams(config: Config, shared: bool, credit_needs_batch: bool) -> bool:
-    """Whether the learners begin on finished groups while the engines generate the rest."""
-    needs_batch = credit_needs_batch or config.advantage.name == "tracker" or config.loss.anchor == "learner"
-    return config.run.stream and not (shared or needs_batch or config.run.deterministic)
+def not_connected(who: str, backend: str) -> str:
+    return (
+        f"{who} did not connect by {backend} within {CONNECT_SECONDS // 60} minutes. "
+        "Between nodes, look for a firewall, or a wrong NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME; "
+        "within one, try NCCL_P2P_DISABLE=1. With NCCL_DEBUG=INFO the workers' logs say more"
+    )

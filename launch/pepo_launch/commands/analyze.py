@@ -26,13 +26,13 @@ from pathlib import Path
 from typing import Any
 
 from pepo_launch.output.console import show_messages
-from pepo_launch.settings.compose import load_config, saved_config, set_by
+from pepo_launch.settings.compose import load_config, set_by
 from pepo_launch.settings.evaluation import for_intervention, for_sampling
 from pepo_launch.settings.overrides import given
-from pepo_rl.config import Config, CreditConfig
+from pepo_rl.config.checks import check_config
+from pepo_rl.config.schema import Config, CreditConfig
 from pepo_rl.errors import UserError
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.settings.checks import check_config
 from pepo_rl.system.terminal import printable
 
 log = logging.getLogger(__name__)
@@ -117,13 +117,13 @@ def _of_rollouts(asked: _Asked) -> None:
     stem = _stem(asked, folder.path)
     credit = _credit(folder, asked.measure)
 
-    from pepo_rl.analysis.saved import Census, read_steps, saved_steps
+    from pepo_rl.reports.analyses.saved import Census, read_steps, saved_steps
 
     steps = saved_steps(folder, asked.steps)
     if asked.analysis == "heatmap":
         return _heat_map(asked, folder, steps, credit, stem)
 
-    from pepo_rl.analysis import difficulty, position
+    from pepo_rl.reports.analyses import difficulty, position
 
     analysis: Any = position if asked.analysis == "position" else difficulty
     census = Census(credit.window)
@@ -138,7 +138,7 @@ def _of_rollouts(asked: _Asked) -> None:
 
 
 def _credit(folder: RunFolder, measure: dict[str, Any]) -> CreditConfig:
-    credit = replace(saved_config(folder.settings()).credit, **measure)
+    credit = replace(folder.config().credit, **measure)
     try:
         check_config(Config(credit=credit))
     except UserError as error:
@@ -155,7 +155,7 @@ def _named_folder(asked: _Asked) -> RunFolder:
             f"{', '.join(_MEASURE_KEYS)}. To sample from the run's model, write model.path={asked.paths[0]}"
         )
     folder = RunFolder(Path(asked.paths[0]).expanduser())
-    folder.facts()  # refuses what is not a run, or is of another format
+    folder.info()  # refuses what is not a run, or is of another format
     return folder
 
 
@@ -166,7 +166,7 @@ def _sampled_folder(asked: _Asked) -> RunFolder:
         raise UserError("--steps chooses among a run's saved steps, and no run was named")
     config, subject = for_sampling(asked.words)
 
-    from pepo_workers.jobs.analysis import sample_rollouts
+    from pepo_launch.jobs.analysis import sample_rollouts
 
     return sample_rollouts(config, subject)
 
@@ -174,7 +174,7 @@ def _sampled_folder(asked: _Asked) -> RunFolder:
 def _heat_map(
     asked: _Asked, folder: RunFolder, steps: Sequence[int], credit: CreditConfig, stem: Path
 ) -> None:
-    from pepo_rl.analysis import heat_map
+    from pepo_rl.reports.analyses import heat_map
 
     response = heat_map.measure(folder, steps, asked.problem, asked.sample, credit)
     print(printable(response.caption))
@@ -186,8 +186,8 @@ def _intervention(asked: _Asked) -> None:
         raise UserError("intervention needs one CHECKPOINT: a run, a run's checkpoint, or a model")
     config, checkpoint = for_intervention(asked.paths[0], asked.words, asked.measure)
 
-    from pepo_rl.analysis import intervention
-    from pepo_workers.jobs.analysis import run_intervention
+    from pepo_launch.jobs.analysis import run_intervention
+    from pepo_rl.reports.analyses import intervention
 
     folder, points = run_intervention(config, checkpoint)
     _save(_stem(asked, folder.path), points, lambda: [intervention.draw(points)])
@@ -197,8 +197,8 @@ def _curves(asked: _Asked) -> None:
     if asked.words or asked.measure or not asked.paths:
         raise UserError("curves takes the folders of runs or sweeps, and no settings")
 
-    from pepo_rl.analysis import curves
-    from pepo_rl.evaluation.results import read_runs
+    from pepo_rl.reports.analyses import curves
+    from pepo_rl.reports.results import read_runs
 
     runs, damaged = read_runs(asked.paths)
     points, unused = (
@@ -215,8 +215,8 @@ def _samples(asked: _Asked) -> None:
     if asked.words or asked.measure or not asked.paths:
         raise UserError("samples takes a run's folder, and no settings")
 
-    from pepo_rl.analysis.samples import samples
-    from pepo_rl.analysis.saved import saved_steps
+    from pepo_rl.reports.analyses.samples import samples
+    from pepo_rl.reports.analyses.saved import saved_steps
 
     folder = _named_folder(asked)
     print(printable("\n".join(samples(folder, saved_steps(folder, asked.steps), asked.problem))))
@@ -236,7 +236,7 @@ def _writable(folder: Path) -> Path:
 
 
 def _save(stem: Path, rows: Sequence[Any], draw: Callable[[], Iterable[Any]]) -> None:
-    from pepo_rl.analysis import style
+    from pepo_rl.reports.analyses import style
 
     with style.paper_look():
         style.save(stem, [asdict(row) for row in rows], draw())

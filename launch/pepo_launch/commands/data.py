@@ -8,17 +8,18 @@ from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from pepo_launch.settings.command_line import CommandLine, names_settings
 from pepo_launch.settings.compose import unchecked_config
 from pepo_launch.settings.overrides import given, quoted
-from pepo_rl.config import Config
+from pepo_rl.config.data import DataConfig
+from pepo_rl.config.reward import BUILT_IN
+from pepo_rl.config.schema import Config
 from pepo_rl.data.problems import Reading, SourceReader
-from pepo_rl.data.questions import has_tests
-from pepo_rl.data.reading import reading_of
-from pepo_rl.data.settings import DataConfig
-from pepo_rl.data.sources import check_sources, settle
-from pepo_rl.episodes.tools import tool_schemas
+from pepo_rl.data.sources import check_sources, resolve_sources
 from pepo_rl.errors import UserError
-from pepo_rl.rewards.settings import BUILT_IN
+from pepo_rl.rewards.code.suites import has_tests
+from pepo_rl.rollout.reading import reading_of
+from pepo_rl.rollout.tools import tool_schemas
 from pepo_rl.system.terminal import printable
 
 if TYPE_CHECKING:
@@ -34,11 +35,20 @@ def main(argv: list[str]) -> int:
         "prompts in tokens.",
     )
     parser.add_argument("action", choices=("check", "show"))
-    parser.add_argument("file", metavar="FILE", help="a file, folder, glob, hub id or built-in name")
+    parser.add_argument(
+        "file",
+        metavar="FILE",
+        help="a file, folder, glob, hub id or built-in name; or a YAML file of settings",
+    )
     parser.add_argument("settings", nargs="*", metavar="key=value", default=[], help="as for pepo train")
     parser.add_argument("--json", action="store_true", help="print check's report as one JSON object")
     arguments = parser.parse_intermixed_args(argv)
-    config, typed = _config(arguments.file, arguments.settings), given(arguments.settings)
+    words = _words(arguments.file, arguments.settings)
+    config, typed = unchecked_config(words), given(words)
+    if config.reward.function and config.reward.name in BUILT_IN:
+        raise UserError(f"reward.function needs reward=custom, not reward={config.reward.name}")
+    if "data.eval" not in typed:
+        config.data.eval = None
     check_sources(config.data)
     reading = reading_of(config)
     if reading.reward == "math" and "reward" not in typed and _holds_programs(config.data):
@@ -51,25 +61,24 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _config(file: str, words: list[str]) -> Config:
-    """That of `pepo train data.train=FILE`, with no evaluation unless one is named."""
+def _words(file: str, words: list[str]) -> list[str]:
+    """Those of `pepo train data.train=FILE` or, for a file of settings, of `pepo train FILE`."""
     for word in words:
         if "=" not in word or word.startswith("data.train="):
             raise UserError(f"{word!r} is not key=value with a key of pepo train, other than data.train")
-    is_mix = file[:1] + file[-1:] in ("[]", "{}") and not os.path.exists(file)
     # As in a source, the reward may be a function's name.
     words = [
         word.replace("=", ".function=", 1) if word.startswith("reward=") and ":" in word else word
         for word in words
     ]
-    config = unchecked_config([f"data.train={file if is_mix else quoted(file)}", *words])
-    if config.reward.function and config.reward.name in BUILT_IN:
-        raise UserError(f"reward.function needs reward=custom, not reward={config.reward.name}")
-    return config if "data.eval" in given(words) else replace(config, data=replace(config.data, eval=None))
+    if names_settings(file):
+        return CommandLine([file, *words]).words()
+    is_mix = file[:1] + file[-1:] in ("[]", "{}") and not os.path.exists(file)
+    return [f"data.train={file if is_mix else quoted(file)}", *words]
 
 
 def _show(data: DataConfig, reading: Reading) -> None:
-    for source in settle(data, "train", reading.reward):
+    for source in resolve_sources(data, "train", reading.reward):
         reader = SourceReader(source, "train", reading, data.system_prompt)
         for entry in reader:
             problem = entry.problem
@@ -101,7 +110,7 @@ def _check(data: DataConfig, reading: Reading, renderer: "PromptRenderer | None"
 
 
 def _holds_programs(data: DataConfig) -> bool:
-    source, *others = settle(data, "train", "math")
+    source, *others = resolve_sources(data, "train", "math")
     if others or source.reward or source.answer_column:
         return False
     reader = SourceReader(replace(source, reward="code"), "train", Reading("code"), None)

@@ -23,7 +23,7 @@ from pathlib import Path
 from pepo_launch.output.console import show_messages
 from pepo_launch.settings.command_line import CommandLine
 from pepo_launch.settings.compose import load_config
-from pepo_rl.config import Config
+from pepo_rl.config.schema import Config
 from pepo_rl.errors import UserError
 from pepo_rl.runs.software import revision, versions
 from pepo_rl.system.redaction import redacted
@@ -49,8 +49,8 @@ def main(argv: list[str]) -> int:
 
     from transformers.utils.logging import disable_progress_bar
 
-    from pepo_workers.doctor.examination import Outcome, examine, try_sandbox
-    from pepo_workers.jobs.inputs import find_hardware, model_shape
+    from pepo_launch.doctor.examination import Outcome, examine, try_sandbox
+    from pepo_launch.jobs.inputs import find_hardware, model_shape
     from pepo_workers.planning.planner import place
     from pepo_workers.planning.preflight import fit_memory
 

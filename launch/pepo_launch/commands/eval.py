@@ -15,7 +15,7 @@ from pepo_launch.output.columns import aligned
 from pepo_launch.output.console import show_messages
 from pepo_launch.settings.command_line import CommandLine, print_settings
 from pepo_launch.settings.evaluation import evaluation_words, for_evaluation
-from pepo_rl.data.sources import find_files, on_hub, settle
+from pepo_rl.data.sources import find_files, on_hub, resolve_sources
 from pepo_rl.system.terminal import printable
 
 log = logging.getLogger(__name__)
@@ -29,12 +29,12 @@ def main(argv: list[str]) -> int:
     config, subject = for_evaluation(evaluation_words(line := CommandLine(argv)))
     if line.only_prints:
         return print_settings(config)
-    for source in settle(config.data, "eval", config.reward.spec):
+    for source in resolve_sources(config.data, "eval", config.reward.spec):
         if not on_hub(source):
             find_files(source, "eval")
 
+    from pepo_launch.jobs.evaluation import run_evaluation
     from pepo_rl.evaluation.score_sheet import score_sheet  # these are slow, and a mistake should not wait
-    from pepo_workers.jobs.evaluation import run_evaluation
 
     folder, scores = run_evaluation(config, subject)
     rows, notes = score_sheet(config, subject, scores)

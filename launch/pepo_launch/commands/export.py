@@ -24,7 +24,7 @@ def main(argv: list[str]) -> int:
         raise UserError(f"there is no folder {source}")
     show_messages()
 
-    from pepo_workers.jobs.export import export  # loads torch
+    from pepo_launch.jobs.export import export  # loads torch
 
     print(printable(f"Exported {export(source, out)} to {out}"))
     return 0

@@ -9,12 +9,12 @@ network. They go to Hugging Face's cache, which HF_HOME moves; the nodes that tr
 from pepo_launch.output.console import show_messages
 from pepo_launch.settings.command_line import CommandLine, print_settings
 from pepo_launch.settings.compose import load_config
-from pepo_rl.data.settings import Role
-from pepo_rl.data.sources import check_sources, find_files, on_hub, settle
+from pepo_rl.config.data import Use
+from pepo_rl.data.sources import check_sources, find_files, on_hub, resolve_sources
 from pepo_rl.model.files import locate_model
 from pepo_rl.system.terminal import printable
 
-_ROLES: tuple[Role, ...] = ("train", "eval")
+_ROLES: tuple[Use, ...] = ("train", "eval")
 
 
 def main(argv: list[str]) -> int:
@@ -28,7 +28,7 @@ def main(argv: list[str]) -> int:
     check_sources(config.data)
     locate_model(config.model.path, weights=False)  # so that a gate is named before any long download
     for role in _ROLES:
-        for source in settle(config.data, role, config.reward.spec):
+        for source in resolve_sources(config.data, role, config.reward.spec):
             files = find_files(source, role)
             state = f"{len(files)} file(s) in the cache" if on_hub(source) else "needs no download"
             print(printable(f"{source.key}: {source.path}: {state}"), flush=True)

@@ -14,17 +14,19 @@ import numpy as np
 
 from pepo_launch.settings.compose import unchecked_config
 from pepo_launch.settings.overrides import quoted
-from pepo_rl.config import Config
-from pepo_rl.data.columns import Row, as_typed, find_cells, find_id
-from pepo_rl.data.instructions import worded
-from pepo_rl.data.questions import QuestionReader, with_code_names
-from pepo_rl.data.rows import TABLES, read_rows, suffix
-from pepo_rl.data.settings import Source
+from pepo_rl.cells import Row, as_typed, find_cells
+from pepo_rl.config.data import Source
+from pepo_rl.config.reward import BUILT_IN, names_a_reward, parts_of, verifier_of
+from pepo_rl.config.schema import Config
+from pepo_rl.data.formats.reader import TABLES, read_rows, suffix
+from pepo_rl.data.rows.columns import find_id
+from pepo_rl.data.rows.instructions import worded
+from pepo_rl.data.rows.questions import QuestionReader
 from pepo_rl.errors import UserError
 from pepo_rl.records import FAILED, Problem, Prompt, Response, Verdict
-from pepo_rl.rewards.golds import is_number
+from pepo_rl.rewards.code.suites import with_code_names
+from pepo_rl.rewards.math.golds import is_number
 from pepo_rl.rewards.pool import RewardPool
-from pepo_rl.rewards.settings import BUILT_IN, names_a_reward, parts_of, verifier_of
 from pepo_rl.system.terminal import printable
 
 _ROWS_AHEAD = 256  # keeps the workers busy without holding the whole file

@@ -18,22 +18,15 @@ from pepo_launch.settings.resuming import command_config
 from pepo_launch.sweeps.cell_configs import CellConfigs
 from pepo_launch.sweeps.cells import Sweep, expand
 from pepo_launch.sweeps.launcher import launcher_settings
-from pepo_rl.config import Config
+from pepo_rl.config.schema import Config
 from pepo_rl.data.sources import check_sources
 from pepo_rl.errors import UserError
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.system.terminal import printable
-from pepo_workers.planning.hardware import (
-    CARDS,
-    GIB,
-    NODE_GPUS,
-    Hardware,
-    card_like,
-    local_hardware,
-    measured_core,
-)
+from pepo_workers.planning.hardware import CARDS, GIB, Hardware, card_like, local_hardware, measured_core
 from pepo_workers.planning.placement import Placement
 from pepo_workers.planning.planner import place
+from pepo_workers.specs import NODE_GPUS
 
 if TYPE_CHECKING:
     from pepo_workers.planning.footprint import Disk, Footprint
@@ -131,16 +124,16 @@ def _plan_run(config: Config, arguments: argparse.Namespace) -> _Plan:
 
     # These load torch, which a misspelt key should not wait for.
     from pepo_launch.commands.plan_time import RunTime
+    from pepo_launch.jobs.inputs import earlier_placement, fit_packing, model_shape
     from pepo_rl.model.architecture import context_length
     from pepo_rl.model.probe import probe
-    from pepo_workers.jobs.inputs import earlier_placement, for_tier, model_shape
     from pepo_workers.planning.cost import CostModel, Workload
     from pepo_workers.planning.footprint import Footprint
     from pepo_workers.planning.room import describe_room, make_room
 
     model = model_shape(config.model.path)
     config, placement = place(config, hardware, model, earlier_placement(RunFolder.of(config), config))
-    asked = for_tier(config, model)
+    asked = fit_packing(config, model)
     config = make_room(asked, placement, hardware, model)
     footprint, gpu = Footprint(config, model), hardware.card.memory if hardware.gpus else None
     cost = CostModel(config, model, placement, hardware)

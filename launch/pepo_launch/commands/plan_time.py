@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from pepo_rl.config import Config
+from pepo_rl.config.schema import Config
 from pepo_rl.data.catalogue import CATALOGUE
 from pepo_rl.evaluation.evaluator import protocol
 from pepo_workers.planning.cost import CostModel, StepTime, Workload

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from pepo_launch.output.columns import aligned
 from pepo_launch.output.console import show_messages
-from pepo_launch.settings.compose import overridden, saved_config
+from pepo_launch.settings.compose import overridden
 from pepo_launch.settings.overrides import given
-from pepo_rl.analysis.replay import changed_since, compare, step_to_replay
-from pepo_rl.analysis.saved import read_checked
-from pepo_rl.config import Config
+from pepo_rl.config.schema import Config
 from pepo_rl.errors import UserError
+from pepo_rl.reports.analyses.replay import changed_since, compare, step_to_replay
+from pepo_rl.reports.analyses.saved import read_checked
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.system.terminal import printable
 
@@ -34,7 +34,7 @@ def main(argv: list[str]) -> int:
     show_messages()
     folder = RunFolder(Path(arguments.run).expanduser())
     step = step_to_replay(folder, arguments.step)
-    latest = saved_config(folder.settings())
+    latest = folder.config()
     config = _changed(latest, arguments.settings)
     saved = read_checked(folder.rollouts_file(step))
     then = changed_since(folder, step)

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from pepo_launch.settings.compose import set_by
-from pepo_rl.evaluation.report import build_report
-from pepo_rl.evaluation.results import read_runs
-from pepo_rl.evaluation.tables import FORMATS
+from pepo_rl.reports.comparison import build_report
+from pepo_rl.reports.results import read_runs
+from pepo_rl.reports.tables import FORMATS
 from pepo_rl.system.terminal import printable
 
 
@@ -36,7 +36,7 @@ def main(argv: list[str]) -> int:
         key, equals, value = arguments.baseline.partition("=")
         baseline = (key, value) if equals else ("method", key)
     if arguments.format == "html":
-        from pepo_rl.page.report import write_page  # loads pyarrow, which a table should not wait for
+        from pepo_rl.reports.html.page import write_page  # loads pyarrow, which a table should not wait for
 
         for path in arguments.paths:
             print(printable(str(write_page(Path(path), set_by, baseline))))

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 def main(argv: list[str]) -> int:
     if {"-h", "--help"} & set(argv):
-        from pepo_launch.settings.schema import all_keys, look_up
+        from pepo_launch.settings.help import all_keys, look_up
 
         words = [word for word in argv if not word.startswith("-")]
         print(*(look_up(words) if words else [__doc__, *all_keys()]), sep="\n")
@@ -55,7 +55,7 @@ def _train(argv: list[str]) -> int:
     check_sources(config.data)
 
     with Stop() as stop, stop.at_once(), quick_imports():
-        from pepo_workers.jobs.training import (
+        from pepo_launch.jobs.training import (
             run_job,  # loads torch, which a misspelt key should not wait for
         )
 
@@ -70,19 +70,19 @@ def _train(argv: list[str]) -> int:
 
 def _report(folder: "RunFolder") -> Path:
     """The page is dated, so a run that was finished already keeps the one it has."""
-    from pepo_rl.page.report import write_page
+    from pepo_rl.reports.html.page import write_page
 
     page = folder.path / "report.html"
     is_current = page.exists() and page.stat().st_mtime_ns >= folder.run_file.stat().st_mtime_ns
-    shows_secrets = folder.settings(secrets=True) != folder.settings()  # as an earlier release wrote it
+    shows_secrets = folder.settings(secrets=True) != folder.settings()
     return page if is_current and not shows_secrets else write_page(folder.path)
 
 
 def summary(folder: "RunFolder") -> str:
-    from pepo_rl.evaluation.summary import summary_lines
+    from pepo_rl.reports.summary import summary_lines
 
     folder.warn_of_gaps()
-    lines = summary_lines(folder.scores(), folder.settings()["run"]["steps"])
+    lines = summary_lines(folder.scores(), folder.config().run.steps)
     if folder.best_checkpoint.exists():
         lines.append(f"The best checkpoint is {folder.checkpoints / folder.best_checkpoint.resolve().name}")
     return "\n".join([*lines, f"The model is in {folder.model}"])

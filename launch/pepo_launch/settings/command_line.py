@@ -16,15 +16,16 @@ import yaml
 
 from pepo_launch.settings.compose import hydras_errors
 from pepo_launch.settings.config_files import GROUPS, option_text
-from pepo_launch.settings.overrides import KEYS, PROSE_KEYS, given, is_hydras, typed, unused_functions
+from pepo_launch.settings.overrides import given, is_hydras, typed, unused_functions
+from pepo_launch.settings.text import PROSE_KEYS
 from pepo_launch.settings.user_configs import all_options, as_words, check_option, listed_options
 from pepo_launch.settings.yaml_file import SettingsFile, leaves, read_settings
 from pepo_launch.settings.yaml_text import parse_yaml, read_as_typed
-from pepo_rl.config import EDITION, Config
+from pepo_rl.config.schema import EDITION, KEYS, Config
+from pepo_rl.config.secrets import stored
 from pepo_rl.errors import UserError
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.runs.migrations import FIRST_EDITION
-from pepo_rl.settings.secrets import stored
+from pepo_rl.runs.migrations import BEHAVIOURS
 
 MULTIRUN = frozenset({"-m", "--multirun"})
 _YAML = (".yaml", ".yml")
@@ -39,18 +40,17 @@ class CommandLine:
         parser.add_argument("-cp", "--config-path", action="append", dest="config_dir")
         parser.add_argument("-cn", "--config-name")
         parser.add_argument("-c", "--cfg", choices=["job"])
-        parser.add_argument("--resolve", action="store_true")  # what --cfg prints is always resolved
         flags, rest = parser.parse_known_args(argv)
         self.multirun, self.only_prints = flags.multirun, bool(flags.cfg)
         self._folders = [Path(folder).expanduser().absolute() for folder in flags.config_dir]
         if missing := [folder for folder in self._folders if not folder.is_dir()]:
             raise UserError(f"--config-dir: there is no folder {missing[0]}")
-        paths = [word for word in rest if _names_settings(word)]
+        paths = [word for word in rest if names_settings(word)]
         self.typed = [word for word in rest if word not in paths]
         paths += self._named(flags.config_name, "--config-path" in argv or "-cp" in argv)
         if len(paths) > 1:
             raise UserError(f"name one file of settings, not {' and '.join(paths)}; `defaults:` can join two")
-        self._path, self._edition = Path(paths[0]).expanduser() if paths else None, edition
+        self._path, self.behaviour = Path(paths[0]).expanduser() if paths else None, BEHAVIOURS[edition]
         self.names_folder = bool(self._path and self._path.is_dir())
         if self._path:
             self._folders.append((self._path if self.names_folder else self._path.parent).absolute())
@@ -58,7 +58,7 @@ class CommandLine:
 
     @cached_property
     def file(self) -> SettingsFile | None:
-        return read_settings(self._path, self._edition) if self._path else None
+        return read_settings(self._path, self.behaviour.text_as_typed) if self._path else None
 
     def words(self, typed_words: Sequence[str] | None = None) -> list[str]:
         """The file's settings, and over them those that were typed, or those of one cell of a sweep."""
@@ -97,7 +97,7 @@ class CommandLine:
             check_option("sweep", name, self._folders)
             own = [path for folder in self._folders if (path := folder / "sweep" / f"{name}.yaml").is_file()]
             text = own[0].read_text("utf-8-sig") if own else option_text("sweep", name)
-            if self._edition != FIRST_EDITION:  # for its refusals: the values are in Hydra's syntax
+            if self.behaviour.text_as_typed:  # for its refusals: the values are in Hydra's syntax
                 parse_yaml(text)
                 read_as_typed(text)
             words += [f"{key}={value}" for key, value in leaves(yaml.load(text, yaml.BaseLoader))]
@@ -119,7 +119,7 @@ class CommandLine:
         if self.multirun and not file.saved:
             file = replace(file, values={k: v for k, v in file.values.items() if not _is_swept(k, v)})
         with hydras_errors(f"{file.path}: " if self.file else ""):
-            return as_words(file, self._folders, choices, self._edition)
+            return as_words(file, self._folders, choices, self.behaviour)
 
 
 def print_settings(config: Config) -> int:
@@ -129,7 +129,7 @@ def print_settings(config: Config) -> int:
     return 0
 
 
-def _names_settings(word: str) -> bool:
+def names_settings(word: str) -> bool:
     path = os.path.expanduser(word)
     is_yaml = word.lower().endswith(_YAML) and ("=" not in word or os.path.isfile(path))
     return is_yaml or os.path.isfile(RunFolder(Path(path)).config_file)

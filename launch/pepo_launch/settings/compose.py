@@ -17,25 +17,28 @@ from omegaconf.errors import OmegaConfBaseException
 from pepo_launch.settings.config_files import CONFIGS, GROUPS, options
 from pepo_launch.settings.overrides import (
     AS_FIRST_EDITION,
-    CUSTOM,
     INTERNAL,
     LABELS,
     escaped,
     given,
+    implied_custom,
     normalise,
 )
 from pepo_launch.settings.text import word_as_typed
-from pepo_rl.config import EDITION, Config
+from pepo_rl.config.checks import check_config
+from pepo_rl.config.diff import flatten
+from pepo_rl.config.keys import Role
+from pepo_rl.config.schema import CUSTOM, EDITION, Config, keys_with, open_key
+from pepo_rl.config.secrets import with_values
 from pepo_rl.errors import UserError
-from pepo_rl.runs.migrations import FIRST_EDITION
-from pepo_rl.settings.checks import check_config
-from pepo_rl.settings.diff import flatten, open_key
-from pepo_rl.settings.secrets import with_values
+from pepo_rl.runs.migrations import BEHAVIOURS, FIRST_EDITION, in_edition
 from pepo_rl.system.redaction import is_secret, remember_secrets
 
-METHOD_KEYS = ("advantage.name", "credit.name", "credit.all_rollouts", "credit.score", "rollout.group_size")
+METHOD_KEYS = keys_with(Role.METHOD)
 
 ConfigStore.instance().store("schema", Config)
+for _name in options("credit"):
+    ConfigStore.instance().store(_name, {"name": _name}, group="credit")
 OmegaConf.register_new_resolver("pepo.if", lambda test, yes, no: yes if test else no, replace=True)
 
 
@@ -59,7 +62,7 @@ def overridden(base: Config, words: Sequence[str]) -> Config:
     keys = set(given(words)) - set(INTERNAL)
     assert "recipe" not in keys, "a recipe is a base of its own"
     keys |= set(METHOD_KEYS) if "method" in keys else set()
-    keys |= {"reward"} if given(words).get("reward.function", "").startswith("[") else set()
+    keys |= set(implied_custom(given(words)))
     keys = {f"{key}.name" if key in GROUPS and key != "method" else key for key in keys}
     old, new = asdict(base), asdict(unchecked_config(words))
     # A function belongs to the custom option, and arguments to their function.
@@ -103,13 +106,14 @@ def unchecked_config(words: Sequence[str]) -> Config:
     remember_secrets(asdict(config))
     unresolved: Any = OmegaConf.to_container(settings)
     config.references = _references(flatten(unresolved))
-    config.edition = edition_of(words)
+    config = in_edition(config, edition_of(words))
     config.recipe, config.method = (
         keys.get("recipe.label", config.recipe),
         keys.get("method.label", config.method),
     )
-    if isinstance(config.reward.function, list) and "reward" not in keys:
-        config.reward.name = "custom"
+    for chooser in implied_custom(keys):
+        section, _, field = chooser.partition(".")
+        setattr(getattr(config, section), field or "name", "custom")
     if config.loss.objective == "sapo" and "loss.denominator" not in keys:
         config.loss.denominator = "responses"
     return config
@@ -133,8 +137,11 @@ def edition_of(words: Sequence[str]) -> int:
 
 def hydra_overrides(words: Sequence[str]) -> list[str]:
     own = [word for word in words if word.partition("=")[0] not in LABELS and word != AS_FIRST_EDITION]
-    if edition_of(words) != FIRST_EDITION:
-        own = ["recipe=general"] * _is_general(given(words)) + [word_as_typed(word) for word in own]
+    behaviour = BEHAVIOURS[edition_of(words)]
+    if behaviour.text_as_typed:
+        own = [word_as_typed(word) for word in own]
+    if behaviour.general_recipe and _is_general(given(words)):
+        own = ["recipe=general", *own]
     return [normalise(word) for word in own]
 
 
@@ -148,7 +155,7 @@ def _is_general(keys: Mapping[str, str]) -> bool:
 
 def saved_config(settings: Mapping[str, Any]) -> Config:
     """A run's settings. A function's arguments come from the environment again, where it has them."""
-    arguments = {}
+    arguments: dict[str, Any] = {}
     for key, written in settings.get("references", {}).items():
         with suppress(OmegaConfBaseException):
             resolved: Any = OmegaConf.to_container(OmegaConf.create([written]), resolve=True)
@@ -158,7 +165,7 @@ def saved_config(settings: Mapping[str, Any]) -> Config:
         config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), values))
     assert isinstance(config, Config)
     remember_secrets(arguments)
-    return config
+    return in_edition(config, config.edition)
 
 
 def composed(

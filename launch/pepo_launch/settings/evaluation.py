@@ -9,9 +9,13 @@ from typing import Any
 
 from pepo_launch.settings.command_line import CommandLine
 from pepo_launch.settings.compose import load_config, overridden, saved_config
+from pepo_launch.settings.config_files import GROUPS
 from pepo_launch.settings.overrides import given, quoted
-from pepo_rl.config import Config
-from pepo_rl.data.settings import DataConfig
+from pepo_rl.config.data import DataConfig
+from pepo_rl.config.diff import DEFAULTS
+from pepo_rl.config.keys import Role
+from pepo_rl.config.schema import Config, keys_with, only_trains
+from pepo_rl.config.secrets import with_values
 from pepo_rl.errors import UserError
 from pepo_rl.evaluation.published import BENCHMARKS
 from pepo_rl.evaluation.subject import Subject
@@ -21,10 +25,6 @@ from pepo_rl.runs.folder import RunFolder
 log = logging.getLogger(__name__)
 
 _SAMPLES = 8  # the paper's difficulty is passes out of 8
-_ONLY_IN_TRAINING = (
-    *("learner.", "loss.", "run.steps", "run.max_staleness"),
-    *("rollout.prompts_per_step", "rollout.group_size", "rollout.refill_rounds"),
-)
 
 
 def evaluation_words(line: CommandLine) -> list[str]:
@@ -41,11 +41,10 @@ def evaluation_words(line: CommandLine) -> list[str]:
     )
     model, folder = Path(config.model.path).expanduser().resolve(), RunFolder.of(config)
     trained = any(RunFolder(path).run_file.is_file() for path in (model, *model.parents[:2]))
-    idle: tuple[str, ...] = ("recipe", "method", "advantage", "credit", *_ONLY_IN_TRAINING) if trained else ()
-    if line.file.saved or (folder.run_file.exists() and "evaluation_of" not in folder.facts()):
-        idle += ("run.dir",)
-    kept = {*typed, "credit.success_threshold"}
-    return _without([key for key in given(words) if key.startswith(idle) and key not in kept], words)
+    idle = [key for key in given(words) if trained and (key.startswith("recipe") or only_trains(key))]
+    if line.file.saved or folder.holds_training():
+        idle.append("run.dir")
+    return _without([key for key in idle if key not in typed], words)
 
 
 def for_evaluation(words: Sequence[str]) -> tuple[Config, Subject]:
@@ -89,7 +88,7 @@ def _settings(words: Sequence[str]) -> tuple[Config, Subject]:
     asked = load_config([f"{key}={keys[key]}" for key in ("model.path", "data.eval") if key in keys])
     path = Path(asked.model.path).expanduser()
     if (owner := RunFolder(path.resolve().parent)).model == path.resolve() and owner.run_file.is_file():
-        if owner.facts()["status"] != "finished":  # any model there is from before it was given more steps
+        if owner.info().status != "finished":  # any model there is from before it was given more steps
             raise UserError(
                 f"{path} is not up to date, as its run is unfinished; "
                 f"name {owner.path} for the newest checkpoint, or name a checkpoint"
@@ -104,24 +103,19 @@ def _settings(words: Sequence[str]) -> tuple[Config, Subject]:
         config = load_config(words)
         return config, Subject(config.model.path)
 
-    rules = [key for key in keys if key.partition(".")[0] in ("method", "advantage", "credit")]
-    if of_training := [key for key in rules if key != "credit.success_threshold"]:
-        raise UserError(f"{of_training[0]} is a setting of training, and {run.path} is trained already")
-    if idle := [key for key in keys if key.startswith(_ONLY_IN_TRAINING)]:  # a report would show them as used
+    idle = list(filter(only_trains, keys))
+    if rules := [key for key in idle if key.partition(".")[0] in GROUPS]:
+        raise UserError(f"{rules[0]} is a setting of training, and {run.path} is trained already")
+    if idle:  # a report would show them as used
         log.warning("%s is trained already, so these are ignored: %s", run.path, ", ".join(idle))
         words = _without(idle, words)
-    trained = saved_config(run.settings(secrets=True))
+    settings = run.settings(secrets=True)
+    trained = saved_config(settings)
     steps = checkpoint.step if checkpoint else trained.run.steps
     if checkpoint:
         log.info("Evaluating %s", checkpoint.path)
-    base = replace(
-        trained,
-        # These were chosen for that machine.
-        rollout=replace(trained.rollout, workers=None, tensor_parallel=1, gpu_memory=None, draft_tokens=0),
-        learner=replace(trained.learner, workers=None),
-        run=replace(trained.run, dir=None, steps=steps),
-        cluster=replace(trained.cluster, address=None),
-    )
+    anew = {key: DEFAULTS[key] for key in keys_with(Role.MACHINE)}
+    base = saved_config(with_values(settings, anew | {"run.steps": steps}))
     if "recipe" in keys:
         base = _with_protocol(base, load_config([f"recipe={keys['recipe']}"]), "data.eval" in keys)
     config = overridden(base, _without(["recipe"], words))
@@ -133,18 +127,18 @@ def _settings(words: Sequence[str]) -> tuple[Config, Subject]:
 def _check_holdout(run: RunFolder, trained: DataConfig, asked: DataConfig) -> None:
     if asked.eval != "auto":
         return
-    facts = run.facts()
-    has_holdout = trained.eval == "auto" and ("data" not in facts or facts["data"]["eval"])
+    info = run.info()
+    has_holdout = trained.eval == "auto" and (not info.data or info.eval_sets)
     if asked.holdout > (held_out := trained.holdout if has_holdout else 0):
         raise UserError(
             f"the run held out {f'at most {held_out}' if held_out else 'no'} problems, so data.eval=auto "
             "would score some that it was trained on; name other problems with data.eval=FILE"
         )
-    for change in facts.get("changes", []):
-        if change["name"] == "data.holdout" or (change["name"], change["now"]) == ("data.eval", "auto"):
+    for change in info.changes:
+        if change.name == "data.holdout" or (change.name, change.now) == ("data.eval", "auto"):
             log.warning(
                 "the run's holdout was chosen after step %d, so some of it may have been trained on",
-                change["after_step"],
+                change.after_step,
             )
 
 

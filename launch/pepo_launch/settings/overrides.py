@@ -14,24 +14,16 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from pepo_launch.settings.config_files import GROUPS
+from pepo_rl.config.keys import Role
+from pepo_rl.config.schema import CUSTOM, KEYS, has_role, open_key
 from pepo_rl.errors import UserError
-from pepo_rl.settings.diff import DEFAULTS, OPEN_KEYS, open_key
 from pepo_rl.system.redaction import masked
 
-KEYS = tuple(DEFAULTS)
-# A comma in these is a comma, not a sweep.
-PROSE_KEYS = ("data.instruction", "data.system_prompt", "data.prompt_template", "data.prefill", "run.name")
 # For a recipe or a method of the user's own, whose settings the other words hold.
 LABELS = ("recipe.label", "method.label")
 # Words that a user does not type, and that Hydra never sees.
 INTERNAL = (*LABELS, "edition")
 AS_FIRST_EDITION = "edition=1"
-# The key that chooses `custom` in each group, and the keys that mean nothing without it.
-CUSTOM = {
-    "reward": ("reward.function", "reward.args", "reward.weights", "reward.success"),
-    "credit": ("credit.function", "credit.args"),
-    "loss.objective": ("loss.function", "loss.args"),
-}
 
 
 def normalise(word: str, *, sweep: bool = False) -> str:
@@ -44,7 +36,7 @@ def normalise(word: str, *, sweep: bool = False) -> str:
     check_key(key, word)
     key = f"++{key}" if open_key(key) else key
     already_quoted = value[:1] in ("'", '"')
-    if key in PROSE_KEYS and value != "null" and not (already_quoted and parses(key, value, sweep)):
+    if has_role(key, Role.PROSE) and value != "null" and not (already_quoted and parses(key, value, sweep)):
         return f"{key}={quoted(value)}"
     if key == "rollout.stop" or (key == "reward.function" and value.startswith("[")):
         value = _list_of_text(key, value, sweep)
@@ -60,7 +52,7 @@ def check_key(key: str, word: str) -> None:
         raise UserError(f"{word} names a sweep, which `pepo train -m` runs")
     if is_hydras(key):
         raise UserError(f"{word} says where a sweep's cells run, so it needs `pepo train -m`")
-    close = difflib.get_close_matches(key, [*KEYS, *GROUPS, *OPEN_KEYS], 1)
+    close = difflib.get_close_matches(key, [*KEYS, *GROUPS], 1)
     raise UserError(f"there is no key {key}" + (f"; did you mean {close[0]}?" if close else ""))
 
 
@@ -87,6 +79,14 @@ def unused_functions(settings: Mapping[str, str], choices: Collection[str]) -> l
     """The keys of a custom function, where one of `choices` has chosen a built-in one in its place."""
     off = [key for key in CUSTOM if key in choices and settings.get(key, "custom").strip("'\"") != "custom"]
     return [key for key in settings if any((open_key(key) or key) in CUSTOM[group] for group in off)]
+
+
+def implied_custom(values: Mapping[str, Any]) -> list[str]:
+    """The keys that are to be `custom`, as they are not set and their function is."""
+    named = [
+        chooser for chooser, (key, *_) in CUSTOM.items() if values.get(key) not in (None, "", "null", [])
+    ]
+    return [chooser for chooser in named if chooser not in values]
 
 
 def given(words: Sequence[str]) -> dict[str, str]:

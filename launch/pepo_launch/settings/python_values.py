@@ -20,21 +20,14 @@ from typing import Any, NewType
 
 import cloudpickle
 
-from pepo_rl.data.settings import Source
+from pepo_rl.config.data import Source
+from pepo_rl.config.keys import Role
+from pepo_rl.config.schema import has_role
 from pepo_rl.errors import UserError
 from pepo_rl.runs.files import replacing
 from pepo_rl.user_code.imports import NOT_THE_USERS, find_modules, is_installed
 from pepo_rl.user_code.loading import CACHED, PICKLED
 
-_FUNCTION_KEYS = (
-    "reward.function",
-    "reward.success",
-    "credit.function",
-    "loss.function",
-    "rollout.tools",
-    "rollout.environment",
-)
-_DATA_KEYS = ("data.train", "data.eval")
 _Cached = type(cache(print))
 
 
@@ -45,13 +38,13 @@ class Values:
 
     def named(self, key: str, value: Any, folder: Path) -> Any:
         """The value, with a path in `folder` in place of each function or set of rows."""
-        if key in _DATA_KEYS and _is_rows(value):
+        if has_role(key, Role.ROWS) and _is_rows(value):
             name = self._once(value, lambda: self._rows(key, value))
             return {"path": str(folder / name), "name": name.partition("-")[0]}
-        if key in _DATA_KEYS and isinstance(value, Mapping) and _is_rows(value.get("path")):
+        if has_role(key, Role.ROWS) and isinstance(value, Mapping) and _is_rows(value.get("path")):
             own = {name: self.named(key, item, folder) for name, item in value.items() if name != "path"}
             return self.named(key, value["path"], folder) | own
-        if key in (*_FUNCTION_KEYS, *_DATA_KEYS) and callable(value):
+        if has_role(key, Role.FUNCTION) and callable(value):
             return _importable(value) or str(folder / self._once(value, lambda: self._function(key, value)))
         if isinstance(value, Mapping):
             return {name: self.named(key, item, folder) for name, item in value.items()}

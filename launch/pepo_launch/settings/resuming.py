@@ -4,20 +4,21 @@ import logging
 import textwrap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 from pepo_launch.settings.command_line import CommandLine
 from pepo_launch.settings.compose import edition_of, unchecked_config
-from pepo_launch.settings.overrides import AS_FIRST_EDITION, CUSTOM, given, quoted, typed
-from pepo_rl.config import NOT_KEYS, Config
+from pepo_launch.settings.overrides import AS_FIRST_EDITION, given, implied_custom, quoted, typed
+from pepo_rl.config.checks import check_config
+from pepo_rl.config.diff import decisive
+from pepo_rl.config.keys import Role
+from pepo_rl.config.schema import CUSTOM, Config, has_role, open_key
 from pepo_rl.errors import UserError
 from pepo_rl.runs.changes import Change, changed_keys
 from pepo_rl.runs.folder import RunFolder, machine_keys
-from pepo_rl.runs.migrations import FIRST_EDITION, first_default_folder
+from pepo_rl.runs.migrations import FIRST_EDITION, first_default_folder, in_edition
 from pepo_rl.runs.resume import steps_done
-from pepo_rl.settings.checks import check_config
-from pepo_rl.settings.diff import decisive, open_key
 from pepo_rl.system.redaction import secrets_in
 
 log = logging.getLogger(__name__)
@@ -44,14 +45,12 @@ def run_folder(words: Sequence[str]) -> RunFolder:
 
 def is_first_edition(folder: RunFolder) -> bool:
     with suppress(UserError):
-        return _is_training(folder) and folder.settings()["edition"] == FIRST_EDITION
+        return _is_training(folder) and folder.config().edition == FIRST_EDITION
     return False
 
 
 def _is_training(folder: RunFolder) -> bool:
-    return (
-        folder.run_file.is_file() and folder.config_file.is_file() and "evaluation_of" not in folder.facts()
-    )
+    return folder.config_file.is_file() and folder.holds_training()
 
 
 def _as_first_begun(words: Sequence[str], compose: Compose) -> list[str] | None:
@@ -86,7 +85,9 @@ def _differences(folder: RunFolder, config: Config) -> list[Change]:
     own = {"run.dir", "run.allow_changes", *machine_keys(folder.config_file.read_text("utf-8-sig"))}
     own |= {"model.dtype"} if config.model.dtype == "auto" else set()
     changes = changed_keys(folder, config)
-    return [change for change in changes if change.name not in own and not change.name.startswith(NOT_KEYS)]
+    return [
+        change for change in changes if change.name not in own and not has_role(change.name, Role.INTERNAL)
+    ]
 
 
 def _config(words: Sequence[str], compose: Compose) -> Config:
@@ -99,25 +100,25 @@ def _config(words: Sequence[str], compose: Compose) -> Config:
 
 
 def _resumed(folder: RunFolder, words: Sequence[str], asked: Config) -> Config:
-    saved, keys = folder.settings(), given(words)
+    saved, keys = folder.config(), given(words)
     silent = {change.name for change in _differences(folder, asked) if change.name not in keys}
     config = _over_folder(folder, words, asked) if silent else asked
     if "model.dtype" not in keys:
-        config.model.dtype = saved["model"]["dtype"]
+        config.model.dtype = saved.model.dtype
     config.run.dir = asked.run.dir or str(folder.path)
     silent -= {change.name for change in _differences(folder, config)}
     if kept := [change for change in _differences(folder, asked) if change.name in silent]:
         listed = textwrap.shorten(" ".join(f"{change.name}={typed(change.was)}" for change in kept), 400)
         log.info("%s keeps the settings that the command leaves out: %s", folder.path, listed)
-    return replace(config, edition=saved["edition"])
+    return in_edition(config, saved.edition)
 
 
 def _over_folder(folder: RunFolder, words: Sequence[str], asked: Config) -> Config:
-    keys, saved = given(words), folder.settings()
-    replaced = set(keys)
+    keys, saved = given(words), folder.config()
+    replaced = {*keys, *implied_custom(keys)}
     for function, *arguments in CUSTOM.values():  # arguments belong to their function
         section = function.partition(".")[0]
-        change = Change(function, saved[section]["function"], getattr(asked, section).function)
+        change = Change(function, getattr(saved, section).function, getattr(asked, section).function)
         if function in keys and change.was != change.now and not change.moved:
             replaced.update(arguments)
     merged = given(CommandLine([str(folder.config_file)]).words(words))

@@ -1,26 +1,17 @@
 """A key that takes text gets the text that was typed, where YAML or Hydra would read something else."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import fields, is_dataclass
 from typing import Any
 
-from pepo_launch.settings.overrides import PROSE_KEYS, parses, quoted
-from pepo_rl.config import Config
+from pepo_launch.settings.overrides import parses, quoted
+from pepo_rl.config.diff import DEFAULTS
+from pepo_rl.config.keys import Role
+from pepo_rl.config.schema import KEYS, keys_with
 from pepo_rl.errors import UserError
-from pepo_rl.settings.diff import DEFAULTS
 
-
-def _text_keys(section: Any, prefix: str = "") -> Iterator[str]:
-    for field in fields(section):
-        if is_dataclass(field.type):
-            yield from _text_keys(field.type, f"{field.name}.")
-        elif field.type in (str, str | None, list[str], Any):
-            yield prefix + field.name
-
-
-TEXT_KEYS = frozenset(_text_keys(Config))
-PROMPT_KEYS = tuple(key for key in PROSE_KEYS if key.startswith("data."))
+TEXT_KEYS = frozenset(name for name, key in KEYS.items() if key.type in (str, str | None, list[str], Any))
+PROSE_KEYS = keys_with(Role.PROSE)
+PROMPT_KEYS = [key for key in PROSE_KEYS if key.startswith("data.")]
 
 _NUMBER_OR_TRUTH = re.compile(
     r"""('(?:\\.|[^'])*'|"(?:\\.|[^"])*")"""

@@ -15,11 +15,12 @@ from omegaconf import OmegaConf
 
 from pepo_launch.settings.compose import composed
 from pepo_launch.settings.config_files import GROUPS, option_text, options
-from pepo_launch.settings.overrides import CUSTOM, is_hydras, quoted, typed
+from pepo_launch.settings.overrides import implied_custom, is_hydras, quoted, typed
 from pepo_launch.settings.yaml_file import SettingsFile, by_key, leaves
 from pepo_launch.settings.yaml_text import parse_yaml, read_as_typed
+from pepo_rl.config.keys import Role
+from pepo_rl.config.schema import Behaviour, has_role
 from pepo_rl.errors import UserError
-from pepo_rl.runs.migrations import FIRST_EDITION
 
 _LABELLED = ("recipe", "method")  # a user's own has a name, which tables show
 
@@ -62,11 +63,11 @@ def check_option(group: str, name: str, folders: Sequence[Path]) -> None:
 
 
 def as_words(
-    file: SettingsFile, folders: Sequence[Path], choices: Mapping[str, str], edition: int
+    file: SettingsFile, folders: Sequence[Path], choices: Mapping[str, str], behaviour: Behaviour
 ) -> dict[str, str]:
     """By key. `choices` are the groups' options that were typed."""
     values = dict(file.values)
-    scheme = FileConfigSource.scheme() if edition == FIRST_EDITION else _UsersFiles.scheme()
+    scheme = _UsersFiles.scheme() if behaviour.text_as_typed else FileConfigSource.scheme()
     compose = partial(_composed, file, folders, scheme)
     groups = {key: str(values.pop(key)) for key in GROUPS if key in values}
     if file.saved:
@@ -79,11 +80,10 @@ def as_words(
         is_sapo = settings["loss.objective"] == "sapo"  # whose denominator has another default
         words = _words(settings, {"recipe", *choices, *["loss.denominator"] * is_sapo})
         return {key: word for key, word in words.items() if key.removesuffix(".label") not in later} | later
-    for key, (function, *_) in CUSTOM.items():
-        if values.get(function) and key not in groups | values:
-            (groups if key in GROUPS else values)[key] = "custom"
+    for key in implied_custom(groups | values):
+        (groups if key in GROUPS else values)[key] = "custom"
     settings, explicit = compose(values, groups, choices), {*choices, *groups, *values}
-    if edition == FIRST_EDITION:
+    if not behaviour.general_recipe:
         return _words(settings, explicit)
     if "recipe" not in explicit and (file.defaults or choices.keys() - set(GROUPS)):
         # Other files are taken in. What they set is the same under either default recipe.
@@ -161,4 +161,4 @@ def _built_in(*choices: str) -> Mapping[str, Any]:
 def _flat(overrides: list[str], primary: str) -> dict[str, Any]:
     """With references to other keys left as they are."""
     tree: Any = OmegaConf.to_container(composed(overrides, primary=primary))
-    return dict(leaves(tree))
+    return {key: value for key, value in leaves(tree) if not has_role(key, Role.INTERNAL)}

@@ -5,7 +5,6 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,30 +13,21 @@ from typing import Any
 import yaml
 
 from pepo_launch.settings.config_files import GROUPS
-from pepo_launch.settings.overrides import KEYS, LABELS, check_key, escaped
+from pepo_launch.settings.overrides import LABELS, check_key, escaped
 from pepo_launch.settings.yaml_text import parse_yaml, read_as_typed
-from pepo_rl.config import EDITION
-from pepo_rl.data.text_files import read_pieces
+from pepo_rl.config.keys import Role
+from pepo_rl.config.schema import KEYS, OPEN_KEYS, SECTIONS, keys_with, open_key
+from pepo_rl.config.secrets import from_stored, with_values
+from pepo_rl.data.formats.text_files import read_pieces
 from pepo_rl.errors import UserError
-from pepo_rl.runs.folder import SECTIONS, RunFolder, machine_keys
-from pepo_rl.runs.migrations import FIRST_EDITION, lift_settings
-from pepo_rl.settings.diff import OPEN_KEYS, open_key
-from pepo_rl.settings.secrets import from_stored, with_values
+from pepo_rl.runs.folder import RunFolder, machine_keys
+from pepo_rl.runs.migrations import lift_settings
 
 log = logging.getLogger(__name__)
 
 _MOST_BYTES = 1 << 20
 _MOST_VALUES = 10_000  # aliases can make billions of a small file
-_PATHS = (
-    "model.path",
-    "data.train",
-    "data.eval",
-    "reward.function",
-    "credit.function",
-    "loss.function",
-    "rollout.tools",
-    "rollout.environment",
-)
+_PATHS = keys_with(Role.PATH)
 
 
 @dataclass(frozen=True)
@@ -49,7 +39,7 @@ class SettingsFile:
     saved: bool  # by a run, so it holds every key, and refers to no other
 
 
-def read_settings(path: Path, edition: int = EDITION) -> SettingsFile:
+def read_settings(path: Path, as_typed: bool = True) -> SettingsFile:
     """`path` is the file, or a run's folder."""
     if path.is_dir():
         RunFolder(path).settings()  # refuses what is no run, or is damaged
@@ -57,10 +47,10 @@ def read_settings(path: Path, edition: int = EDITION) -> SettingsFile:
     of_a_run = path == (folder := RunFolder(path.parent)).config_file and folder.run_file.is_file()
     try:
         text, tree = _parsed(path)
-        saved = all(isinstance(tree.get(name), dict) and len(tree[name]) > 1 for name in SECTIONS.split())
-        if saved and (of_a_run or edition == FIRST_EDITION):
+        saved = all(isinstance(tree.get(name), dict) and len(tree[name]) > 1 for name in SECTIONS)
+        if saved and (of_a_run or not as_typed):
             tree = yaml.safe_load(text)
-        elif edition != FIRST_EDITION:
+        elif as_typed:
             tree = read_as_typed(text)
         if saved:
             tree = lift_settings(tree) if of_a_run else tree
@@ -69,7 +59,7 @@ def read_settings(path: Path, edition: int = EDITION) -> SettingsFile:
         defaults, hydra = tree.pop("defaults", None) or [], tree.pop("hydra", None) or {}
         if not (isinstance(defaults, list) and isinstance(hydra, dict)):
             raise UserError("`defaults` must be a list, and `hydra` must hold keys")
-        values = dict(leaves(tree)) if edition == FIRST_EDITION else by_key(tree)
+        values = by_key(tree) if as_typed else dict(leaves(tree))
         for key in values:
             check_key(key, key)
     except (ValueError, OSError, RecursionError, yaml.YAMLError) as error:
@@ -94,7 +84,7 @@ def leaves(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any
     """The settings by dotted key. A source that is written as a dict stays one value."""
     for last, value in tree.items():
         key = f"{prefix}{last}"
-        whole = key in KEYS or (open_key(key) and key not in OPEN_KEYS)
+        whole = (key in KEYS or open_key(key)) and key not in OPEN_KEYS
         if isinstance(value, Mapping) and not whole:
             yield from leaves(value, f"{key}.")
         elif value is not None or whole or not any(known.startswith(f"{key}.") for known in (*KEYS, *LABELS)):
@@ -135,9 +125,8 @@ def _restore(values: dict[str, Any], path: Path, text: str, of_a_run: bool) -> P
     if not of_a_run:
         return path.parent
     values["run.dir"] = str(folder.path)
-    with suppress(LookupError, TypeError):
-        return Path(folder.facts()["starts"][-1]["cwd"])
-    return path.parent
+    starts = folder.info().starts
+    return Path(starts[-1].cwd) if starts and starts[-1].cwd else path.parent
 
 
 def _in_inputs(value: Any, inputs: Path) -> Any:

@@ -7,10 +7,9 @@ from typing import Any
 import yaml
 
 from pepo_launch.settings.config_files import GROUPS
-from pepo_launch.settings.overrides import KEYS, PROSE_KEYS
-from pepo_launch.settings.text import PROMPT_KEYS, TEXT_KEYS, check_escapes, check_not_none
+from pepo_launch.settings.text import PROMPT_KEYS, PROSE_KEYS, TEXT_KEYS, check_escapes, check_not_none
+from pepo_rl.config.schema import KEYS, open_key
 from pepo_rl.errors import UserError
-from pepo_rl.settings.diff import open_key
 
 _SECTIONS = {key.partition(".")[0] for key in KEYS}
 _NOT_DECIMAL = re.compile(r"[-+]?(0[0-7_]+|[\d_]+(:[0-5]?\d)+(\.[\d_]*)?)")  # YAML reads 010 as 8, 1:05 as 65
@@ -23,8 +22,8 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d[\d_]*(\.[\d_]*)?[eE][-+]?\d+$"), list("-+0123456789")
 )
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_scalar)
-_Loader.add_constructor("tag:yaml.org,2002:value", _Loader.construct_scalar)
+for _tag in ("timestamp", "value"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda loader, node: node.value)
 
 
 def parse_yaml(text: str) -> Any:
@@ -78,11 +77,13 @@ def _value(node: yaml.Node, key: str, text: str, loader: _Loader) -> Any:
 def _scalar(node: yaml.ScalarNode, key: str, text: str, loader: _Loader) -> Any:
     if key in PROSE_KEYS and node.value == "???":
         raise UserError(f"{key} is ???, which Hydra takes for a missing value")
+    assert node.start_mark and node.end_mark
+    start, end = node.start_mark.index, node.end_mark.index
     if node.style == '"':
-        check_escapes(key, text[node.start_mark.index : node.end_mark.index])
+        check_escapes(key, text[start:end])
     if node.style:
         return loader.construct_object(node)
-    _check_comment(key, node.value, text[node.end_mark.index : node.end_mark.index + 200].partition("\n")[0])
+    _check_comment(key, node.value, text[end : end + 200].partition("\n")[0])
     check_not_none(key, node.value)
     source = ".".join(key.split(".")[:2]) in ("data.train", "data.eval") and not key.endswith(".weight")
     value = loader.construct_object(node)
@@ -109,7 +110,7 @@ def _key_at(text: str, index: int) -> str:
     counts: list[int] = []
     with suppress(yaml.YAMLError):
         for event in yaml.parse(text, _Loader):
-            if event.start_mark.index >= index:
+            if event.start_mark and event.start_mark.index >= index:
                 break
             if isinstance(event, yaml.NodeEvent) and keys and keys[-1] is not None:
                 counts[-1] += 1

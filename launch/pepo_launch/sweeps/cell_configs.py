@@ -12,8 +12,8 @@ from pepo_launch.settings.compose import composed, hydra_overrides, unchecked_co
 from pepo_launch.settings.overrides import given
 from pepo_launch.settings.resuming import run_config
 from pepo_launch.settings.text import TEXT_KEYS
-from pepo_rl.config import Config
-from pepo_rl.settings.diff import DEFAULTS
+from pepo_rl.config.diff import DEFAULTS
+from pepo_rl.config.schema import Config
 
 # What Hydra reads as Python does.
 _WHOLE = re.compile(r"-?(0|[1-9][0-9]*)")

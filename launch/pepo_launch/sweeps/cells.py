@@ -23,11 +23,11 @@ from pepo_launch.settings.overrides import (
 )
 from pepo_launch.settings.resuming import is_first_edition
 from pepo_launch.settings.text import word_as_typed
-from pepo_rl.config import EDITION
+from pepo_rl.config.diff import decisive, digest
+from pepo_rl.config.schema import EDITION
 from pepo_rl.errors import UserError
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.migrations import FIRST_EDITION
-from pepo_rl.settings.diff import decisive, digest
 
 _MOST_CELLS = 10_000
 _LONGEST_VALUE = 40
@@ -67,13 +67,11 @@ def _was_begun(sweep: Sweep) -> bool:
 def _expand(argv: Sequence[str], edition: int) -> Sweep:
     line = CommandLine(["-m", *argv], edition)
     # Names leave secrets out, and so they stay the same when one changes.
-    shown = dict if edition == FIRST_EDITION else _without_secrets
+    shown = _without_secrets if line.behaviour.names_without_secrets else dict
     name, listed = given(line.typed).get("sweep"), line.sweep_words()
     launcher = [word for word in [*listed, *line.typed] if is_hydras(word)]
-    shipped = _overrides([word for word in listed if word not in launcher], line, edition)
-    typed = _overrides(
-        [w for w in line.typed if w not in launcher and "sweep" not in given([w])], line, edition
-    )
+    shipped = _overrides([word for word in listed if word not in launcher], line)
+    typed = _overrides([w for w in line.typed if w not in launcher and "sweep" not in given([w])], line)
     place = typed.pop("run.dir", shipped.pop("run.dir", None))
     if place and place.is_sweep_override():
         raise UserError("run.dir cannot be swept: it is the folder that holds every cell's own")
@@ -136,8 +134,9 @@ def _label(text: str) -> str:
     return f"{readable}+{digest(text)}"
 
 
-def _overrides(words: Sequence[str], line: CommandLine, edition: int) -> dict[str, Override]:
-    words = words if edition == FIRST_EDITION else [word_as_typed(word, sweep=True) for word in words]
+def _overrides(words: Sequence[str], line: CommandLine) -> dict[str, Override]:
+    if line.behaviour.text_as_typed:
+        words = [word_as_typed(word, sweep=True) for word in words]
     own_groups = [word for word in words if "=" in word and line.is_group(*given([word]))]
     own_groups = [word for word in own_groups if given([word]).keys().isdisjoint(GROUPS)]
     words = [word if word in own_groups else normalise(word, sweep=True) for word in words]

@@ -10,11 +10,11 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 
+from pepo_launch.jobs.process import pass_on, training
 from pepo_launch.settings.compose import composed, hydras_errors
 from pepo_launch.settings.config_files import CONFIGS
 from pepo_launch.settings.overrides import given, parses, quoted, without_secrets
 from pepo_launch.sweeps.cells import Cell
-from pepo_launch.train_process import pass_on, training
 from pepo_rl.errors import UserError
 from pepo_rl.system.signals import stop_requests
 

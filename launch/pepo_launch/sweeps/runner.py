@@ -7,20 +7,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 
-from pepo_launch.cli import INTERRUPTED, UNFINISHED
+from pepo_launch.jobs.process import pass_on, training
 from pepo_launch.settings.overrides import given
 from pepo_launch.sweeps.cell_configs import CellConfigs
 from pepo_launch.sweeps.cells import Cell, expand
 from pepo_launch.sweeps.launcher import launcher_settings, run_launcher
-from pepo_launch.train_process import pass_on, training
-from pepo_rl.config import Config
+from pepo_rl.config.diff import digest
+from pepo_rl.config.schema import Config
+from pepo_rl.config.secrets import check_secrets
 from pepo_rl.data.sources import check_sources
-from pepo_rl.errors import RunError, Stopped, UserError
+from pepo_rl.errors import INTERRUPTED, UNFINISHED, RunError, Stopped, UserError
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.loggers import check_loggers
 from pepo_rl.runs.resume import check_resumable, is_finished
-from pepo_rl.settings.diff import digest
-from pepo_rl.settings.secrets import check_secrets
 from pepo_rl.system.signals import Stop, stop_requests
 from pepo_rl.system.terminal import printable
 from pepo_rl.user_code.loading import forgetting
@@ -78,8 +77,7 @@ def _blaming(cell: Cell) -> Iterator[None]:
 
 def _check(config: Config, hardware: Hardware | None) -> bool:
     """Refuses a cell that could not start. Returns whether it is known to be finished."""
-    from pepo_rl.algorithm.objective import function_digests  # these load torch
-    from pepo_rl.algorithm.rules import CreditRule
+    from pepo_rl.algorithm.objective import function_digests  # this loads torch
 
     check_sources(config.data)
     check_loggers(config)
@@ -88,9 +86,8 @@ def _check(config: Config, hardware: Hardware | None) -> bool:
     if hardware and not config.cluster.address:
         config, _ = place(config, hardware)
     elif config.model.dtype == "auto" and folder.metrics():  # this machine's devices say nothing of the job's
-        config = replace(config, model=replace(config.model, dtype=folder.settings()["model"]["dtype"]))
+        config = replace(config, model=replace(config.model, dtype=folder.config().model.dtype))
     with forgetting():  # each cell has a process of its own
-        CreditRule(config.credit)
         functions = function_digests(config)
     return check_resumable(folder, config, functions) and _is_finished(config)
 

@@ -1,51 +1,53 @@
-"""The rollout pool, as the driver sees it. It keeps every engine busy, and replaces those that are lost."""
+"""The rollout pool, as the driver sees it. It deals out requests, and replaces lost engines."""
 
 import logging
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from typing import Concatenate
 
 from pepo_rl.errors import RunError
 from pepo_rl.records import Completion, Floats, Ids, Request
 from pepo_workers.cluster.workers import (
-    ENGINE,
     GRACE_SECONDS,
-    HOST,
-    RUNNER,
     EngineLost,
-    Method,
     P,
     Role,
     T,
     Worker,
     results,
 )
-from pepo_workers.engines.protocol import Report
+from pepo_workers.engines.protocol import Engine
+from pepo_workers.engines.runner import EngineRunner
 from pepo_workers.specs import EngineSpec
 
 log = logging.getLogger(__name__)
 
 _REMEMBERED = 1 << 14
 
+EngineWorker = Worker[EngineRunner]
 Outcome = Future[tuple[Completion, ...]]
-Prepare = Callable[[Sequence[Worker]], None]
+Prepare = Callable[[Sequence[EngineWorker]], None]
 
 
 class EnginePool:
     def __init__(
-        self, launch: Callable[[Role], Worker], roles: Sequence[Role], spec: EngineSpec, max_restarts: int
+        self,
+        launch: Callable[[Role], EngineWorker],
+        roles: Sequence[Role],
+        spec: EngineSpec,
+        max_restarts: int,
     ) -> None:
         """Returns while the engines are still starting; `wait_until_started` waits for them."""
         self._launch, self._spec, self._max_restarts, self._restarts = launch, spec, max_restarts, 0
         self.workers = [launch(role) for role in roles]
-        self._starting = [worker.call(HOST.start, spec) for worker in self.workers]
+        self._starting = [worker.start(spec) for worker in self.workers]
         self.prepare: Prepare = lambda _: None  # gives fresh engines the current weights
         self.lock = threading.RLock()  # held while engines are called or replaced
         self._state_lock = threading.Lock()  # guards the fields below
         self._outcomes: dict[int, Outcome] = {}
         self._shares: list[dict[int, Request]] = [{} for _ in roles]  # what a replacement must be given
-        self._reports = [Report([], 0, True, 0)] * len(roles)  # the latest of each engine
         self._homes: OrderedDict[int | None, int] = OrderedDict()  # the engines of recent first turns
         self._failure: BaseException | None = None
 
@@ -81,13 +83,20 @@ class EnginePool:
                             self._remember_home(request.follows, index)
                     self._outcomes[request.key], self._shares[index][request.key] = outcome, request
                     dealt[index].append(request)
-            self._hand_out(dict(enumerate(dealt)))
+            calls = [own.call(Engine.submit, share) for own, share in zip(self.workers, dealt, strict=True)]
+            for index, call in enumerate(calls):
+                try:
+                    call.result()
+                except EngineLost as loss:
+                    self.replace([index], loss)
         return outcomes
 
     def score(self, prompt_ids: Ids, response_ids: Ids) -> list[Floats]:
-        return self.run(ENGINE.score, prompt_ids, response_ids)
+        return self.run(Engine.score, prompt_ids, response_ids)
 
-    def run(self, method: Method[P, T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
+    def run(
+        self, method: Callable[Concatenate[EngineRunner, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> list[T]:
         """Calls every engine, and replaces lost ones. Not for collectives, which hang on a lost peer."""
         with self.lock:
             if self._failure:
@@ -113,12 +122,12 @@ class EnginePool:
                 self.workers[index] = self._launch(self.workers[index].role)
             fresh = [self.workers[index] for index in indices]
             try:
-                results([worker.call(HOST.start, self._spec) for worker in fresh])
+                results([worker.start(self._spec) for worker in fresh])
                 (prepare or self.prepare)(fresh)
                 with self._state_lock:
                     shares = [list(self._shares[index].values()) for index in indices]
                 results(
-                    [worker.call(ENGINE.submit, share) for worker, share in zip(fresh, shares, strict=True)]
+                    [worker.call(Engine.submit, share) for worker, share in zip(fresh, shares, strict=True)]
                 )
                 break
             except EngineLost as again:
@@ -133,7 +142,7 @@ class EnginePool:
             keys, self._outcomes, self._shares = list(self._outcomes), {}, [{} for _ in self.workers]
         if keys:  # after a failure, an engine may never answer
             wait(
-                [worker.call(ENGINE.abort, keys) for worker in self.workers],
+                [worker.call(Engine.abort, keys) for worker in self.workers],
                 0 if self._failure else GRACE_SECONDS,
             )
 
@@ -141,57 +150,16 @@ class EnginePool:
         self._failure = self._failure or RunError("the engines are closed")
         self.abandon()
 
-    def _hand_out(self, dealt: Mapping[int, list[Request]]) -> None:
-        """The requests are in the engines' shares already. Hold the lock."""
-        for index, share in dealt.items():
-            if share:  # until it reports again
-                self._reports[index] = Report([], 0, False, 0)
-        calls = {index: self.workers[index].call(ENGINE.submit, share) for index, share in dealt.items()}
-        for index, call in calls.items():
-            try:
-                call.result()
-            except EngineLost as loss:
-                self.replace([index], loss)
-
-    def _rebalance(self) -> None:
-        """Gives each engine that has room some of the groups that the busiest has not begun."""
-        if self._spec.deterministic or not self.lock.acquire(timeout=0.2):
-            return  # a sync or a replacement has the lock, and the next report will try again
-        try:
-            for taker in range(len(self.workers)):
-                reports = list(self._reports)
-                givers = [
-                    (report.tokens_left, index) for index, report in enumerate(reports) if report.unbegun
-                ]
-                if reports[taker].has_room and givers and self._outcomes:
-                    self._move(max(givers)[1], taker)
-        finally:
-            self.lock.release()
-
-    def _move(self, giver: int, taker: int) -> None:
-        try:
-            keys = self.workers[giver].call(RUNNER.give_up, self._reports[taker].tokens_left).result()
-        except EngineLost as loss:
-            return self.replace([giver], loss)
-        with self._state_lock:
-            moved = [self._shares[giver].pop(key) for key in keys if key in self._shares[giver]]
-            self._shares[taker].update((request.key, request) for request in moved)
-        if moved:
-            self._hand_out({taker: moved})
-
     def _watch(self, index: int) -> None:
         arguments = (index, self.workers[index])
         threading.Thread(target=self._collect, args=arguments, name="collector", daemon=True).start()
 
-    def _collect(self, index: int, worker: Worker) -> None:
+    def _collect(self, index: int, worker: EngineWorker) -> None:
         try:
             try:
-                while not self._failure and (report := worker.call(RUNNER.poll).result()) is not None:
-                    self._reports[index] = report
-                    for key, completions in report.finished:
+                while not self._failure and (finished := worker.call(EngineRunner.poll).result()) is not None:
+                    for key, completions in finished:
                         self._deliver(index, key, completions)
-                    if any(report.unbegun for report in self._reports):
-                        self._rebalance()
             except EngineLost as loss:
                 # An idle engine is replaced when it is next called: until then a learner may hold its GPU.
                 with self.lock:

@@ -12,17 +12,17 @@ from typing import Any
 
 from pepo_rl.errors import RunError, UserError
 from pepo_workers.cluster.environment import environment, redirect_output, scratch_folder, worker_environment
-from pepo_workers.cluster.workers import Role, WorkerHost, WorkerLost
+from pepo_workers.cluster.workers import Role, Worker, WorkerHost, WorkerLost
 from pepo_workers.planning.placement import Placement
 
 _LOGGERS = {"engine": "vllm", "learner": "DeepSpeed"}
 
 
-class InlineWorker:
+class InlineWorker(Worker[Any]):
     def __init__(self, role: Role, stack: ExitStack) -> None:
         self.role, self._stack, self.host = role, stack, WorkerHost(role)
 
-    def call(self, method: Any, *args: Any, **_: Any) -> Future[Any]:
+    def send(self, method: str, *args: Any) -> Future[Any]:
         future: Future[Any] = Future()
         if method == "start":  # a failure is raised here, as starting the next worker would only delay it
             self._start(*args)

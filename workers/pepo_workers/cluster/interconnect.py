@@ -2,7 +2,7 @@
 
 import logging
 
-from pepo_rl.config import LearnerConfig
+from pepo_rl.config.schema import LearnerConfig
 from pepo_rl.model.dtypes import DTYPES
 from pepo_workers.specs import Bucket, Link
 from pepo_workers.sync.buckets import sizes

@@ -10,17 +10,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pepo_rl.config import Config
+from pepo_rl.config.schema import Config
 from pepo_rl.errors import UserError
 from pepo_rl.system.resources import main_memory
 from pepo_workers.cluster.compiler import check_compilers, missing_for_triton
 from pepo_workers.cluster.environment import environment
 from pepo_workers.cluster.ray_cluster import SEES_EVERY_GPU, RayCluster
 from pepo_workers.cluster.ray_session import DRIVER_ENVIRONMENT, connected
-from pepo_workers.cluster.rendezvous import serve_store
 from pepo_workers.cluster.workers import T
 from pepo_workers.planning.hardware import Hardware, local_card
 from pepo_workers.planning.placement import Placement
+from pepo_workers.sync.rendezvous import serve_store
 
 
 def survey(address: str) -> Hardware:

@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from pepo_rl.config import Config
+from pepo_rl.config.schema import Config
 from pepo_workers.cluster.environment import worker_environment
 from pepo_workers.cluster.ray_cluster import RayCluster
 from pepo_workers.cluster.ray_session import own_head, ray_environment

@@ -6,9 +6,10 @@ from pathlib import Path
 from statistics import fmean
 
 from pepo_rl.algorithm.objective import needs_reference
-from pepo_rl.config import Config
+from pepo_rl.config.schema import Config
 from pepo_rl.errors import RunError
 from pepo_rl.records import Usage
+from pepo_rl.user_code.loading import source_digest
 from pepo_workers.cluster.compiler import check_compilers, missing_for_triton
 from pepo_workers.cluster.engine_pool import EnginePool
 from pepo_workers.cluster.inline import inline_cluster
@@ -18,16 +19,15 @@ from pepo_workers.cluster.learner_pool import LearnerPool
 from pepo_workers.cluster.local_ray import local_ray
 from pepo_workers.cluster.weight_sync import WeightSync
 from pepo_workers.cluster.workers import (
-    ENGINE,
-    HOST,
-    LEARNER,
-    RUNNER,
     Cluster,
     LearnerLost,
     Role,
     Worker,
     results,
 )
+from pepo_workers.engines.protocol import Engine
+from pepo_workers.engines.runner import EngineRunner
+from pepo_workers.learner.learner import Learner
 from pepo_workers.planning.placement import Placement
 from pepo_workers.specs import EngineSpec, LearnerSpec
 
@@ -39,14 +39,14 @@ class WorkerPools:
 
     def learners_turn(self) -> None:
         if self.shared and not self._engines_asleep:
-            self.engines.run(ENGINE.sleep)
-            results(self.learners.call(LEARNER.wake))
+            self.engines.run(Engine.sleep)
+            results(self.learners.call(Learner.wake))
             self._engines_asleep = True
 
     def engines_turn(self) -> None:
         if self._engines_asleep:
-            results(self.learners.call(LEARNER.sleep))
-            self.engines.run(ENGINE.wake)
+            results(self.learners.call(Learner.sleep))
+            self.engines.run(Engine.wake)
             self._engines_asleep = False
 
     def retire_engines(self, failure: Exception) -> bool:
@@ -58,7 +58,7 @@ class WorkerPools:
         except RunError:  # the failure was the engines'
             for engine in self.engines.workers:
                 engine.kill()
-            results(self.learners.call(LEARNER.wake))
+            results(self.learners.call(Learner.wake))
         self.shared = self._engines_asleep = False
         return True
 
@@ -67,7 +67,10 @@ class WorkerPools:
         self.weight_sync.publish(version)
 
     def usage(self) -> Usage:
-        meters, peaks = self.engines.run(RUNNER.read_meter), results(self.learners.call(LEARNER.peak_memory))
+        meters, peaks = (
+            self.engines.run(EngineRunner.read_meter),
+            results(self.learners.call(Learner.peak_memory)),
+        )
         passes = sum(meter.response_passes for meter in meters)
         return Usage(
             engine_seconds=fmean(meter.busy_seconds for meter in meters),
@@ -81,18 +84,20 @@ class WorkerPools:
 @contextmanager
 def open_pools(config: Config, placement: Placement, spec: EngineSpec, logs: Path) -> Iterator[WorkerPools]:
     with _open_cluster(config, placement) as cluster:
-        learners = [cluster.worker(role) for role in _roles("learner", placement.learners, logs)]
+        learners: list[Worker[Learner]] = [
+            cluster.worker(role) for role in _roles("learner", placement.learners, logs)
+        ]
         store = cluster.store()
         shared = len(learners), store, needs_reference(config), str(Path.cwd())
         starting = [
-            learner.call(HOST.start, LearnerSpec(config, spec.path, placement.device, rank, *shared))
+            learner.start(LearnerSpec(config, spec.path, placement.device, rank, *shared))
             for rank, learner in enumerate(learners)
         ]
         # vLLM sizes its cache by watching the GPU's memory, so nothing else may be allocating there.
         if placement.shared and placement.device == "cuda":
             results(starting)
             _time_reduction(learners, config)
-            results([learner.call(LEARNER.sleep) for learner in learners])
+            results([learner.call(Learner.sleep) for learner in learners])
         roles = _roles("engine", placement.engines, logs)
         with closing(EnginePool(cluster.worker, roles, spec, config.cluster.max_restarts)) as engines:
             results(starting)
@@ -100,6 +105,7 @@ def open_pools(config: Config, placement: Placement, spec: EngineSpec, logs: Pat
                 _time_reduction(learners, config)
             engines.wait_until_started()
             learner_pool = LearnerPool(learners)
+            _check_loss(config.loss.function, learner_pool)
             sync = WeightSync(
                 cluster, placement, spec, engines, learner_pool, config.cluster.max_restarts > 0
             )
@@ -135,10 +141,19 @@ def _open_cluster(config: Config, placement: Placement) -> AbstractContextManage
     return local_ray(config, placement) if config.cluster.mode == "ray" else inline_cluster(placement)
 
 
-def _time_reduction(learners: Sequence[Worker], config: Config) -> None:
+def _check_loss(spec: str | None, learners: LearnerPool) -> None:
+    """Each learner imports it for itself, and again after a restart."""
+    if spec and set(results(learners.call(Learner.loss_digest))) != {source_digest(spec)}:
+        raise RunError(
+            f"the loss {spec} was edited while in use, or differs between nodes; restore its file and those "
+            "that it imports, or start again with the new ones"
+        )
+
+
+def _time_reduction(learners: Sequence[Worker[Learner]], config: Config) -> None:
     if len(learners) > 1:
-        bandwidth = min(results([learner.call(LEARNER.reduction_bandwidth) for learner in learners]))
-        report_reduction(bandwidth, learners[0].call(LEARNER.layout).result(), config.learner)
+        bandwidth = min(results([learner.call(Learner.reduction_bandwidth) for learner in learners]))
+        report_reduction(bandwidth, learners[0].call(Learner.layout).result(), config.learner)
 
 
 def _roles(kind: str, count: int, logs: Path) -> list[Role]:

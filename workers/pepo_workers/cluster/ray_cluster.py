@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pepo_rl.config import Config
+from pepo_rl.config.schema import Config
 from pepo_rl.errors import RunError, UserError
 from pepo_workers.cluster.environment import (
     CPU_WORKER,
@@ -19,7 +19,7 @@ from pepo_workers.cluster.environment import (
     node_environment,
     redirect_output,
 )
-from pepo_workers.cluster.workers import Role, WorkerHost
+from pepo_workers.cluster.workers import Role, Worker, WorkerHost
 from pepo_workers.planning.placement import Placement
 
 SEES_EVERY_GPU = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
@@ -52,10 +52,10 @@ class _Actor(WorkerHost):
 
     def run(self, method: str, *args: Any) -> Any:
         if method == "start":
-            self._settle(args[0].path)
+            self._prepare_process(args[0].path)
         return super().run(method, *args)
 
-    def _settle(self, model: str) -> None:
+    def _prepare_process(self, model: str) -> None:
         import ray
 
         address, self.node_id = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
@@ -71,13 +71,13 @@ class _Actor(WorkerHost):
             os.environ.update(compile_caches())
 
 
-class RayWorker:
+class RayWorker(Worker[Any]):
     def __init__(self, role: Role, actor: Any, cluster: "RayCluster") -> None:
         self.role, self._actor, self._cluster = role, actor, cluster
         self._placed = actor.__ray_ready__.remote().future()
         self._calls: dict[Future[Any], tuple[str, int]] = {}  # each open call's method, and when it began
 
-    def call(self, method: Any, *args: Any, **_: Any) -> Future[Any]:
+    def send(self, method: str, *args: Any) -> Future[Any]:
         outcome: Future[Any] = Future()
         with self._cluster.lock:
             if self._cluster.closed.is_set():
@@ -85,7 +85,7 @@ class RayWorker:
                 return outcome
             self._calls[outcome] = (method, self._cluster.seconds)
             reply = self._actor.run.remote(method, *args).future()
-        reply.add_done_callback(lambda _: self._settle(outcome, reply))
+        reply.add_done_callback(lambda _: self._deliver(outcome, reply))
         return outcome
 
     def kill(self) -> None:
@@ -109,7 +109,7 @@ class RayWorker:
                     outcome.set_exception(error)
             self.kill()
 
-    def _settle(self, outcome: Future[Any], reply: Future[Any]) -> None:
+    def _deliver(self, outcome: Future[Any], reply: Future[Any]) -> None:
         from ray.exceptions import RayActorError
 
         del self._calls[outcome]

@@ -2,38 +2,34 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from pepo_rl.errors import RunError
-from pepo_workers.cluster.engine_pool import EnginePool, Prepare
+from pepo_workers.cluster.engine_pool import EnginePool, EngineWorker, Prepare
 from pepo_workers.cluster.interconnect import report_sync
 from pepo_workers.cluster.learner_pool import LearnerPool
 from pepo_workers.cluster.workers import (
-    CONNECT_SECONDS,
-    ENGINE,
     GRACE_SECONDS,
-    HOST,
-    LEARNER,
-    RUNNER,
     Cluster,
     EngineLost,
-    Method,
     Worker,
-    not_connected,
     results,
 )
+from pepo_workers.engines.protocol import Engine
+from pepo_workers.engines.runner import EngineRunner
+from pepo_workers.learner.learner import Learner
 from pepo_workers.planning.placement import Placement
-from pepo_workers.specs import EngineSpec, Link
+from pepo_workers.specs import CONNECT_SECONDS, EngineSpec, Link, not_connected
 from pepo_workers.sync.channel import verify
 
 log = logging.getLogger(__name__)
 
 Senders = dict[int, Link]  # by learner
-Receivers = dict[Worker, tuple[Link, int]]  # with the rank of the engine's first device
+Receivers = dict[EngineWorker, tuple[Link, int]]  # with the rank of the engine's first device
 
 
 class WeightSync:
@@ -49,9 +45,9 @@ class WeightSync:
         self._cluster, self._engines, self._learners = cluster, engines, learners
         self._width, self._shared = spec.tensor_parallel, placement.shared
         self._backends = transports(placement, self._width)
-        buckets = learners.workers[0].call(LEARNER.layout).result()
+        buckets = learners.workers[0].call(Learner.layout).result()
         self._link = Link("", 0, "", spec.dtype, buckets, keeps=restarts and not placement.shared)
-        self._linked: list[Worker] = []
+        self._linked: list[EngineWorker] = []
         self._version: int | None = None  # None while the engines hold the weights that they started with
         self._timed = False
         engines.prepare = self._restore
@@ -64,11 +60,11 @@ class WeightSync:
 
     def publish(self, version: int) -> None:
         if self._cluster.in_process:
-            self._engines.run(ENGINE.load, results(self._learners.call(LEARNER.weights))[0], version)
+            self._engines.run(Engine.load, results(self._learners.call(Learner.weights))[0], version)
             return
         with self._engines.lock:
             began = time.monotonic()
-            self._with_every_engine(partial(self._transfer, version, LEARNER.send, self._learners.workers))
+            self._with_every_engine(partial(self._transfer, version, Learner.send, self._learners.workers))
             self._version = version
         if not self._timed and self.backend == "nccl":
             self._timed = True
@@ -76,44 +72,48 @@ class WeightSync:
 
     def _with_every_engine(self, collective: Prepare) -> None:
         with self._engines.lock:
-            self._engines.run(RUNNER.ping)  # one that died while idle is replaced alone
+            self._engines.run(EngineRunner.ping)  # one that died while idle is replaced alone
             try:
                 collective(self._engines.workers)
             except EngineLost as loss:  # a broadcast that broke off leaves the other engines half loaded
                 self._engines.replace(range(len(self._engines.workers)), loss, collective)
 
-    def _restore(self, engines: Sequence[Worker]) -> None:
+    def _restore(self, engines: Sequence[EngineWorker]) -> None:
         if self._version is None:
             return
         if self._shared:  # while engines generate, the learners rest at the last sync
-            self._transfer(self._version, LEARNER.send, self._learners.workers, engines)
+            self._transfer(self._version, Learner.send, self._learners.workers, engines)
         else:  # from the first learner's copy: its own weights may be some updates further on
-            self._transfer(self._version, LEARNER.resend, self._learners.workers[:1], engines)
+            self._transfer(self._version, Learner.resend, self._learners.workers[:1], engines)
 
     def _transfer(
-        self, version: int, how: Method[[], list[int]], learners: Sequence[Worker], engines: Sequence[Worker]
+        self,
+        version: int,
+        how: Callable[[Learner], list[int]],
+        learners: Sequence[Worker[Learner]],
+        engines: Sequence[EngineWorker],
     ) -> None:
         if self._linked != list(engines):
             self._connect(engines)
-        receiving = [engine.call(ENGINE.receive, version) for engine in engines]
+        receiving = [engine.call(Engine.receive, version) for engine in engines]
         replies = self._join(engines, receiving, [learner.call(how) for learner in learners])
         # Against one sender's checksums, which also finds learners that differ.
         verify(self._link, sent=next(filter(None, replies[len(engines) :])), received=replies[: len(engines)])
 
-    def _connect(self, engines: Sequence[Worker]) -> None:
+    def _connect(self, engines: Sequence[EngineWorker]) -> None:
         while fault := self._try(engines):
             failed = self._backends.pop(0)
             log.warning("weights cannot pass by %s (%s), so they pass by %s", failed, fault, self.backend)
         self._linked = list(engines)
 
-    def _try(self, engines: Sequence[Worker]) -> str | None:
+    def _try(self, engines: Sequence[EngineWorker]) -> str | None:
         if not (routes := self._routes(engines)):
             return "an engine has no learner on its node"
         senders, receivers = routes
-        joining = [engine.call(ENGINE.connect, *receivers[engine]) for engine in engines]
+        joining = [engine.call(Engine.connect, *receivers[engine]) for engine in engines]
         # Only the first sends between pools of their own, where the rest may be busy with an update.
         learners = self._learners.workers[: None if self._shared else 1]
-        offering = [learner.call(LEARNER.connect, senders.get(rank)) for rank, learner in enumerate(learners)]
+        offering = [learner.call(Learner.connect, senders.get(rank)) for rank, learner in enumerate(learners)]
         if not self._linked:  # later, a learner may be busy for longer
             self._refuse_to_hang(joining + offering)
         return next(filter(None, self._join(engines, joining, offering)), None)
@@ -123,7 +123,7 @@ class WeightSync:
         if waiting and not any(call.exception() for call in done):
             raise RunError(not_connected("the pools", self.backend))
 
-    def _routes(self, engines: Sequence[Worker]) -> tuple[Senders, Receivers] | None:
+    def _routes(self, engines: Sequence[EngineWorker]) -> tuple[Senders, Receivers] | None:
         width = self._width
 
         def new_link(count: int) -> Link:
@@ -136,7 +136,9 @@ class WeightSync:
             return senders, {engine: (link, 1 + first) for engine, first in firsts.items()}
         audiences = {0: list(engines)}
         if self.backend == "memory":  # a node's first learner serves its engines
-            nodes = self._join(engines, [e.call(HOST.node) for e in engines], self._learners.call(HOST.node))
+            nodes = self._join(
+                engines, *([own.node() for own in pool] for pool in (engines, self._learners.workers))
+            )
             theirs, ours, audiences = nodes[: len(engines)], nodes[len(engines) :], {}
             if not set(theirs) <= set(ours):
                 return None
@@ -150,7 +152,7 @@ class WeightSync:
         }
 
     def _join(
-        self, engines: Sequence[Worker], theirs: list[Future[Any]], learners: list[Future[Any]]
+        self, engines: Sequence[EngineWorker], theirs: list[Future[Any]], learners: list[Future[Any]]
     ) -> list[Any]:
         try:
             return results(theirs + learners)

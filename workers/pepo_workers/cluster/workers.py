@@ -2,26 +2,22 @@
 
 import time
 import traceback
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar, cast
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
 
 from pepo_rl.errors import RunError, UserError
 from pepo_rl.system.startup import quick_imports
-from pepo_workers.specs import EngineSpec, LearnerSpec
-
-if TYPE_CHECKING:
-    from pepo_workers.engines.protocol import Engine
-    from pepo_workers.engines.runner import EngineRunner
-    from pepo_workers.learner.learner import Learner
+from pepo_workers.specs import GAVE_UP, EngineSpec, LearnerSpec
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Method = Callable[Concatenate[Any, P], T]
+Held = TypeVar("Held", covariant=True)  # the class of a worker's object
 
 _CLASSES = {
     "engine": "pepo_workers.engines.runner:EngineRunner",
@@ -33,21 +29,6 @@ _MEMORY_ADVICE = {
 }
 _OUT_OF_MEMORY = ("out of memory", "memoryerror", "allocate memory", "free memory", "cache memory")
 GRACE_SECONDS = 20
-CONNECT_SECONDS = 600
-GAVE_UP = "pepo gave up: "  # begins the line that a worker logs before it ends itself
-
-
-class _Names:
-    def __getattr__(self, name: str) -> str:
-        return name
-
-
-# `worker.call(LEARNER.apply, …)` is type-checked against the class, but sends only the name. So the driver
-# imports neither DeepSpeed nor vLLM.
-ENGINE = cast("type[Engine]", _Names())
-RUNNER = cast("type[EngineRunner]", _Names())
-LEARNER = cast("type[Learner]", _Names())
-HOST = cast("type[WorkerHost]", _Names())
 
 
 class WorkerLost(RunError):
@@ -110,19 +91,35 @@ class Role:
         return f"{self} failed: {cause}{advice}. Its log is {self.log_file}"
 
 
-class Worker(Protocol):
+class Worker(ABC, Generic[Held]):
+    """A future fails only with a UserError or a RunError."""
+
     role: Role
 
-    def call(self, method: Method[P, T], *args: P.args, **_: P.kwargs) -> Future[T]:
-        """The first call is `start`, with the spec. A future fails only with a UserError or a RunError."""
+    def start(self, spec: EngineSpec | LearnerSpec) -> Future[None]:
+        return self.send("start", spec)
 
+    def node(self) -> Future[str]:
+        """Workers with the same one can map each other's memory."""
+        return self.send("node")
+
+    def call(self, method: Callable[Concatenate[Held, P], T], *args: P.args, **named: P.kwargs) -> Future[T]:
+        """As in `worker.call(Learner.apply, 64)`, which mypy checks. Only the method's name travels."""
+        assert not named
+        return self.send(method.__name__, *args)
+
+    @abstractmethod
+    def send(self, method: str, *args: Any) -> Future[Any]:
+        """Has the worker's host run it."""
+
+    @abstractmethod
     def kill(self) -> None: ...
 
 
 class Cluster(Protocol):
     in_process: bool
 
-    def worker(self, role: Role) -> Worker: ...
+    def worker(self, role: Role) -> Worker[Any]: ...
 
     def store(self) -> str:
         """A fresh address at which a process group can meet."""
@@ -145,7 +142,6 @@ class WorkerHost:
         self.target = make(spec)
 
     def node(self) -> str:
-        """Workers with the same one can map each other's memory."""
         return self.node_id
 
     def run(self, method: str, *args: Any) -> Any:
@@ -160,14 +156,6 @@ class WorkerHost:
             if any(words in cause for words in ("No space left", "quota exceeded")):
                 raise RunError(f"writing to the run folder failed: {error}") from error
             raise self._role.failed(cause, starting=method == "start") from error
-
-
-def not_connected(who: str, backend: str) -> str:
-    return (
-        f"{who} did not connect by {backend} within {CONNECT_SECONDS // 60} minutes. "
-        "Between nodes, look for a firewall, or a wrong NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME; "
-        "within one, try NCCL_P2P_DISABLE=1. With NCCL_DEBUG=INFO the workers' logs say more"
-    )
 
 
 def results(futures: Sequence[Future[T]]) -> list[T]:

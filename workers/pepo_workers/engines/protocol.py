@@ -1,23 +1,14 @@
 """What every rollout engine does."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from pepo_rl.records import Completion, Floats, Ids, Request
 from pepo_workers.specs import EngineSpec, Link
 from pepo_workers.sync.buckets import Weight
 
 Finished = tuple[int, tuple[Completion, ...]]  # a request's key, and one completion per seed
-
-
-class Report(NamedTuple):
-    """What an engine tells the pool."""
-
-    finished: list[Finished]
-    unbegun: int  # requests
-    has_room: bool
-    tokens_left: int
 
 
 @dataclass
@@ -36,17 +27,6 @@ class Engine(Protocol):
 
     @property
     def busy(self) -> bool: ...
-
-    @property
-    def unbegun(self) -> Mapping[int, Request]:
-        """The requests that have no response running yet, by key and in order."""
-
-    @property
-    def has_room(self) -> bool:
-        """Whether a new request would start at once."""
-
-    def tokens_left(self) -> int:
-        """The most that it may still have to generate."""
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Queues requests, to be started in order."""

@@ -6,58 +6,50 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pepo_rl.system.startup import quick_imports
 from pepo_workers.determinism import set_deterministic
-from pepo_workers.engines.protocol import Engine, Finished, Meter, Report
+from pepo_workers.engines.protocol import Engine, Finished, Meter
 from pepo_workers.specs import EngineSpec
 
 _POLL_SECONDS = 2
 _ENGINES = {
-    "vllm": "pepo_workers.engines.vllm_engine:VllmEngine",
-    "transformers": "pepo_workers.engines.transformers_engine:TransformersEngine",
+    "vllm": "pepo_workers.engines.vllm.engine:VllmEngine",
+    "transformers": "pepo_workers.engines.transformers.engine:TransformersEngine",
 }
 
 
-class EngineRunner:
+# Calls that it passes on are checked against the engine's methods.
+if TYPE_CHECKING:
+    _Offering = Engine
+else:
+    _Offering = object
+
+
+class EngineRunner(_Offering):
     """Offers the engine's methods, and `poll`. Each call runs on its thread, between two of its steps."""
 
     def __init__(self, spec: EngineSpec, start: Callable[[EngineSpec], Engine] | None = None) -> None:
         self._thread = ThreadPoolExecutor(1, "engine")
-        self._reports: queue.SimpleQueue[Report | BaseException | None] = queue.SimpleQueue()
+        self._reports: queue.SimpleQueue[list[Finished] | BaseException | None] = queue.SimpleQueue()
         self._stepping = self._stopped = False
-        self._reported: tuple[bool, bool] | None = None  # whether it had unbegun requests, and room
         self._engine = self._thread.submit(start or start_engine, spec).result()
 
-    def __getattr__(self, method: str) -> Any:
-        return lambda *args: self._thread.submit(self._call, method, args).result()
+    if not TYPE_CHECKING:
 
-    def poll(self) -> Report | None:
-        """Waits a little for requests to finish, or for room to come or go. None means that it is closed."""
+        def __getattr__(self, method: str) -> Any:
+            return lambda *args: self._thread.submit(self._call, method, args).result()
+
+    def poll(self) -> list[Finished] | None:
+        """Waits a little for requests to finish. None means that it is closed."""
         try:
             outcome = self._reports.get(timeout=_POLL_SECONDS)
         except queue.Empty:  # it never returns while the engine is stuck
-            return None if self._stopped else self._thread.submit(self._report, []).result()
+            return None if self._stopped else self._thread.submit(list).result()
         if isinstance(outcome, BaseException):
             raise outcome
         return outcome
-
-    def give_up(self, takers_tokens: int) -> list[int]:
-        """Drops its earliest unbegun requests, while that evens out its work and the taker's."""
-
-        def drop() -> list[int]:
-            keys, gap = [], self._engine.tokens_left() - takers_tokens
-            for key, request in self._engine.unbegun.items():
-                if gap <= (tokens := len(request.seeds) * request.sampling.max_new_tokens):
-                    break
-                keys.append(key)
-                gap -= 2 * tokens
-            if keys:
-                self._engine.abort(keys)
-            return keys
-
-        return self._thread.submit(drop).result()
 
     def read_meter(self) -> Meter:
         """And sets it back to zero."""
@@ -82,7 +74,6 @@ class EngineRunner:
 
     def _call(self, method: str, args: tuple[Any, ...]) -> Any:
         result = getattr(self._engine, method)(*args)
-        self._reported = None
         if not self._stepping:
             self._stepping = True
             self._thread.submit(self._step)
@@ -96,16 +87,11 @@ class EngineRunner:
             began = time.perf_counter()
             finished = self._engine.step()
             self._engine.meter.busy_seconds += time.perf_counter() - began
-            state = bool(self._engine.unbegun), self._engine.has_room
-            if finished or state != self._reported:
-                self._reported = state
-                self._reports.put(self._report(finished))
+            if finished:
+                self._reports.put(finished)
             self._thread.submit(self._step)
         except BaseException as error:
             self._reports.put(error)
-
-    def _report(self, finished: list[Finished]) -> Report:
-        return Report(finished, len(self._engine.unbegun), self._engine.has_room, self._engine.tokens_left())
 
 
 def start_engine(spec: EngineSpec) -> Engine:

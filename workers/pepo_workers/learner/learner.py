@@ -27,7 +27,7 @@ from pepo_rl.model.policy import load_policy
 from pepo_rl.model.saved_weights import is_saved_as_trained
 from pepo_rl.model.write_weights import write_weights
 from pepo_rl.records import Floats, MicroBatch, PackedRow, Sums
-from pepo_rl.user_code.loading import logged_numbers, source_digest
+from pepo_rl.user_code.loading import logged_numbers
 from pepo_workers.determinism import avoid_unsuitable_kernels, set_deterministic
 from pepo_workers.learner.peak import matrix_peak, reduction_bandwidth
 from pepo_workers.learner.reference import WithReference
@@ -51,7 +51,7 @@ class Learner:
         join_ranks(spec.store, spec.rank, spec.ranks, self._device)
         with chdir(spec.folder) if spec.config.loss.function else nullcontext():
             self._objective = Objective(spec.config.loss)
-            self._loss_digest = source_digest(spec.config.loss.function or "")
+            self._loss_digest = self._objective.function.fingerprint
         self.policy = load_policy(
             spec.path,
             dtype=DTYPES[dtype],

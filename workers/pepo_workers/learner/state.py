@@ -14,8 +14,7 @@ from torch import Tensor, nn
 
 from pepo_rl.system.resources import main_memory
 from pepo_workers.learner.zero import MOMENTS, Zero
-from pepo_workers.planning.hardware import NODE_GPUS
-from pepo_workers.specs import CHECKPOINT_SHARE, Bucket
+from pepo_workers.specs import CHECKPOINT_SHARE, NODE_GPUS, Bucket
 from pepo_workers.sync.buckets import SHARD_BYTES
 
 _PROGRESS = "learner.json"

@@ -12,10 +12,10 @@ from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 from deepspeed.utils import groups
 from torch import Tensor, nn
 
-from pepo_rl.config import LearnerConfig
+from pepo_rl.config.schema import LearnerConfig
 from pepo_rl.model.dtypes import DTYPES
-from pepo_workers.cluster.rendezvous import join_learners
 from pepo_workers.specs import REDUCE_BUCKET, state_leaves_device
+from pepo_workers.sync.rendezvous import join_learners
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

@@ -15,13 +15,14 @@ from scipy.special import ndtri
 
 from pepo_rl.algorithm.objective import needs_reference
 from pepo_rl.algorithm.rules import CreditRule
-from pepo_rl.config import Config
+from pepo_rl.config.schema import Config
 from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.records import Floats
+from pepo_rl.rollout.sampler import streams
 from pepo_workers.planning.footprint import Footprint
 from pepo_workers.planning.hardware import Hardware
 from pepo_workers.planning.placement import Placement
-from pepo_workers.specs import state_leaves_device, streams
+from pepo_workers.specs import state_leaves_device
 
 _SPREAD = 0.7  # the standard deviation of the logarithm of a response's length
 _HOST_LINK = 20e9  # bytes a second between a GPU and main memory

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pepo_rl.algorithm.objective import needs_reference
-from pepo_rl.config import Config
+from pepo_rl.config.schema import Config
 from pepo_rl.model.architecture import shape_of
 from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.model.head import BUDGET_BYTES

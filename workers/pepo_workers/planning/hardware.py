@@ -14,7 +14,6 @@ from pepo_rl.system.resources import count_cores, main_memory
 GIB = 2**30
 _DRIVERS = {"12": 525, "13": 580}  # the oldest for each major version of CUDA
 FULL = 0.9  # of a device: the estimate may be a tenth short, so a run keeps below this
-NODE_GPUS = 8  # where a cluster is only planned for
 
 
 @dataclass(frozen=True)

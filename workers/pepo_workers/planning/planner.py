@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from pepo_rl.config import Config
+from pepo_rl.config.schema import Config
 from pepo_rl.errors import UserError
-from pepo_workers.engines.vllm_arguments import check_vllm_args
+from pepo_workers.engines.vllm.arguments import check_vllm_args
 from pepo_workers.planning.hardware import FULL, Hardware
 from pepo_workers.planning.placement import Placement
 

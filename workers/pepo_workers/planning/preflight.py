@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pepo_rl.config import Config
+from pepo_rl.config.schema import Config
 from pepo_rl.errors import UserError
 from pepo_workers.planning.cost import CostModel, Workload
 from pepo_workers.planning.footprint import Footprint

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from pepo_rl.config import Config
+from pepo_rl.config.schema import Config
 from pepo_rl.model.probe import probe
 from pepo_workers.planning.footprint import PROCESS_OVERHEAD, Footprint
 from pepo_workers.planning.hardware import FULL, Hardware

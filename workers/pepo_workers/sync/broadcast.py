@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pepo_rl.model.dtypes import DTYPES
-from pepo_workers.cluster.rendezvous import TIMEOUT, open_store
 from pepo_workers.specs import Bucket, Link
 from pepo_workers.sync.buckets import sizes
+from pepo_workers.sync.rendezvous import TIMEOUT, open_store
 
 
 class LinkBroken(Exception):
@@ -19,6 +19,8 @@ class LinkBroken(Exception):
 
 
 class Broadcast:
+    fault: str | None = None
+
     def __init__(self, link: Link, rank: int, device: torch.device) -> None:
         store = open_store(link.store, link.size)
         self._link = link

@@ -1,6 +1,7 @@
 """One end of the link. It takes a checksum of every tensor that passes, on the device that holds it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -13,18 +14,30 @@ from pepo_workers.sync.ipc import DeviceBuffer
 from pepo_workers.sync.mailbox import Mailbox
 
 
+class Transport(Protocol):
+    """One end of a way to pass buckets. The sender is rank 0."""
+
+    fault: str | None  # why it cannot be used, as both ends find
+
+    def send(self, buckets: Iterable[Sequence[Tensor]]) -> list[Tensor] | None: ...
+
+    def receive(self) -> Iterator[Tensor]:
+        """Each bucket, flat."""
+
+
+_TRANSPORTS: dict[str, Callable[[Link, int, torch.device], Transport]] = {
+    "nccl": Broadcast,
+    "gloo": Broadcast,
+    "ipc": DeviceBuffer,
+    "memory": Mailbox,
+}
+
+
 class Channel:
     def __init__(self, link: Link, rank: int, device: torch.device) -> None:
         self._link, self._device = link, device
-        self._transport: DeviceBuffer | Mailbox | Broadcast
-        self.fault: str | None = None  # why it cannot be used
-        if link.backend == "ipc":
-            self._transport = DeviceBuffer(link, rank, device)
-            self.fault = self._transport.fault
-        else:
-            self._transport = (
-                Mailbox(link, rank) if link.backend == "memory" else Broadcast(link, rank, device)
-            )
+        self._transport = _TRANSPORTS[link.backend](link, rank, device)
+        self.fault = self._transport.fault
         self._sums: list[Tensor] = []
 
     def send(self, buckets: Iterable[Sequence[Tensor]]) -> list[Tensor]:

@@ -18,10 +18,10 @@ from torch.multiprocessing.reductions import reduce_tensor
 from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.model.self_check import noise
 from pepo_workers.allocator import fixed_segments
-from pepo_workers.cluster.rendezvous import open_store
 from pepo_workers.specs import Link
 from pepo_workers.sync.broadcast import LinkBroken
 from pepo_workers.sync.buckets import sizes
+from pepo_workers.sync.rendezvous import open_store
 
 _CHECKED = 1024  # elements
 

@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from pepo_rl.model.dtypes import DTYPES
-from pepo_workers.cluster.rendezvous import open_store
 from pepo_workers.specs import Link
 from pepo_workers.sync.buckets import sizes
+from pepo_workers.sync.rendezvous import open_store
 
 
 class Mailbox:
-    def __init__(self, link: Link, rank: int) -> None:
+    fault: str | None = None
+
+    def __init__(self, link: Link, rank: int, device: torch.device) -> None:
         self._link, self._store = link, open_store(link.store, link.size)
         lengths = [sum(sizes(bucket)) for bucket in link.buckets]
         size, dtype = sum(lengths), DTYPES[link.dtype]

@@ -1,1 +1,0 @@
-name: top_fraction

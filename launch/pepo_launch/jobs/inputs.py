@@ -1,0 +1,195 @@
+"""Loads and checks all that a job needs, so that a mistake is named before any engine starts."""
+
+import logging
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pepo_rl.config.schema import Config
+from pepo_rl.data.corpus import Corpus, Holdout, load_corpus, load_evals
+from pepo_rl.data.prompts import PromptRenderer
+from pepo_rl.errors import UserError
+from pepo_rl.model.adapters import whole_model
+from pepo_rl.model.architecture import context_length, shape_of
+from pepo_rl.model.files import ModelFiles, locate_model
+from pepo_rl.model.probe import probe
+from pepo_rl.rewards.pool import RewardPool
+from pepo_rl.rollout.chat import Chat
+from pepo_rl.rollout.reading import reading_of
+from pepo_rl.rollout.tools import tool_schemas
+from pepo_rl.rollout.world import World, open_world
+from pepo_rl.runs.folder import RunFolder
+from pepo_rl.runs.records import parsed
+from pepo_rl.runs.resume import steps_done
+from pepo_workers.cluster.joined_ray import survey
+from pepo_workers.planning.hardware import Hardware, local_hardware
+from pepo_workers.planning.placement import Placement
+from pepo_workers.planning.planner import place
+from pepo_workers.specs import EngineSpec
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    config: Config  # with every `auto` decided
+    placement: Placement
+    model: ModelFiles
+    corpus: Corpus
+    chat: Chat | None = None  # where an episode may have several turns
+
+    @property
+    def rewards(self) -> set[str]:
+        """Those that the prompts name, and the reward pool must load."""
+        return self.corpus.rewards - {self.config.rollout.environment}
+
+    def open_world(self) -> AbstractContextManager[World | None]:
+        return open_world(self.config, self.chat)
+
+    @property
+    def engine_spec(self) -> EngineSpec:
+        rollout = self.config.rollout
+        assert rollout.gpu_memory is not None
+        needed = self.corpus.longest_prompt + rollout.max_new_tokens
+        return EngineSpec(
+            kind=rollout.engine,
+            path=str(self.model.folder),
+            dtype=self.config.model.dtype,
+            device=self.placement.device,
+            stop_ids=self.model.stop_ids,
+            max_length=min(needed, _max_length(self.model) or needed),
+            entropy_temperature=rollout.entropy_temperature,
+            max_sequences=rollout.max_sequences,
+            tensor_parallel=rollout.tensor_parallel,
+            gpu_memory=rollout.gpu_memory,
+            cpu_cache_gib=rollout.cpu_cache_gib,
+            sleeps=self.placement.shared,
+            deterministic=self.config.run.deterministic,
+            draft_tokens=rollout.draft_tokens,
+            vllm_args=rollout.vllm_args,
+            recurrent=shape_of(self.model.config).state > 0,
+            beside_learner=self.config.cluster.mode == "inline" and self.placement.learners > 0,
+            stop_strings=tuple(rollout.stop),
+        )
+
+
+def resolve_placement(
+    config: Config,
+    earlier: Placement | None = None,
+    model_folder: str | None = None,
+    hardware: Hardware | None = None,
+    *,
+    trains: bool,
+) -> tuple[Config, Placement]:
+    """Decides every `auto`, for the devices found. `earlier` is a resumed run's placement."""
+    hardware = hardware or find_hardware(config)
+    model = model_shape(model_folder or config.model.path) if hardware.gpus and trains else None
+    return place(config, hardware, model, earlier, trains=trains)
+
+
+def find_hardware(config: Config) -> Hardware:
+    return survey(config.cluster.address) if config.cluster.address else local_hardware()
+
+
+def earlier_placement(folder: RunFolder, config: Config) -> Placement | None:
+    """That of the run in this folder, if it has made a step and its engines are to be as wide."""
+    if not (folder.run_file.exists() and steps_done(folder) and (saved := folder.info().placement)):
+        return None
+    is_as_wide = folder.config().rollout.tensor_parallel == config.rollout.tensor_parallel
+    return parsed(Placement, saved, folder.run_file) if is_as_wide else None
+
+
+def model_shape(path: str) -> Any:
+    """The transformers config of a model that can be trained. It fetches no weights."""
+    model = ModelFiles(locate_model(path, weights=False)).config
+    probe(model)
+    return model
+
+
+def fit_packing(config: Config, model: Any) -> Config:
+    """A model that cannot be packed gets one response in each micro-batch, so ZeRO's ranks keep in step."""
+    if probe(model).shares_prompts:
+        return config
+    return replace(config, learner=replace(config.learner, max_tokens_per_micro_batch=1))
+
+
+def open_rewards(config: Config, *, trains: bool) -> RewardPool:
+    """Before the data, which can take minutes to load. Built-in sets may then name more."""
+    sources = config.data.sources("eval")
+    sources += config.data.sources("train") if trains or config.data.eval == "auto" else []
+    return RewardPool(config.reward, [source.reward for source in sources if source.reward], config.run.steps)
+
+
+def load_inputs(
+    config: Config, placement: Placement, model_folder: str | None = None, resumed: RunFolder | None = None
+) -> Inputs:
+    """Takes what `resolve_placement` returned. `model_folder` is where model.path is known to lie.
+
+    `resumed` is the run that is resumed or evaluated, whose held-out problems stay the same.
+    """
+    folder = locate_model(model_folder or config.model.path)
+    model = whole_model(folder, config.model.dtype, with_template=config.behaviour.adapter_template)
+    support = probe(model.config) if placement.learners or config.rollout.engine == "transformers" else None
+    config = fit_packing(config, model.config) if placement.learners else config
+    model.check_weights()
+    renderer = PromptRenderer(
+        model.tokenizer, config.model.thinking, config.data.prefill, tool_schemas(config.rollout)
+    )
+    several_turns = config.rollout.tools or config.rollout.environment
+    chat = Chat(renderer, model.stop_ids, model.config.model_type) if several_turns else None
+    load = load_corpus if placement.learners else load_evals
+    reading, max_length = reading_of(config), _max_length(model)
+    if not placement.learners and config.data.eval != "auto":  # only its held-out split ties it to the run
+        reading = replace(reading, screens_rows=True)
+    holdout = _holdout(resumed, config, trains=bool(placement.learners)) if resumed else None
+    corpus = load(
+        config.data,
+        reward=reading,
+        renderer=renderer,
+        seed=config.seed,
+        max_length=max_length,
+        holdout=holdout,
+    )
+    inputs = Inputs(config, placement, model, corpus, chat)
+
+    longest = corpus.longest_train_prompt if reading.screens_rows else corpus.longest_prompt
+    if max_length and longest + config.rollout.max_new_tokens > max_length:
+        remedy = "lower that, or data.max_prompt_tokens" if longest else "lower that"
+        prompt = f"the longest prompt ({longest} tokens)" if longest else "a prompt"
+        raise UserError(
+            f"{prompt} and rollout.max_new_tokens ({config.rollout.max_new_tokens}) do not fit in the "
+            f"model's {max_length + 1} positions; {remedy}"
+        )
+    if (
+        placement.learners
+        and config.advantage.name == "tracker"
+        and len(corpus.train) < config.rollout.prompts_per_step
+    ):
+        raise UserError(
+            f"the tracker draws distinct prompts, but rollout.prompts_per_step "
+            f"({config.rollout.prompts_per_step}) exceeds the {len(corpus.train)} in data.train"
+        )
+    for note in corpus.notes:
+        log.info("%s", note)
+    if support:
+        log.info("Model: %s; %s", model.config.model_type, support.describe())
+    if reading.reward == config.rollout.environment:
+        log.info("Reward: the environment's own, in place of any other")
+    elif len(parts := config.reward.parts) > 1:
+        weighted = " + ".join(f"{part.weight:g} × {part.name}" for part in parts)
+        decider = config.reward.deciding if config.behaviour.relative_success else config.reward.heaviest.name
+        log.info("Reward: %s; %s tells a success (reward.success)", weighted, decider)
+    log.info("Engine: %s in %s; %s", config.rollout.engine, config.model.dtype, placement.describe())
+    return inputs
+
+
+def _max_length(model: ModelFiles) -> int | None:
+    """Of a prompt and its response. vLLM needs one position more, to score them."""
+    context = context_length(model.config)
+    return context - 1 if context else None
+
+
+def _holdout(run: RunFolder, config: Config, *, trains: bool) -> Holdout | None:
+    hashes, then = run.info().holdout_hashes, run.config().data
+    # Where run.allow_changes has brought another data.holdout, the split is made again.
+    return Holdout(hashes, then) if hashes and not (trains and then.holdout != config.data.holdout) else None

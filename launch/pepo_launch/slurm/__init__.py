@@ -1,0 +1,1 @@
+"""What train.sbatch runs on a job's nodes."""

@@ -1,1 +1,0 @@
-"""The five analyses: numbers, and figures of them."""

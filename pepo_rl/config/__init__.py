@@ -1,0 +1,1 @@
+"""Every key, declared once in `schema.py`; and checking, comparing and storing settings."""

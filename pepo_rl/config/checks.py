@@ -1,0 +1,78 @@
+"""Refuses settings that cannot work, once, at launch, naming the key."""
+
+import re
+from collections.abc import Iterator
+
+from pepo_rl.config.keys import check_bounds
+from pepo_rl.config.schema import MOST_ITEMS, Config
+from pepo_rl.errors import UserError
+
+_STOP_STRING = re.compile(r"[^\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]{1,256}")
+
+
+def check_config(config: Config) -> None:
+    check_bounds(config)
+    config.data.check()
+    config.reward.check()
+    for conflict in _conflicts(config):
+        raise UserError(conflict)
+
+
+def _conflicts(config: Config) -> Iterator[str]:
+    rollout, credit, loss, learner = config.rollout, config.credit, config.loss, config.learner
+    if learner.checkpointed_layers and not learner.activation_checkpointing:
+        yield "learner.checkpointed_layers needs learner.activation_checkpointing=true"
+    if config.advantage.name == "tracker":
+        if rollout.group_size != 1:
+            yield "the tracker takes one rollout per prompt, so rollout.group_size must be 1"
+        if rollout.prompts_per_step < 2:
+            yield "the tracker normalises over a step, so rollout.prompts_per_step must be at least 2"
+        if rollout.refill_rounds:
+            yield "rollout.refill_rounds replaces groups of equal scores, but the tracker has no groups"
+    elif rollout.group_size == 1:
+        yield (
+            "rollout.group_size=1 makes every group advantage 0, so nothing would be learned; "
+            "raise it, or use a single-stream method such as method=pespo"
+        )
+    if rollout.prompts_per_step * rollout.group_size > MOST_ITEMS:
+        yield f"rollout.prompts_per_step × rollout.group_size must be at most {MOST_ITEMS:,}"
+    if learner.updates_per_step > rollout.prompts_per_step:
+        yield (
+            f"learner.updates_per_step ({learner.updates_per_step}) exceeds rollout.prompts_per_step "
+            f"({rollout.prompts_per_step}), and each update needs a whole group"
+        )
+    if credit.name == "custom" and not credit.function:
+        yield "credit=custom needs credit.function=file.py:name"
+    if credit.name != "custom" and (credit.function or credit.args):
+        yield "credit.function and credit.args are used only with credit=custom"
+    if loss.objective == "custom" and not loss.function:
+        yield "loss.objective=custom needs loss.function=file.py:name"
+    if loss.objective != "custom" and (loss.function or loss.args):
+        yield "loss.function and loss.args are used only with loss.objective=custom"
+    for key in ("clip_low", "clip_high", "dual_clip"):
+        if getattr(loss, key) is not None and loss.objective not in ("ppo", "gspo", "cispo"):
+            yield f"loss.{key} would do nothing, as loss.objective={loss.objective} has its own bounds"
+    if loss.objective == "dppo" and loss.anchor != "engine":
+        yield "loss.objective=dppo takes its ratio to the engine's logprobs, so it needs loss.anchor=engine"
+    if len(rollout.stop) > 64 or not all(map(_STOP_STRING.fullmatch, map(str, rollout.stop))):
+        yield "rollout.stop takes at most 64 strings, each of 1 to 256 printable characters or line ends"
+    if config.checkpoint.best and config.data.eval is None:
+        yield "checkpoint.best goes by the evaluations, so it needs data.eval"
+    if loss.importance_cap is not None and loss.anchor != "learner":
+        yield "loss.importance_cap corrects the learner's anchor, so it needs loss.anchor=learner"
+    if loss.objective == "cispo" and loss.clip_low is not None:
+        yield "loss.objective=cispo has no lower bound, so loss.clip_low would do nothing"
+    if loss.length_buffer > rollout.max_new_tokens:
+        yield f"loss.length_buffer ({loss.length_buffer}) exceeds rollout.max_new_tokens"
+    if learner.lora_alpha is not None and not learner.lora_rank:
+        yield "learner.lora_alpha needs learner.lora_rank"
+    if config.eval.temperature == 0 and (config.eval.samples or 1) > 1:
+        yield "eval.samples above 1 would repeat one greedy response; set eval.temperature above 0"
+    if config.cluster.mode == "inline" and max(rollout.workers or 1, learner.workers or 1) > 1:
+        yield "cluster.mode=inline runs one of each, so rollout.workers and learner.workers must be 1"
+    if config.cluster.mode == "inline" and rollout.tensor_parallel > 1:
+        yield "rollout.tensor_parallel above 1 needs cluster.mode=ray"
+    if config.cluster.mode == "inline" and config.cluster.address:
+        yield "cluster.address names a Ray cluster, so it needs cluster.mode=ray"
+    if config.run.deterministic and config.run.max_staleness:
+        yield "run.deterministic needs run.max_staleness=0: above that, timing decides which weights sample"

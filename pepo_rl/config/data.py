@@ -1,0 +1,126 @@
+"""The `data.*` settings, and the sources that they name."""
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Annotated, Any, Literal
+
+from pepo_rl.config.keys import Bound, Input, Role, at_least, check_bounds
+from pepo_rl.config.reward import names_a_reward
+from pepo_rl.errors import UserError
+
+Use = Literal["train", "eval"]
+
+_SHAPING = ("data.", "model.", "reward.", "rollout.tools", "rollout.environment")
+_COLUMN = Bound("a column's name, or null to have it detected", bool)
+_ADDRESS = re.compile(r"(?P<path>.+?)(@(?P<revision>[^:@]+))?((:(?P<config>[^:/]+))?:(?P<split>[^:/]+))?")
+
+
+@dataclass
+class DataConfig:
+    train: Annotated[Any, Role.PATH, Role.FUNCTION, Role.ROWS, Input("data", _SHAPING)] = "word_problems"
+    """A file, folder, glob, hub id or built-in name; or a list of those, or of dicts, to mix."""
+    eval: Annotated[Any, Role.PATH, Role.FUNCTION, Role.ROWS, Input("data.eval", _SHAPING)] = "auto"
+    """One source or a list; `auto` holds problems out of `train`, and null turns evaluation off."""
+    holdout: Annotated[int, at_least(1)] = 256
+    """How many problems `eval=auto` holds out; never more than a fifth of a source."""
+    prompt_column: Annotated[str | None, _COLUMN] = None
+    """The column, or dotted path, that holds the text or the messages; null detects it."""
+    prompt_template: Annotated[str | None, Role.PROSE] = None
+    """Builds the question from columns, as in '{Body} {Question}'; null detects them."""
+    answer_column: Annotated[str | None, _COLUMN] = None
+    """The answer's column, or a path such as `reward_model.ground_truth` or `golds.0`; null detects it."""
+    system_prompt: Annotated[str | None, Role.PROSE] = None
+    """The system message of every prompt, in place of any that a row has; "" removes those."""
+    instruction: Annotated[str | None, Role.PROSE] = None
+    """Added after each problem; null is the reward's own wording, and "" adds nothing."""
+    prefill: Annotated[str | None, Role.PROSE] = None
+    """Starts the assistant's turn. It is part of the prompt, and the reward sees it before the response."""
+    max_prompt_tokens: Annotated[int, at_least(1)] = 2048
+    """Longer prompts are counted and left out of training, never cut. An evaluation keeps them."""
+    eval_limit: Annotated[int | None, at_least(1)] = None
+    """Evaluate on at most this many problems of each set, the same ones in every run."""
+
+    def check(self) -> None:
+        check_bounds(self, "data.")
+        if self.prompt_template is not None and (self.prompt_column or "{" not in self.prompt_template):
+            raise UserError(
+                "data.prompt_template must name a {column}, and takes the place of data.prompt_column"
+            )
+        weighted = [source.weight is not None for source in self.sources("train")]
+        if not weighted:
+            raise UserError("data.train names no source")
+        if any(weighted) and not all(weighted):
+            raise UserError("data.train: give every source a weight, or none to mix them by size")
+        if any(source.weight is not None for source in self.sources("eval")):
+            raise UserError("data.eval: evaluation sets are scored apart, so they take no weight")
+
+    def sources(self, role: Use) -> list["Source"]:
+        value = getattr(self, role)
+        if value is None or (role == "eval" and value == "auto"):
+            return []
+        if isinstance(value, Sequence) and not isinstance(value, str):
+            return [_parse_source(entry, f"data.{role}[{place}]") for place, entry in enumerate(value)]
+        return [_parse_source(value, f"data.{role}")]
+
+
+@dataclass(frozen=True)
+class Source:
+    """One entry of `data.train` or `data.eval`, as the user wrote it."""
+
+    key: str  # where it was set, for messages
+    path: str
+    name: str | None = None
+    weight: float | None = None
+    reward: str | None = None
+    split: str | None = None
+    config: str | None = None
+    revision: str | None = None
+    prompt_column: str | None = None
+    prompt_template: str | None = None
+    answer_column: str | None = None
+    instruction: str | None = None
+
+
+def _parse_source(entry: Any, key: str) -> Source:
+    if isinstance(entry, str | os.PathLike):
+        entry = {"path": entry}
+    if not isinstance(entry, Mapping):
+        raise UserError(f"{key} must be a file, a hub id, a built-in name or a dict with a path: {entry!r}")
+    allowed = [field.name for field in fields(Source) if field.name != "key"]
+    given: dict[str, Any] = {}
+    for name, value in entry.items():
+        if name not in allowed:
+            raise UserError(f"{key} has no key {name!r}; a source has {', '.join(allowed)}")
+        if value is not None:
+            given[name] = _checked(os.fspath(value) if isinstance(value, os.PathLike) else value, key, name)
+    if "path" not in given:
+        raise UserError(f"{key} needs a path: a file, a folder, a hub id or a built-in name")
+    return _split_address(Source(key, **given))
+
+
+def _checked(value: Any, key: str, name: str) -> Any:
+    if name == "weight":
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise UserError(f"{key}.weight must be a number above 0, not {value!r}")
+    elif not isinstance(value, str) or not (value.strip() or name == "instruction"):
+        raise UserError(f"{key}: the {name} must be text that is not empty, not {value!r}")
+    elif name == "reward" and not names_a_reward(value):
+        raise UserError(f"{key}.reward must be math, code, file.py:name or module:name, not {value!r}")
+    return value
+
+
+def _split_address(source: Source) -> Source:
+    """Reads `PATH[@REVISION][:[CONFIG:]SPLIT]`, which needs no quoting in a shell or in Hydra."""
+    match = _ADDRESS.fullmatch(source.path)
+    if match is None or os.path.exists(os.path.expanduser(source.path)):
+        return source
+    parts: dict[str, Any] = {name: value for name, value in match.groupdict().items() if value}
+    if parts.keys() & {"revision"} and not re.fullmatch(r"(hf://)?\w[\w.-]*(/[\w.-]+)?", parts["path"]):
+        return source  # only a hub id or a built-in name has revisions: this @ is part of a path
+    for name in parts.keys() - {"path"}:
+        if getattr(source, name) is not None:
+            raise UserError(f"{source.key} gives its {name} twice: in the path, and as a key")
+    return replace(source, **parts)

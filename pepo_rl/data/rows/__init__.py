@@ -1,0 +1,1 @@
+"""From a row to a question and its answer."""

@@ -1,1 +1,0 @@
-"""Episodes of several turns, with tools and environments."""

@@ -1,1 +1,0 @@
-"""The HTML report: one file that needs no server and no network."""

@@ -1,0 +1,1 @@
+"""Compares runs, from what their folders hold."""

@@ -1,0 +1,1 @@
+"""The measures and figures of `pepo analyze` and `pepo replay`."""

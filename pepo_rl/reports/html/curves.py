@@ -1,0 +1,101 @@
+"""Metrics over steps, as the mean and spread of each group of seeds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pepo_rl.reports.history import History, Series
+from pepo_rl.reports.intervals import spread
+
+Point = tuple[int, int, float, float | None, int]  # first step, last step, mean, its spread, runs
+
+_CHARTS = {  # title, and whether it is a share
+    "reward": ("Training reward", False),
+    "entropy": ("Entropy, nats per token", False),
+    "response_length": ("Response length, tokens", False),
+    "truncated": ("Truncated responses", True),
+    "turns": ("Turns in an episode", False),
+    "tool_calls": ("Tool calls in a step", False),
+    "tool_errors": ("Tool errors in a step", False),
+    "groups_without_signal": ("Groups with no signal", True),
+    "clipped": ("Clipped tokens", True),
+    "logprob_mismatch": ("Logprob mismatch, nats per token", False),
+    "verifier_failures": ("Verifier errors, timeouts and missing scores", True),
+    "grad_norm": ("Gradient norm, before clipping", False),
+    "loss": ("Loss", False),
+    "step_seconds": ("Seconds per step", False),
+    "engine_idle": ("Engines idle", True),
+    "learner_idle": ("Learners idle", True),
+    "kv_peak": ("KV cache in use, at its peak", True),
+    "recomputed_tokens": ("Tokens computed twice", False),
+    "tokens_per_pass": ("Tokens a response gains in a pass", False),
+    "peak_memory_gib": ("A learner's peak memory, GiB", False),
+}
+_FAMILIES = {
+    "reward/": "Reward on {}",
+    "reward_part/": "Reward part: {}",
+    "failures/": "Failed calls: {}",
+    "custom/": "Custom: {}",
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    share: bool  # shown in percent
+    lines: list[list[Point]]  # one per group; empty where the group lacks this metric
+
+
+def charts(groups: Sequence[Sequence[History]], points: int) -> list[Chart]:
+    def lines(name: str, series: list[list[Mapping[str, Series]]]) -> list[list[Point]]:
+        return [line([run[name] for run in runs if name in run], points) for runs in series]
+
+    accuracies: list[list[Mapping[str, Series]]] = [[run.accuracies for run in runs] for runs in groups]
+    metrics: list[list[Mapping[str, Series]]] = [[run.metrics for run in runs] for runs in groups]
+    sets = dict.fromkeys(name for runs in accuracies for run in runs for name in run)
+    names = sorted({name for runs in metrics for run in runs for name in run})
+    shown = _CHARTS | {
+        name: (title.format(name.partition("/")[2]), False)
+        for prefix, title in _FAMILIES.items()
+        for name in names
+        if name.startswith(prefix)
+    }
+    rewarded = {name for runs in groups for run in runs for name in run.mean_rewards}
+    made = [
+        Chart(
+            f"{'Mean score' if name in rewarded else 'Accuracy'} on {name}",
+            name not in rewarded,
+            lines(name, accuracies),
+        )
+        for name in sets
+    ]
+    for name in sets:
+        parts: list[list[Mapping[str, Series]]] = [
+            [run.parts.get(name, {}) for run in runs] for runs in groups
+        ]
+        own = dict.fromkeys(part for runs in parts for run in runs for part in run)
+        made += [Chart(f"Part {part} on {name}", False, lines(part, parts)) for part in own]
+    made += [Chart(title, share, lines(name, metrics)) for name, (title, share) in shown.items()]
+    return [chart for chart in made if any(chart.lines)]
+
+
+def line(runs: Sequence[Series], points: int) -> list[Point]:
+    """With more steps than `points`, each run is averaged over neighbouring steps first."""
+    if not runs:
+        return []
+    steps = np.unique(np.concatenate([run.steps for run in runs]))
+    width = -(-len(steps) // points)
+    made = []
+    for start in range(0, len(steps), width):
+        first, last = steps[start : start + width][[0, -1]]
+        parts = [run.values[(first <= run.steps) & (run.steps <= last)] for run in runs]
+        means = [float(part.mean()) for part in parts if len(part)]
+        seeds = spread(means)
+        sd = None if seeds.sd is None else _rounded(seeds.sd)
+        made.append((int(first), int(last), _rounded(seeds.mean), sd, len(means)))
+    return made
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.5g}")

@@ -1,0 +1,30 @@
+"""The lines of scores.jsonl, for people. A set has an accuracy only if it has one at every step."""
+
+from collections.abc import Mapping, Sequence
+
+from pepo_rl.runs.records import Score
+
+
+def summary_lines(scores: Sequence[Score], last_step: int) -> list[str]:
+    """Each set's first and last evaluation, for the terminal."""
+    lines = []
+    moments = {0: "before", last_step: "after"}
+    for name in dict.fromkeys(score.name for score in scores):
+        own = [score for score in scores if score.name == name]
+        binary = all(score.binary for score in own)
+        ends = {moments.get(end.step, f"at step {end.step}"): end for end in (own[0], own[-1])}
+        title, form = ("accuracy", "6.1%") if binary else ("mean score", "6.3f")
+        lines.append(f"{name} ({own[-1].problems} problems)")
+        lines.append(_row(title, form, {when: end.measure(binary=binary)[0] for when, end in ends.items()}))
+        for part in own[-1].parts:
+            lines.append(
+                _row(f"part {part}", "6.3f", {when: end.parts.get(part) for when, end in ends.items()})
+            )
+        lines.append(_row("truncated", "6.1%", {when: end.truncated for when, end in ends.items()}))
+        lines += [f"  {when}, {note}" for when, end in ends.items() for note in end.caveats]
+    return lines
+
+
+def _row(title: str, form: str, values: Mapping[str, float | None]) -> str:
+    figures = (f"{value:{form}} {when}" for when, value in values.items() if value is not None)
+    return f"  {title:11} {', '.join(figures)}"

@@ -1,0 +1,1 @@
+"""From prompts to graded groups: sampling, turns, tools and environments."""

@@ -1,0 +1,162 @@
+"""What run.json, scores.jsonl and a checkpoint's manifest hold."""
+
+from dataclasses import asdict, dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import AllowInfNan, Strict, TypeAdapter, ValidationError
+
+from pepo_rl.config.diff import digest
+from pepo_rl.errors import UserError
+from pepo_rl.rewards.health import Failures, describe_failures
+
+T = TypeVar("T")
+Count = Annotated[int, Strict()]
+Number = Annotated[float, Strict(), AllowInfNan(False)]
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class PastChange:
+    """Of a key or an input, at a resume."""
+
+    after_step: Count
+    name: str
+    was: Any
+    now: Any
+
+
+@dataclass(frozen=True)
+class Start:
+    time: str
+    after_step: Count
+    host: str
+    cwd: str | None
+    versions: dict[str, str]
+    revision: str | None
+    image: str | None
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """The model that training began from, and how far it has been trained."""
+
+    model: str
+    steps: Count
+    changes: list[PastChange] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """run.json, of a run, an evaluation or an analysis."""
+
+    format: int = FORMAT
+    status: Literal["running", "unfinished", "failed", "finished"] = "running"
+    started: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+    revision: str | None = None
+    image: str | None = None
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    model_folder: str | None = None
+    data: dict[str, dict[str, dict[str, Any]]] = field(
+        default_factory=dict
+    )  # train or eval → source → counts
+    placement: dict[str, Any] = field(default_factory=dict)
+    changes: list[PastChange] = field(default_factory=list)
+    starts: list[Start] = field(default_factory=list)
+    last_checkpoint: int | None = None
+    error: str | None = None
+    evaluation_of: Evaluated | None = None
+    evaluation: str | None = None  # a digest of all that decides its results
+    analysis: str | None = None  # likewise
+
+    @property
+    def eval_sets(self) -> dict[str, dict[str, Any]]:
+        return self.data.get("eval", {})
+
+    @property
+    def holdout_hashes(self) -> list[str]:
+        return self.eval_sets.get("holdout", {}).get("hashes", [])
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        """The fingerprint of each, the evaluation sets' included."""
+        sets = {name: own.get("fingerprint") for name, own in self.eval_sets.items()}
+        return self.fingerprints | ({"data.eval": digest(sets)} if sets else {})
+
+    def as_json(self) -> dict[str, Any]:
+        optional = ("model_folder", "error", "evaluation_of", "evaluation", "analysis")
+        return {name: own for name, own in asdict(self).items() if own is not None or name not in optional}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """One set's result. Shares run from 0 to 1. A response with no score is in none of the means."""
+
+    step: Count = 0
+    name: str
+    problems: Count
+    samples: Count  # per problem
+    accuracy: Number  # avg@samples: the share of successes where `binary`, and else the mean score
+    standard_error: Number | None  # over problems; None with only one
+    pass_at: dict[str, Number]  # by k; empty unless `binary`
+    truncated: Number
+    verifier_failures: Count  # responses with an error, a timeout or a missing score
+    breakdown: dict[str, dict[str, Number]]  # column → its value → accuracy
+    binary: bool  # each response is either right or wrong, so there is an accuracy
+    mean_score: Number
+    mean_score_error: Number | None
+    parts: dict[str, Number]  # the mean of each part, unweighted, and of each number that one logged
+    failures: Failures
+    too_long: Count  # problems that do not fit in the model, and score 0
+
+    def measure(self, *, binary: bool) -> tuple[float, float | None]:
+        """The accuracy or the mean score, with its error. Scores that are compared need the same one."""
+        return (self.accuracy, self.standard_error) if binary else (self.mean_score, self.mean_score_error)
+
+    @property
+    def caveats(self) -> list[str]:
+        """What a reader must know of the responses behind it."""
+        notes = [f"failures: {describe_failures(self.failures)}"] if self.failures else []
+        if self.too_long:
+            notes.append(f"{self.too_long} problem(s) too long for the model counted as wrong")
+        return notes
+
+    def describe(self) -> str:
+        error, digits = self.standard_error, 1 if self.binary else 3
+        margin = "" if error is None else f" ± {error * (100 if self.binary else 1):.{digits}f}"
+        mean = f"accuracy {self.accuracy:.1%}" if self.binary else f"mean score {self.accuracy:.3f}"
+        parts = ", ".join(f"{name} {value:.3f}" for name, value in self.parts.items())
+        notes = [f"parts: {parts}"] if parts else []
+        return "; ".join(
+            [f"{self.name}: {mean}{margin}, truncated {self.truncated:.1%}", *notes, *self.caveats]
+        )
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """checkpoint.json."""
+
+    format: int
+    step: Count
+    sha256: dict[str, str]
+    run: dict[str, Any] | None = None  # a copy of run.json
+    optimizer_dropped: bool = False
+
+
+def parsed(kind: type[T], value: Any, path: Path) -> T:
+    """The record, from what that file holds."""
+    try:
+        return _adapter(kind).validate_python(value)  # type: ignore[arg-type]
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        name = ".".join(map(str, error["loc"])) or "content"
+        fault = (
+            f"it has no {name}" if error["type"] == "missing" else f"its {name} is {error['input']!r:.100}"
+        )
+        raise UserError(f"{path} is damaged: {fault}") from None
+
+
+_adapter = cache(TypeAdapter)

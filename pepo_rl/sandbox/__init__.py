@@ -1,0 +1,1 @@
+"""Runs programs that a model wrote. Only this folder of the package is visible inside."""

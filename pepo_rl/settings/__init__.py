@@ -1,1 +1,0 @@
-"""Checks the settings in `pepo_rl/config.py`, and compares those of two runs."""

@@ -1,1 +1,0 @@
-"""The stages of one step, on the driver: sample, credit, train, compare."""

@@ -1,0 +1,155 @@
+"""What a run owns, and its step loop."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+
+from safetensors.numpy import load_file
+
+from pepo_rl.algorithm.rules import CreditRule
+from pepo_rl.config.schema import Config
+from pepo_rl.data.corpus import Corpus
+from pepo_rl.errors import Stopped
+from pepo_rl.evaluation.evaluator import Evaluator
+from pepo_rl.model.architecture import shape_of
+from pepo_rl.model.files import ModelFiles
+from pepo_rl.model.flops import training_flops
+from pepo_rl.protocols import Pools
+from pepo_rl.rewards.pool import RewardPool
+from pepo_rl.rollout.generation import Generator
+from pepo_rl.rollout.sampler import Sampler, streams
+from pepo_rl.rollout.world import World
+from pepo_rl.runs.checkpointer import Checkpointer
+from pepo_rl.runs.checkpoints import TRACKER_FILE, Checkpoint
+from pepo_rl.runs.files import replacing
+from pepo_rl.runs.first_pass import initial_tracker
+from pepo_rl.runs.folder import RunFolder
+from pepo_rl.runs.recorder import Recorder
+from pepo_rl.runs.writer import Writer
+from pepo_rl.system.signals import Stop
+from pepo_rl.system.timer import StepTimer
+from pepo_rl.training.credit_assignment import CreditAssigner
+from pepo_rl.training.mismatch import step_mismatch
+from pepo_rl.training.single_stream import SingleStream
+from pepo_rl.training.updates import Updates
+
+
+class Trainer:
+    """It is lent the workers and the folder, and starts at `checkpoint`. `stack` closes what it opens."""
+
+    def __init__(
+        self,
+        config: Config,
+        model: ModelFiles,
+        corpus: Corpus,
+        *,
+        pools: Pools,
+        rewards: RewardPool,
+        world: World | None,
+        folder: RunFolder,
+        checkpoint: Checkpoint | None,
+        stop: Stop,
+        stack: ExitStack,
+    ) -> None:
+        self.config, self.model, self.corpus = config, model, corpus
+        self.pools, self.folder, self.stop = pools, folder, stop
+        self.steps_done = checkpoint.step if checkpoint else 0
+        self._updates: Updates | None = None  # of the step under way
+
+        self.generator = Generator(pools.engines, rewards, model.decode, config, world)
+        stack.callback(self.generator.close)
+        with stop.at_once():
+            if checkpoint:
+                pools.learners_turn()
+                pools.learners.restore(checkpoint.path)
+                pools.sync(version=checkpoint.step)
+            self.tracker = self._tracker(checkpoint) if config.advantage.name == "tracker" else None
+
+        self.timer = stack.enter_context(closing(StepTimer(folder.trace_file if config.run.trace else None)))
+        self.assign_credit = CreditAssigner(config, CreditRule(config.credit), pools.learners, self.tracker)
+        stream = streams(config, pools.shared, self.assign_credit.needs_batch)
+        self.sampler = Sampler(
+            config, (self.tracker or corpus).draw, self.generator, self.timer, stream=stream
+        )
+        self.evaluator = Evaluator(
+            config, corpus.evals, self.generator, {own.step for own in folder.scores()}
+        )
+        self._flops = partial(training_flops, shape_of(model.config), lora=config.learner.lora_rank > 0)
+
+        self.writer = stack.enter_context(closing(Writer()))
+        self.recorder = Recorder(config, folder, self.writer, self.steps_done, pools.learners.peak_flops)
+        stack.push(lambda _, error, __: self.recorder.close(failed=error is not None))
+        stack.callback(pools.learners.close)  # before anything waits for a checkpoint that is being written
+        self.checkpointer = Checkpointer(config, folder, pools, self.tracker, self.writer)
+
+    def train(self) -> None:
+        with self._saving_if_interrupted():
+            self.evaluate_if_due()
+            while self.steps_done < self.config.run.steps:
+                self.step()
+                self.evaluate_if_due()
+        self.recorder.check_trained()
+        self.export()
+
+    def step(self) -> None:
+        step, pools, timer = self.steps_done + 1, self.pools, self.timer
+        timer.start_step()
+        self._updates = updates = Updates(self.config, pools.learners, timer, self._flops, step)
+        # Groups arrive as they are generated and graded, so training overlaps generation. Until the first
+        # update, a signal cancels the step.
+        for groups in self.stop.between(self.sampler.groups(step), unless=updates.begun):
+            with timer.span("sync"):
+                pools.learners_turn()
+            with timer.span("credit"):
+                credited = self.assign_credit(groups)
+            updates.feed(credited)
+        trained = updates.result()
+        with timer.span("sync"):
+            pools.sync(version=step)
+        with timer.span("probe"):
+            mismatch = step_mismatch(trained.sums, trained.rollouts, pools, self.config, step)
+        self.recorder.step(trained, mismatch, pools.usage(), timer.end_step())
+        self.steps_done = step
+        self.checkpointer.if_due(step)
+        self._updates = None
+
+    def evaluate_if_due(self) -> None:
+        with self.stop.at_once():
+            evaluations = self.evaluator.if_due(self.steps_done)
+            self.pools.usage()  # resets the meters, so the next step counts only its own work
+        if evaluations:
+            self.recorder.scores(self.steps_done, evaluations)
+            self.checkpointer.if_best(self.steps_done)
+
+    def export(self) -> None:
+        self.writer.flush()  # a learner that is lost with the last checkpoint then fails the export
+        if self.config.learner.lora_rank:
+            with replacing(self.folder.adapter) as draft:
+                self.pools.learners.export_adapter(draft)
+        with replacing(self.folder.model) as draft:
+            draft.mkdir()
+            self.pools.learners.export(draft)
+            self.model.describe(draft, self.config.model.dtype)
+
+    def _tracker(self, checkpoint: Checkpoint | None) -> SingleStream:
+        config, corpus, learners = self.config, self.corpus, self.pools.learners
+        if checkpoint:
+            return SingleStream.restored(config, corpus, learners, load_file(checkpoint.path / TRACKER_FILE))
+        counts = initial_tracker(config, corpus, self.generator, self.model.fingerprint)
+        return SingleStream(config, corpus, learners, counts)
+
+    @contextmanager
+    def _saving_if_interrupted(self) -> Iterator[None]:
+        """After a signal or a failure, saves the last whole step if the learners still hold it."""
+        try:
+            yield
+        except Stopped:
+            self.generator.close()
+            self.pools.engines.abandon()
+            self.checkpointer.save(self.steps_done)
+            raise
+        except Exception as failure:
+            self.generator.close()
+            if not (self._updates and self._updates.begun()):
+                self.checkpointer.rescue(self.steps_done, failure)
+            raise

@@ -1,0 +1,1 @@
+"""From graded groups to updates: credit, batching and the mismatch check."""

@@ -1,0 +1,59 @@
+"""The learners' logprobs of given responses, with no gradient."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from pepo_rl.config.schema import Config
+from pepo_rl.model.packing import pack
+from pepo_rl.protocols import Learners
+from pepo_rl.records import Family, Floats, Mask, Rollout
+
+
+def by_prompt(rollouts: Sequence[Rollout]) -> list[list[Rollout]]:
+    """A group has one prompt, unless its environment adds to that in each episode."""
+    prompts = defaultdict(list)
+    for rollout in rollouts:
+        prompts[rollout.prompt_ids.tobytes()].append(rollout)
+    return list(prompts.values())
+
+
+def family(rollouts: Sequence[Rollout]) -> Family:
+    """Of rollouts with one prompt."""
+    return Family(rollouts[0].prompt_ids, tuple(rollout.episode_ids for rollout in rollouts))
+
+
+def sampled_mask(rollout: Rollout) -> Mask:
+    """Which of its `episode_ids` the model sampled."""
+    return rollout.episode.sampled if rollout.episode else np.ones(len(rollout.response_ids), bool)
+
+
+def rollout_logprobs(
+    learners: Learners, groups: Sequence[Sequence[Rollout]], config: Config, reference: bool = False
+) -> dict[Rollout, Floats]:
+    """The learners' logprobs of each rollout's sampled tokens."""
+    temperature, tokens = config.rollout.temperature, config.learner.max_tokens_per_micro_batch
+    groups = [same for group in groups for same in by_prompt(group)]
+    logprobs = learner_logprobs(learners, list(map(family, groups)), temperature, tokens, reference)
+    return {groups[g][r]: values[sampled_mask(groups[g][r])] for (g, r), values in logprobs.items()}
+
+
+def learner_logprobs(
+    learners: Learners,
+    families: Sequence[Family],
+    temperature: float,
+    max_tokens: int,
+    reference: bool = False,
+) -> dict[tuple[int, int], Floats]:
+    """By (family, response). With `reference`, those of the initial policy."""
+    if not families:
+        return {}
+    rounds = pack(families, max_tokens, learners.ranks)
+    logprobs: dict[tuple[int, int], Floats] = {}
+    for rows, scores in zip(rounds, learners.score(rounds, temperature, reference), strict=True):
+        for row, flat in zip(rows, scores, strict=True):
+            logprobs.update(
+                zip(row.members, np.split(flat, np.cumsum(row.lengths, dtype=int))[:-1], strict=True)
+            )
+    return logprobs

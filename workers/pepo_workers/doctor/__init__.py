@@ -1,1 +1,0 @@
-"""What `pepo doctor` runs and checks."""
