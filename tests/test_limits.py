@@ -78,10 +78,11 @@ def test_a_misspelt_function_is_named_before_the_data_loads(train, workshop, mon
 )
 def test_cells_that_share_a_pass_of_hydra_get_the_settings_that_it_would_give(monkeypatch, words, passes):
     calls, configs = [], cell_configs.CellConfigs()
-    monkeypatch.setattr(cell_configs, "load_config", lambda own: calls.append(None) or load_config(own))
+    compose = cell_configs.unchecked_config
+    monkeypatch.setattr(cell_configs, "unchecked_config", lambda own: calls.append(own) or compose(own))
     for cell in expand(words.split()).cells:
         assert repr(configs.load(cell.words)) == repr(load_config(cell.words))
-    assert len(calls) == passes
+    assert sum("edition=1" not in own for own in calls) == passes  # the others look for an older run
 
 
 def test_a_wrong_number_in_a_later_cell_is_refused(capsys):

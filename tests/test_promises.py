@@ -22,7 +22,7 @@ from pepo_launch.api import Run
 from pepo_launch.cli import COMMANDS, main
 from pepo_launch.settings.compose import load_config
 from pepo_launch.settings.config_files import GROUPS, options
-from pepo_rl.config.schema import KEYS
+from pepo_rl.config.schema import KEYS, OPEN_KEYS
 from pepo_rl.reports.analyses import curves, difficulty, heat_map, intervention, position
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.rollouts import SCHEMA, read_rollouts
@@ -67,8 +67,8 @@ def test_commands_and_flags(command, capsys):
 
 
 def test_keys_and_options():
-    assert sorted(KEYS) == PROMISED["keys"]
-    assert {group: " ".join(options(group)) for group in (*GROUPS, "sweep")} == PROMISED["options"]
+    assert sorted(KEYS.keys() - OPEN_KEYS) == PROMISED["keys"]
+    assert {group: " ".join(sorted(options(group))) for group in (*GROUPS, "sweep")} == PROMISED["options"]
 
 
 @pytest.mark.parametrize("words", PROMISED["folders"])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from pepo_rl.errors import RunError
-from pepo_rl.records import Verdict
+from pepo_rl.records import Outcome, Verdict
 from pepo_rl.rewards.pool import RewardPool
 from pepo_rl.rollout.generation import Generator
 from pepo_rl.runs.checkpoints import newest_checkpoint
@@ -169,7 +169,8 @@ def test_a_reward_that_breaks_later_stops_the_run_saved_and_before_it_is_trained
     def breaking(*args):
         if len(steps) < 2:
             return grade(*args)
-        (verdicts := Future()).set_result([Verdict(0.0, "error", "the judge is down")] * len(args[-1]))
+        failed = Verdict(0.0, "error", outcomes=[Outcome("judge", "error", "it is down")])
+        (verdicts := Future()).set_result([failed] * len(args[-1]))
         return verdicts
 
     monkeypatch.setattr(Generator, "start", lambda *args: steps.append(None) or start(*args))

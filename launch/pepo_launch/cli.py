@@ -2,9 +2,12 @@
 
 import importlib
 import sys
+from contextlib import redirect_stdout
 
+from pepo_launch.output.console import show_messages
 from pepo_launch.output.endings import exit_status
 from pepo_rl.errors import UserError
+from pepo_rl.system.terminal import PrintableStream
 
 COMMANDS = {
     "train": "train a model; -m runs a sweep",
@@ -34,4 +37,6 @@ def main(argv: list[str] | None = None) -> int:
 def _run(command: str, words: list[str]) -> int:
     if command not in COMMANDS:
         raise UserError(f"there is no command {command!r}; the commands are {', '.join(COMMANDS)}")
-    return importlib.import_module(f"pepo_launch.commands.{command}").main(words)
+    show_messages()
+    with redirect_stdout(PrintableStream(sys.stdout)):  # no text of a user or a model acts on the terminal
+        return importlib.import_module(f"pepo_launch.commands.{command}").main(words)

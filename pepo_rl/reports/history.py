@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from pepo_rl.config.schema import only_trains
 from pepo_rl.errors import UserError
 from pepo_rl.evaluation.published import UNTRAINED
 from pepo_rl.records import Floats
+from pepo_rl.reports.intervals import spread
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.migrations import success_as_settings
 from pepo_rl.runs.records import RunInfo, Score
@@ -27,6 +28,27 @@ class Series:
 
     steps: Floats
     values: Floats
+
+
+class Stretch(NamedTuple):
+    """Some neighbouring steps, over the seeds that reached them."""
+
+    first: int
+    last: int
+    mean: float
+    sd: float | None
+    runs: int
+
+
+def over_seeds(runs: Sequence[Series], points: int | None = None) -> Iterator[Stretch]:
+    """One for each step. With more steps than `points`, each run is averaged over neighbouring ones first."""
+    steps = np.unique(np.concatenate([run.steps for run in runs])) if runs else np.empty(0)
+    width = max(-(-len(steps) // points), 1) if points else 1
+    for start in range(0, len(steps), width):
+        first, last = steps[start : start + width][[0, -1]]
+        parts = [run.values[(first <= run.steps) & (run.steps <= last)] for run in runs]
+        means = [float(part.mean()) for part in parts if len(part)]
+        yield Stretch(int(first), int(last), (seeds := spread(means)).mean, seeds.sd, len(means))
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +84,7 @@ class History:
 
 def read_history(folder: RunFolder) -> History:
     info, config, lines, scores = folder.info(), folder.config(), folder.metrics(), folder.scores()
-    metrics = _by_name(_metrics(folder.metrics_file, lines))
+    metrics = by_name(_metrics(folder.metrics_file, lines))
     mean_rewards = {score.name for score in scores if not score.binary}
     settings = _settings(folder)
     if not info.evaluation_of:
@@ -77,9 +99,9 @@ def read_history(folder: RunFolder) -> History:
         sets=list(info.eval_sets),
         steps=len(lines),
         metrics=metrics,
-        accuracies=_by_name((score.name, score.step, score.accuracy) for score in scores),
+        accuracies=by_name((score.name, score.step, score.accuracy) for score in scores),
         mean_rewards=set(),
-        mean_scores=_by_name((score.name, score.step, score.mean_score) for score in scores),
+        mean_scores=by_name((score.name, score.step, score.mean_score) for score in scores),
         parts=_parts(scores),
         failures=sum(
             sum(sum(own.values()) for own in score.failures.values()) or score.verifier_failures
@@ -131,7 +153,7 @@ def _parts(scores: Iterable[Score]) -> dict[str, dict[str, Series]]:
     entries: dict[str, list[_Entry]] = defaultdict(list)
     for score in scores:
         entries[score.name] += [(part, score.step, mean) for part, mean in score.parts.items()]
-    return {name: _by_name(own) for name, own in entries.items()}
+    return {name: by_name(own) for name, own in entries.items()}
 
 
 def _field(path: Path, record: Any, name: str, *kinds: type) -> Any:
@@ -142,7 +164,7 @@ def _field(path: Path, record: Any, name: str, *kinds: type) -> Any:
     return record[name]
 
 
-def _by_name(entries: Iterable[_Entry]) -> dict[str, Series]:
+def by_name(entries: Iterable[_Entry]) -> dict[str, Series]:
     points: dict[str, dict[int, float]] = defaultdict(dict)
     for name, step, value in entries:
         points[name][step] = value

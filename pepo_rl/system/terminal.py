@@ -43,10 +43,24 @@ def ignore_write_errors(name: Literal["stdout", "stderr"]) -> Iterator[None]:
             to_nowhere(stream.fileno())
 
 
-class _Forgiving:
+class _Wrapper:
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+class PrintableStream(_Wrapper):
+    def write(self, text: str) -> int:
+        self._stream.write(printable(text))
+        return len(text)
+
+    def flush(self) -> None:
+        self._stream.flush()
+
+
+class _Forgiving(_Wrapper):
     def write(self, text: str) -> int:
         with suppress(OSError):
             self._stream.write(text)
@@ -55,6 +69,3 @@ class _Forgiving:
     def flush(self) -> None:
         with suppress(OSError):
             self._stream.flush()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)

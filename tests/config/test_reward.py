@@ -14,7 +14,7 @@ def test_it_is_a_structured_config():
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"name": "maths"}, "math, code or custom"),
+        ({"name": "maths"}, "one of math, code, custom"),
         ({"name": "custom"}, "needs reward.function"),
         ({"function": "a.py:f"}, "add reward=custom"),
         ({"name": "custom", "function": "math"}, "file.py:name"),

@@ -26,7 +26,6 @@ import pepo_launch
 from pepo_launch import api
 from pepo_launch.cli import COMMANDS, main
 from pepo_launch.commands import analyze
-from pepo_launch.settings.command_line import MULTIRUN
 from pepo_launch.settings.compose import load_config
 from pepo_launch.settings.overrides import given
 from pepo_launch.sweeps import runner as sweep
@@ -41,7 +40,7 @@ ONLY_COMPOSED = {
     r"^(docker|podman) ": "needs Docker",
     r"^pepo fetch ": "needs the hub",
     r"^pepo (train|analyze) .*\brecipe=": "needs GPUs and the hub",
-    r"\brollout\.tools=": "needs a model that knows tools; tests/episodes has one",
+    r"\brollout\.tools=": "needs a model that knows tools; tests/rollout has one",
     r"\bmawps_": "needs data that is not the project's",
     r"^pepo doctor\b": "starts Ray and vLLM; test_doctor.py runs it",
     r"^pepo train .*\bsweep=": "is a whole experiment",
@@ -53,6 +52,7 @@ PLACEHOLDERS = {
     r"Qwen/Qwen3-[\w.]+": "my/model",
     r"\b(aime24|aime25|math500)\b": r"\1.jsonl",
 }
+ALWAYS_UPDATES = {"loss.entropy_bonus": 0.01}  # a random model earns none of the manual's rewards
 LINES = command_lines()
 
 
@@ -121,6 +121,8 @@ def shrunk(workshop, words, evaluates_on="auto"):
     left_out = {*typed, "run.dir", "credit.window", "advantage.cache_dir"}
     if "reward" in typed:
         left_out.add("reward.function")
+    if typed.keys() & {"reward.function", "rollout.environment"}:
+        tiny |= ALWAYS_UPDATES
     return [*words, *(f"{key}={value}" for key, value in tiny.items() if key not in left_out)]
 
 
@@ -130,8 +132,10 @@ def compose(command, *words):
     if command == "analyze":
         analyze._parse(list(words))
     elif "--help" not in words:
-        assert {w for w in words if not re.match("mine.yaml|runs/", w)} - MULTIRUN == set(settings)
-    if MULTIRUN & set(words):
+        assert {w for w in words if not re.match("mine.yaml|runs/", w)} - {"-m", "--multirun"} == set(
+            settings
+        )
+    if {"-m", "--multirun"} & set(words):
         plan = expand(settings)
         launcher_settings(plan.launcher, plan.folder)
         load_config(plan.cells[0].words)
@@ -179,6 +183,7 @@ def test_a_command_runs(line, workshop, fresh_home, capsys):
 def test_a_python_example_runs(code, fresh_home, monkeypatch):
     """It is given what another trainer would have at hand. The commands above call the functions."""
     tiny = {"model.path": "my/model", "cluster.mode": "inline", "rollout.engine": "transformers"}
+    tiny |= {"rollout.max_new_tokens": 8, "rollout.prompts_per_step": 2, "run.steps": 1} | ALWAYS_UPDATES
     monkeypatch.setattr(pepo_launch, "train", lambda settings: api.train(settings | tiny))
     provide_runs(code)
     batch = {"entropies": torch.rand(2, 9), "mask": torch.ones(2, 9, dtype=torch.bool)}

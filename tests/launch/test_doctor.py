@@ -41,7 +41,8 @@ def quick(monkeypatch):
 
 
 def test_a_sound_install_passes_and_nothing_is_left(examine, tmp_path):
-    status, checks, failed, out = examine(*INLINE)
+    of_the_task = ["rollout.tools=[my.py:search]", "rollout.environment=my.py:Game", "rollout.stop=[a,e]"]
+    status, checks, failed, out = examine(*INLINE, *of_the_task)
     assert (status, checks, failed) == (0, CHECKS, [])
     assert all(f"\n{label} " in f"\n{out}" for label in ("versions", "devices", "placement", "sandbox"))
     assert not list(tmp_path.iterdir())

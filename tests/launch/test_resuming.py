@@ -12,6 +12,7 @@ from pepo_launch.sweeps.cells import expand
 from pepo_rl.errors import UserError
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.lifecycle import running
+from pepo_rl.runs.records import RunInfo
 from pepo_rl.runs.resume import check_resumable
 
 OLD = Path(__file__).parents[1] / "promises/edition_1"
@@ -27,7 +28,7 @@ def begun(words, **chosen_for_the_machine):
     asked = load_config(words.split())
     config = replace(asked, rollout=replace(asked.rollout, **chosen_for_the_machine))
     folder = RunFolder.of(config)
-    with pytest.raises(KeyboardInterrupt), running(folder, config, {}, asked):
+    with pytest.raises(KeyboardInterrupt), running(folder, config, RunInfo(), asked):
         folder.metrics_file.write_text('{"step": 1}\n')
         raise KeyboardInterrupt
     return config

@@ -170,3 +170,17 @@ def test_another_of_hydras_launchers_runs_each_cell(tiny_run, capsys):
     assert main(["train", "-m", *tiny_run("all", "seed=range(1)"), "hydra/launcher=submitit_local"]) == 0
     assert run_json(RunFolder(Path("all/seed-0")))["status"] == "finished"
     assert list(Path("all").glob(".hydra/.submitit/*"))
+
+
+def test_every_function_of_a_file_is_found_from_another_folder():
+    write("task/r.py", "")
+    write("task/mine.yaml", "reward: {function: [r.py:a, r.py:b], success: r.py:b}")
+    assert settings("task/mine.yaml").reward.success == "task/r.py:b"
+
+
+@pytest.mark.parametrize("section", ["reward", "credit", "loss"])
+def test_naming_a_function_chooses_custom(section):
+    chooser = "loss.objective" if section == "loss" else section
+    write("mine.yaml", f"{section}: {{function: 'f.py:a'}}")
+    named = f"{section}.function=f.py:a"
+    assert settings(named) == settings("mine.yaml") == settings(f"{chooser}=custom {named}")

@@ -62,15 +62,15 @@ def test_every_node_runs_the_image_and_reads_the_heads_pipe(program, tmp_path):
     heard = tmp_path / "heard"
     program("srun", 'while [[ $1 == --* ]]; do shift; done; exec "$@"')
     apptainer = program(
-        "apptainer", f'if [[ $* == *ray_nodes ]]; then cat > {heard}; else echo "$PEPO_HEAD_IP"; fi'
+        "apptainer", f'if [[ $* == *slurm.nodes ]]; then cat > {heard}; else echo "$PEPO_HEAD_IP"; fi'
     )
     words = ["data.instruction=Say '$(x)', * twice", "seed=1"]
     nodes = {"SLURM_JOB_NUM_NODES": "2", "SLURM_LAUNCH_NODE_IPADDR": "first"}
     assert run([SCRIPT, *words], PEPO_IMAGE="my image.sif", **nodes) == 0
     image = ["exec", "--nv", "--env", "PYTHONNOUSERSITE=1", "my image.sif", "python3", "-P", "-m"]
     assert sorted(apptainer()) == [
-        [*image, "pepo_launch.slurm.nodes"],
         [*image, "pepo_launch.slurm.job", *words],
+        [*image, "pepo_launch.slurm.nodes"],
     ]
     assert heard.read_text() == "first\n"
 

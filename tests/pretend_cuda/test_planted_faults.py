@@ -43,7 +43,7 @@ def numpy_of_a_device_tensor(patch):
 
 
 def host_tensor_in_a_collective(patch):
-    patch("pepo_workers.learner.learner.Learner.layout", lambda _: dist.all_reduce(torch.ones(3)))
+    patch("pepo_workers.learner.learner.matrix_peak", lambda *_: dist.all_reduce(torch.ones(3)))
 
 
 def weights_not_woken(patch):

@@ -2,7 +2,6 @@ import csv
 import io
 import json
 import re
-from dataclasses import asdict
 from functools import cache
 from html import unescape
 from pathlib import Path
@@ -14,7 +13,9 @@ from scipy import stats
 
 from pepo_launch.cli import main
 from pepo_launch.settings.compose import load_config
+from pepo_rl.config.secrets import stored
 from pepo_rl.evaluation.published import BENCHMARKS, UNTRAINED, papers_scores
+from tests.folders import score_line
 
 PAPER = json.loads(Path(__file__).with_name("paper_results.json").read_text())["rows"]
 
@@ -31,7 +32,7 @@ def save(tmp_path):
     def run(words, seed, scores, status="finished", data="d", name=None, **data_settings):
         folder = tmp_path / (name or f"run-{len(list(tmp_path.iterdir())):02}")
         (folder / "eval").mkdir(parents=True)
-        settings = asdict(composed(words)) | {"seed": seed}
+        settings = stored(composed(words)) | {"seed": seed}
         settings["data"] |= data_settings
         settings["run"]["dir"] = str(folder)
         fingerprints = {
@@ -46,7 +47,7 @@ def save(tmp_path):
         )
         (folder / "config.yaml").write_text(yaml.safe_dump(settings))
         lines = [
-            {"step": step, "name": name, "accuracy": share * value / 100}
+            score_line(step, name, share * value / 100)
             for step, share in ((0, 0.5), (settings["run"]["steps"], 1))
             for name, value in scores.items()
         ]
@@ -255,3 +256,20 @@ def test_text_from_users_stays_text(save, report):
 def test_a_rule_that_replaces_the_methods_own_is_named_even_in_a_lone_row(save, report):
     save("credit=custom credit.function=my.py:rule", 0, 50)
     assert re.search(r"\| pepo +\| my.py:rule +\| custom +\|", report(form="md"))
+
+
+@pytest.mark.parametrize("name", ["tool set", "environment", "loss"])
+def test_runs_made_with_other_files_are_not_seeds_of_one_row(save, report, name):
+    for seed in range(2):
+        edit_facts(save("method=pepo", seed, 10), fingerprints={name: f"version {seed}"})
+    assert report()["keys"] == ["method", f"{name}.fingerprint"]
+
+
+@pytest.mark.parametrize(
+    "word", ["rollout.stop=[x]", "credit.success_threshold=0.5", "rollout.tool_timeout=1"]
+)
+def test_evaluations_of_an_untrained_model_differ_by_all_but_the_keys_of_training(save, report, word):
+    for seed, words in enumerate(["", "learner.lr=1 rollout.group_size=2 method=grpo", word]):
+        folder = save(f"run.steps=1 {words}", seed, 10)
+        edit_facts(folder, evaluation_of={"model": "m", "steps": 0}, fingerprints={})
+    assert sorted(row["seeds"] for row in report()["rows"]) == [[0, 1], [2]]

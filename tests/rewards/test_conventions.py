@@ -29,7 +29,9 @@ def verdict(tmp_path):
         reward = CustomReward(f"{file}:f", {}, 10, seconds)
         call = Call("", problem, "rows", opens_reasoning, [response or Response("42")])
         [result] = (
-            asyncio.run(reward.awaited(call)) if reward.is_async else reward(*call[1:3], call[4], call[3])
+            asyncio.run(reward.awaited(call))
+            if reward.traits.is_async
+            else reward(*call[1:3], call[4], call[3])
         )
         return result
 

@@ -20,7 +20,7 @@ from pepo_rl.errors import RunError, UserError
 from pepo_workers import allocator
 from pepo_workers.cluster import compiler, interconnect, pools, weight_sync
 from pepo_workers.cluster.environment import redirect_output
-from pepo_workers.cluster.workers import Role, WorkerLost
+from pepo_workers.cluster.workers import Role, Worker, WorkerLost
 from pepo_workers.planning.placement import Placement
 from pepo_workers.specs import Link
 from pepo_workers.sync import rendezvous
@@ -65,10 +65,10 @@ def test_learners_give_up_on_a_collective_that_hangs_but_wait_for_a_late_rank(tm
 
 
 def test_a_link_that_never_connects_is_given_up_on(monkeypatch, tmp_path):
-    class Silent:
-        role = Role("engine", 0, tmp_path)
+    class Silent(Worker):
+        role, kill = Role("engine", 0, tmp_path), None
 
-        def call(self, method, *_):
+        def send(self, method, *_):
             reply = Future()
             if method != "connect":
                 reply.set_result(())
@@ -112,20 +112,23 @@ def test_a_slow_reduction_is_named_where_it_costs_time(warnings):
 
 @pytest.mark.parametrize("shared", [True, False])
 def test_the_reduction_is_timed_colocated_and_not(warnings, monkeypatch, tmp_path, shared):
-    def worker(role):
-        def call(method, *_):
+    class Timed(Worker):
+        kill = None
+
+        def __init__(self, role):
+            self.role = role
+
+        def send(self, method, *_):
             reply = Future()
-            if (role.kind, method) == ("engine", "start"):
+            if (self.role.kind, method) == ("engine", "start"):
                 reply.set_exception(RunError("far enough"))
             else:
-                answers = {"reduction_bandwidth": 1e9 * (1 + role.index), "layout": QWEN3_1_7B}
+                answers = {"reduction_bandwidth": 1e9 * (1 + self.role.index), "layout": QWEN3_1_7B}
                 reply.set_result(answers.get(method))
             return reply
 
-        return SimpleNamespace(role=role, call=call)
-
     monkeypatch.setattr(
-        pools, "_open_cluster", lambda *_: nullcontext(SimpleNamespace(worker=worker, store=str))
+        pools, "_open_cluster", lambda *_: nullcontext(SimpleNamespace(worker=Timed, store=str))
     )
     placement, spec = replace(ON_GPUS, learners=2, shared=shared), SimpleNamespace(path="")
     with pytest.raises(RunError, match="far enough"), pools.open_pools(Config(), placement, spec, tmp_path):

@@ -18,7 +18,7 @@ from tests.folders import run_json
 
 
 def test_running_out_of_memory_names_the_key_to_lower(train, monkeypatch, capsys):
-    monkeypatch.setattr(Learner, "accumulate", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    monkeypatch.setattr(Learner, "_backward", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     assert run_json(train(status=1))["status"] == "failed"
     assert "lower learner.max_tokens_per_micro_batch" in capsys.readouterr().err
 

@@ -99,6 +99,7 @@ def test_the_placement_of_a_run_of_the_first_release_is_read_from_its_folder(tra
         "engine_threads": 8,
         "learner_threads": 8,
     }
+    del facts["last_checkpoint"]
     run.run_file.write_text(json.dumps(facts | {"placement": old}))
     assert earlier_placement(run, config) == Placement(**old, gpus=8)
     assert earlier_placement(run, load_config(["rollout.tensor_parallel=2"])) is None

@@ -112,7 +112,7 @@ def test_a_refusal_names_only_remedies_that_fit(fitted):
     with pytest.raises(UserError, match="estimated to need") as refusal:
         fitted("qwen3_4b", "4090", "cluster.share_devices=true")
     remedies = re.search(r"; set (.*), or use", str(refusal.value))[1].split(" or ")
-    assert "learner.offload_optimizer=true" not in remedies and "learner.lora_rank=32" in remedies
+    assert remedies == ["learner.offload_optimizer=true learner.zero_stage=3"]  # LoRA leaves vLLM no cache
     for remedy in remedies:
         assert fitted("qwen3_4b", "4090", f"cluster.share_devices=true {remedy}")[1] <= 0.9
 

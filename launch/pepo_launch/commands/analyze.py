@@ -25,7 +25,6 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pepo_launch.output.console import show_messages
 from pepo_launch.settings.compose import load_config, set_by
 from pepo_launch.settings.evaluation import for_intervention, for_sampling
 from pepo_launch.settings.overrides import given
@@ -33,7 +32,6 @@ from pepo_rl.config.checks import check_config
 from pepo_rl.config.schema import Config, CreditConfig
 from pepo_rl.errors import UserError
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.system.terminal import printable
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +62,6 @@ class _Asked:
 
 def main(argv: list[str]) -> int:
     asked = _parse(argv)
-    show_messages()
     if asked.out:
         _writable(Path(asked.out))  # refused now, and not after hours of sampling
     {"intervention": _intervention, "curves": _curves, "samples": _samples}.get(asked.analysis, _of_rollouts)(
@@ -177,7 +174,7 @@ def _heat_map(
     from pepo_rl.reports.analyses import heat_map
 
     response = heat_map.measure(folder, steps, asked.problem, asked.sample, credit)
-    print(printable(response.caption))
+    print(response.caption)
     _save(stem, response.tokens, lambda: heat_map.draw(response, credit.window))
 
 
@@ -219,7 +216,7 @@ def _samples(asked: _Asked) -> None:
     from pepo_rl.reports.analyses.saved import saved_steps
 
     folder = _named_folder(asked)
-    print(printable("\n".join(samples(folder, saved_steps(folder, asked.steps), asked.problem))))
+    print("\n".join(samples(folder, saved_steps(folder, asked.steps), asked.problem)))
 
 
 def _stem(asked: _Asked, home: Path) -> Path:
@@ -240,4 +237,4 @@ def _save(stem: Path, rows: Sequence[Any], draw: Callable[[], Iterable[Any]]) ->
 
     with style.paper_look():
         style.save(stem, [asdict(row) for row in rows], draw())
-    print(printable(f"Wrote {stem}.csv, .png and .pdf"))
+    print(f"Wrote {stem}.csv, .png and .pdf")

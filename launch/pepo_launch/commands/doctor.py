@@ -20,14 +20,12 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from pepo_launch.output.console import show_messages
 from pepo_launch.settings.command_line import CommandLine
 from pepo_launch.settings.compose import load_config
 from pepo_rl.config.schema import Config
 from pepo_rl.errors import UserError
 from pepo_rl.runs.software import revision, versions
 from pepo_rl.system.redaction import redacted
-from pepo_rl.system.terminal import printable
 
 _VARIABLES = ("CUDA_VISIBLE_", "GLOO_SOCKET_", "NCCL_", "OMP_NUM_THREADS", "PEPO_IMAGE", "PYTORCH_")
 
@@ -36,7 +34,6 @@ def main(argv: list[str]) -> int:
     if {"-h", "--help"} & set(argv):
         print(__doc__)
         return 0
-    show_messages()
     asked = load_config(CommandLine(argv).words())
     # Before any heavy import, as that is where a broken install fails.
     _show("versions", ", ".join(f"{name} {version}" for name, version in versions().items()))
@@ -88,12 +85,12 @@ def main(argv: list[str]) -> int:
         if not failures:
             shutil.rmtree(folder, ignore_errors=True)
     ending = f"{failures} check(s) failed. The run and its logs are in {folder / 'run'}"
-    print(printable(f"\n{ending if failures else 'Every check passed.'}"))
+    print(f"\n{ending if failures else 'Every check passed.'}")
     return 1 if failures else 0
 
 
 def _show(label: str, text: str) -> None:
-    print(printable(redacted(f"{label:16}{text}")), flush=True)
+    print(redacted(f"{label:16}{text}"), flush=True)
 
 
 def _is_error(record: logging.LogRecord) -> bool:

@@ -12,11 +12,9 @@ saves every graded sample under run.dir. For example:
 import logging
 
 from pepo_launch.output.columns import aligned
-from pepo_launch.output.console import show_messages
 from pepo_launch.settings.command_line import CommandLine, print_settings
 from pepo_launch.settings.evaluation import evaluation_words, for_evaluation
 from pepo_rl.data.sources import find_files, on_hub, resolve_sources
-from pepo_rl.system.terminal import printable
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +23,6 @@ def main(argv: list[str]) -> int:
     if {"-h", "--help"} & set(argv):
         print(__doc__)
         return 0
-    show_messages()
     config, subject = for_evaluation(evaluation_words(line := CommandLine(argv)))
     if line.only_prints:
         return print_settings(config)
@@ -38,8 +35,8 @@ def main(argv: list[str]) -> int:
 
     folder, scores = run_evaluation(config, subject)
     rows, notes = score_sheet(config, subject, scores)
-    print(aligned(rows), "", *map(printable, notes), sep="\n")
-    print(printable(f"The graded samples are in {folder.samples(subject.steps)}"))
+    print(aligned(rows), "", *notes, sep="\n")
+    print(f"The graded samples are in {folder.samples(subject.steps)}")
     if cut := [score.name for score in scores if score.truncated > 0.5]:
         limit = config.rollout.max_new_tokens
         log.warning("most responses to %s were cut off at rollout.max_new_tokens=%d", ", ".join(cut), limit)

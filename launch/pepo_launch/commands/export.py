@@ -8,9 +8,7 @@ Writes a run's policy to the new folder OUT, for transformers and vLLM. LoRA ada
 
 from pathlib import Path
 
-from pepo_launch.output.console import show_messages
 from pepo_rl.errors import UserError
-from pepo_rl.system.terminal import printable
 
 
 def main(argv: list[str]) -> int:
@@ -22,9 +20,8 @@ def main(argv: list[str]) -> int:
     source, out = (Path(word).expanduser() for word in argv)
     if not source.is_dir():
         raise UserError(f"there is no folder {source}")
-    show_messages()
 
     from pepo_launch.jobs.export import export  # loads torch
 
-    print(printable(f"Exported {export(source, out)} to {out}"))
+    print(f"Exported {export(source, out)} to {out}")
     return 0

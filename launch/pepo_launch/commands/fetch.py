@@ -6,13 +6,11 @@ network. They go to Hugging Face's cache, which HF_HOME moves; the nodes that tr
   pepo fetch recipe=qwen3_4b
 """
 
-from pepo_launch.output.console import show_messages
 from pepo_launch.settings.command_line import CommandLine, print_settings
 from pepo_launch.settings.compose import load_config
 from pepo_rl.config.data import Use
 from pepo_rl.data.sources import check_sources, find_files, on_hub, resolve_sources
 from pepo_rl.model.files import locate_model
-from pepo_rl.system.terminal import printable
 
 _ROLES: tuple[Use, ...] = ("train", "eval")
 
@@ -21,7 +19,6 @@ def main(argv: list[str]) -> int:
     if {"-h", "--help"} & set(argv):
         print(__doc__)
         return 0
-    show_messages()
     config = load_config((line := CommandLine(argv)).words())
     if line.only_prints:
         return print_settings(config)
@@ -31,6 +28,6 @@ def main(argv: list[str]) -> int:
         for source in resolve_sources(config.data, role, config.reward.spec):
             files = find_files(source, role)
             state = f"{len(files)} file(s) in the cache" if on_hub(source) else "needs no download"
-            print(printable(f"{source.key}: {source.path}: {state}"), flush=True)
-    print(printable(f"model.path: {config.model.path}: in {locate_model(config.model.path)}"))
+            print(f"{source.key}: {source.path}: {state}", flush=True)
+    print(f"model.path: {config.model.path}: in {locate_model(config.model.path)}")
     return 0

@@ -12,7 +12,6 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pepo_launch.output.console import show_messages
 from pepo_launch.settings.command_line import CommandLine, print_settings
 from pepo_launch.settings.resuming import command_config
 from pepo_launch.sweeps.cell_configs import CellConfigs
@@ -22,7 +21,6 @@ from pepo_rl.config.schema import Config
 from pepo_rl.data.sources import check_sources
 from pepo_rl.errors import UserError
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.system.terminal import printable
 from pepo_workers.planning.hardware import CARDS, GIB, Hardware, card_like, local_hardware, measured_core
 from pepo_workers.planning.placement import Placement
 from pepo_workers.planning.planner import place
@@ -47,7 +45,6 @@ class _Plan:
 
 def main(argv: list[str]) -> int:
     arguments, settings = _parser().parse_known_args(argv)
-    show_messages()
     if CommandLine(settings).only_prints:
         return print_settings(command_config(settings))
     if arguments.multirun:
@@ -64,7 +61,7 @@ def main(argv: list[str]) -> int:
     if arguments.json:
         print(json.dumps(fields | {"warnings": _warnings(sections)}))
     else:
-        print(printable("\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items())))
+        print("\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items()))
     return 0
 
 

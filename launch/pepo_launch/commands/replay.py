@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pepo_launch.output.columns import aligned
-from pepo_launch.output.console import show_messages
 from pepo_launch.settings.compose import overridden
 from pepo_launch.settings.overrides import given
 from pepo_rl.config.schema import Config
@@ -14,7 +13,6 @@ from pepo_rl.errors import UserError
 from pepo_rl.reports.analyses.replay import changed_since, compare, step_to_replay
 from pepo_rl.reports.analyses.saved import read_checked
 from pepo_rl.runs.folder import RunFolder
-from pepo_rl.system.terminal import printable
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +29,6 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("--step", type=int, metavar="N", help="the step to replay (default: the last saved)")
     arguments = parser.parse_intermixed_args(argv)
-    show_messages()
     folder = RunFolder(Path(arguments.run).expanduser())
     step = step_to_replay(folder, arguments.step)
     latest = folder.config()
@@ -48,7 +45,7 @@ def main(argv: list[str]) -> int:
     credit = rule([row.rollout for row in saved], [row.advantage for row in saved])
     ran = then.get("credit.function", latest.credit.function) or then.get("credit.name", latest.credit.name)
     replayed = config.credit.function or config.credit.name
-    print(printable(f"Step {step}, {len(saved):,} rollouts. Ran: {ran}. Replayed: {replayed}."))
+    print(f"Step {step}, {len(saved):,} rollouts. Ran: {ran}. Replayed: {replayed}.")
     print("", "\n\n".join(map(aligned, compare(saved, credit))), sep="\n")
     return 0
 

@@ -7,7 +7,6 @@ from pepo_launch.settings.compose import set_by
 from pepo_rl.reports.comparison import build_report
 from pepo_rl.reports.results import read_runs
 from pepo_rl.reports.tables import FORMATS
-from pepo_rl.system.terminal import printable
 
 
 def main(argv: list[str]) -> int:
@@ -39,7 +38,7 @@ def main(argv: list[str]) -> int:
         from pepo_rl.reports.html.page import write_page  # loads pyarrow, which a table should not wait for
 
         for path in arguments.paths:
-            print(printable(str(write_page(Path(path), set_by, baseline))))
+            print(str(write_page(Path(path), set_by, baseline)))
         return 0
     runs, damaged = read_runs(arguments.paths)
     print(FORMATS[arguments.format](build_report(runs, damaged, set_by, baseline)))

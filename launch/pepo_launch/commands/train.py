@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 
 from pepo_rl.errors import UserError
 from pepo_rl.system.startup import quick_imports
-from pepo_rl.system.terminal import ignore_write_errors, printable
+from pepo_rl.system.terminal import ignore_write_errors
 
 if TYPE_CHECKING:
     from pepo_rl.runs.folder import RunFolder
@@ -38,14 +38,12 @@ def main(argv: list[str]) -> int:
 
 def _train(argv: list[str]) -> int:
     # These load Hydra and Arrow, which help should not wait for.
-    from pepo_launch.output.console import show_messages
     from pepo_launch.settings.command_line import CommandLine, print_settings
     from pepo_launch.settings.resuming import command_config
     from pepo_launch.sweeps.runner import run_sweep
     from pepo_rl.data.sources import check_sources
     from pepo_rl.system.signals import Stop
 
-    show_messages()
     line = CommandLine(argv)
     if line.multirun and not line.only_prints:
         return run_sweep(argv)
@@ -60,9 +58,9 @@ def _train(argv: list[str]) -> int:
         )
 
     folder = run_job(config)
-    print(printable(summary(folder)), flush=True)
+    print(summary(folder), flush=True)
     try:
-        print(printable(f"Its report is {_report(folder)}"))
+        print(f"Its report is {_report(folder)}")
     except (UserError, OSError) as error:  # the run is finished, and a scheduler must hear that
         log.warning("no report was written: %s", error)
     return 0

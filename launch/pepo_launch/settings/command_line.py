@@ -26,8 +26,8 @@ from pepo_rl.config.secrets import stored
 from pepo_rl.errors import UserError
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.migrations import BEHAVIOURS
+from pepo_rl.system.terminal import printable
 
-MULTIRUN = frozenset({"-m", "--multirun"})
 _YAML = (".yaml", ".yml")
 
 
@@ -124,8 +124,10 @@ class CommandLine:
 
 def print_settings(config: Config) -> int:
     """For --cfg job. What it prints can be saved, and given as a file."""
-    unicode = (sys.stdout.encoding or "").lower() == "utf-8"
-    print(yaml.safe_dump(stored(config), sort_keys=False, allow_unicode=unicode), end="")
+    settings = stored(config)
+    readable = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    is_safe = (sys.stdout.encoding or "").lower() == "utf-8" and printable(readable) == readable
+    print(readable if is_safe else yaml.safe_dump(settings, sort_keys=False), end="")
     return 0
 
 

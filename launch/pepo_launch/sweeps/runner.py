@@ -21,7 +21,6 @@ from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.loggers import check_loggers
 from pepo_rl.runs.resume import check_resumable, is_finished
 from pepo_rl.system.signals import Stop, stop_requests
-from pepo_rl.system.terminal import printable
 from pepo_rl.user_code.loading import forgetting
 from pepo_workers.planning.hardware import Hardware, local_hardware
 from pepo_workers.planning.planner import place
@@ -58,7 +57,7 @@ def run_sweep(words: Sequence[str]) -> int:
         failed = [
             f"{cell.name} (job {jobs[cell.name]})" for cell in cells if not _is_finished(configs[cell.name])
         ]
-    print(printable(f"For a table: pepo report {shlex.quote(str(sweep.folder))}"))
+    print(f"For a table: pepo report {shlex.quote(str(sweep.folder))}")
     if failed:
         raise RunError(
             f"{len(failed)} of {len(finished)} cells failed, and the same command tries them again: "

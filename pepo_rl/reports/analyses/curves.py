@@ -15,8 +15,7 @@ from pepo_rl.errors import UserError
 from pepo_rl.evaluation.published import MEAN
 from pepo_rl.reports.analyses import style
 from pepo_rl.reports.grouping import SetBy, group_runs
-from pepo_rl.reports.history import History
-from pepo_rl.reports.intervals import spread
+from pepo_rl.reports.history import History, Series, by_name, over_seeds
 from pepo_rl.reports.results import LeftOut, scored
 
 
@@ -46,15 +45,12 @@ def measure(runs: Sequence[History], set_by: SetBy) -> tuple[list[Point], list[L
     keys, groups, repeats = group_runs([run for run in finished if run.accuracies], set_by)
     points = []
     for group in groups:
-        accuracies = defaultdict(list)
-        for run in group.runs:
-            for place, accuracy in _accuracies(run).items():
-                accuracies[place].append(accuracy)
+        accuracies = list(map(_accuracies, group.runs))
         graded = {name for run in group.runs for name in run.mean_rewards}
-        for (name, step), values in accuracies.items():
+        for name in dict.fromkeys(name for own in accuracies for name in own):
             kind = "mean score" if name in graded or (name == MEAN and graded) else "accuracy"
-            seeds = spread(values)
-            points.append(Point(group.label(keys), name, step, len(values), seeds.mean, seeds.sd, kind))
+            for at in over_seeds([own[name] for own in accuracies if name in own]):
+                points.append(Point(group.label(keys), name, at.first, at.runs, at.mean, at.sd, kind))
     unevaluated = [LeftOut(run.path, "it has no evaluations") for run in finished if not run.accuracies]
     return points, [*unfinished, *unevaluated, *repeats]
 
@@ -67,25 +63,22 @@ def measure_metrics(
     if missing := [name for name in names if name not in known]:
         raise UserError(f"--metric: no run there has {missing[0]!r}; they have {', '.join(known) or 'none'}")
     keys, groups, repeats = group_runs([run for run in runs if run.metrics], set_by)
-    points = []
-    for group, name in product(groups, dict.fromkeys(names)):
-        by_step = defaultdict(list)
-        for series in (run.metrics[name] for run in group.runs if name in run.metrics):
-            for step, value in zip(series.steps.tolist(), series.values.tolist(), strict=True):
-                by_step[int(step)].append(value)
-        for step, values in by_step.items():
-            points.append(MetricPoint(group.label(keys), name, step, len(values), *astuple(spread(values))))
+    points = [
+        MetricPoint(group.label(keys), name, at.first, at.runs, at.mean, at.sd)
+        for group, name in product(groups, dict.fromkeys(names))
+        for at in over_seeds([run.metrics[name] for run in group.runs if name in run.metrics])
+    ]
     return points, repeats
 
 
-def _accuracies(run: History) -> dict[tuple[str, int], float]:
+def _accuracies(run: History) -> dict[str, Series]:
     by_step: dict[int, dict[str, float]] = defaultdict(dict)
     for name, series in run.accuracies.items():
         for step, share in zip(series.steps.tolist(), series.values.tolist(), strict=True):
             by_step[int(step)][name] = 100 * share
     for scores in by_step.values():
         scores |= {MEAN: fmean(scores.values())} if len(scores) > 1 else {}
-    return {(name, step): value for step, scores in by_step.items() for name, value in scores.items()}
+    return by_name((name, step, value) for step, own in by_step.items() for name, value in own.items())
 
 
 def draw(points: Sequence[Point] | Sequence[MetricPoint]) -> Figure:

@@ -3,10 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from pepo_rl.reports.history import History, Series
-from pepo_rl.reports.intervals import spread
+from pepo_rl.reports.history import History, Series, over_seeds
 
 Point = tuple[int, int, float, float | None, int]  # first step, last step, mean, its spread, runs
 
@@ -81,20 +78,10 @@ def charts(groups: Sequence[Sequence[History]], points: int) -> list[Chart]:
 
 
 def line(runs: Sequence[Series], points: int) -> list[Point]:
-    """With more steps than `points`, each run is averaged over neighbouring steps first."""
-    if not runs:
-        return []
-    steps = np.unique(np.concatenate([run.steps for run in runs]))
-    width = -(-len(steps) // points)
-    made = []
-    for start in range(0, len(steps), width):
-        first, last = steps[start : start + width][[0, -1]]
-        parts = [run.values[(first <= run.steps) & (run.steps <= last)] for run in runs]
-        means = [float(part.mean()) for part in parts if len(part)]
-        seeds = spread(means)
-        sd = None if seeds.sd is None else _rounded(seeds.sd)
-        made.append((int(first), int(last), _rounded(seeds.mean), sd, len(means)))
-    return made
+    return [
+        (first, last, _rounded(mean), None if sd is None else _rounded(sd), seeds)
+        for first, last, mean, sd, seeds in over_seeds(runs, points)
+    ]
 
 
 def _rounded(value: float) -> float:

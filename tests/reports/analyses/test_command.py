@@ -14,7 +14,7 @@ from pepo_rl.reports.analyses import intervention
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.rollouts import read_rollouts
 from pepo_workers.cluster import pools
-from tests.folders import run_json, score_lines
+from tests.folders import run_json, score_line, score_lines
 from tests.tiny import save_tiny
 
 SMALL = ("data.eval=auto", "data.holdout=4", "rollout.max_new_tokens=8")
@@ -119,7 +119,7 @@ def test_curves_have_the_spread_over_seeds_of_finished_runs(train, analyze, tmp_
             sets = {name: {"fingerprint": name} for name in ("a", "$b^^$")}
             run.run_file.write_text(json.dumps(run_json(first) | {"data": {"eval": sets}}))
             scores = [(0, "a", 0), (0, "$b^^$", 0), (1, "a", final), (1, "$b^^$", 1)]
-            lines = (json.dumps({"step": step, "name": name, "accuracy": a}) for step, name, a in scores)
+            lines = (json.dumps(score_line(step, name, a)) for step, name, a in scores)
             run.scores_file.write_text("\n".join(lines))
     live = shutil.copytree(run.path, tmp_path / "sweep" / "live")
     (live / "run.json").write_text(json.dumps(run_json(first) | {"status": "running"}))

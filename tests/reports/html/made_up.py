@@ -1,7 +1,6 @@
 """Run folders written by hand, with known numbers."""
 
 import json
-from dataclasses import asdict
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +9,10 @@ import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from pepo_rl.config.schema import Config
+from pepo_rl.config.secrets import stored
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.rollouts import SCHEMA
+from tests.folders import score_line
 
 TOKENIZER = Tokenizer(
     models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
@@ -39,7 +40,7 @@ HEALTHY = {
 
 
 def save_run(path, *, steps=2, status="finished", metrics=lambda step: {}, scores=(), settings=(), **facts):
-    folder, config = RunFolder(path), asdict(Config())
+    folder, config = RunFolder(path), stored(Config())
     for key, value in ({"run.steps": steps, "model.dtype": "fp32"} | dict(settings)).items():
         group, _, name = key.rpartition(".")
         (config[group] if group else config)[name] = value
@@ -50,7 +51,7 @@ def save_run(path, *, steps=2, status="finished", metrics=lambda step: {}, score
     folder.run_file.write_text(json.dumps({"format": 1, "status": status, **facts}))
     lines = [HEALTHY | {"step": step} | metrics(step) for step in range(1, steps + 1)]
     folder.metrics_file.write_text("".join(json.dumps(line) + "\n" for line in lines))
-    lines = [{"step": step, "name": name, "accuracy": value} for step, name, value in scores]
+    lines = [score_line(step, name, value) for step, name, value in scores]
     folder.scores_file.write_text("".join(json.dumps(line) + "\n" for line in lines))
     return folder
 

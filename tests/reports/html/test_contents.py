@@ -12,7 +12,7 @@ import pytest
 from pepo_launch.cli import main
 from pepo_rl.errors import UserError
 from pepo_rl.reports.html import page as report
-from pepo_rl.reports.html.problems import StepFile
+from pepo_rl.reports.html.problems import groups_to_show
 from tests.reports.html.made_up import rollout, save_rollouts, save_run
 
 
@@ -121,7 +121,7 @@ def test_a_step_is_never_in_memory_whole(tmp_path):
     row = rollout("word " * 400)
     save_rollouts(folder, 1, [row | {"group": place // 8} for place in range(512)])
     before = pa.total_allocated_bytes()
-    held = [pa.total_allocated_bytes() - before for _ in StepFile(folder.rollouts_file(1)).groups()]
+    held = [pa.total_allocated_bytes() - before for _ in groups_to_show(folder.rollouts_file(1), {})]
     assert len(held) == 64 and max(held) < 512 * 2000 * 16 / 2
 
 

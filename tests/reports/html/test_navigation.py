@@ -6,6 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from tests.folders import score_line
 from tests.reports.html.made_up import rollout, save_rollouts, save_run
 
 HELD_OUT = {
@@ -29,7 +30,7 @@ def trained(path, seed=0):
         save_rollouts(folder, step, rows)
     lines = []
     for side, (step, accuracy, truncated) in enumerate([(0, 0.109, 0.77), (20, 0.734, 0.02)]):
-        lines.append({"step": step, "name": "sums", "accuracy": accuracy, "truncated": truncated})
+        lines.append(score_line(step, "sums", accuracy, truncated=truncated))
         lines[-1] |= {"standard_error": 0.03, "problems": 128, "samples": 1}
         rows = [
             {"problem_id": f"p{n}", "question": f"How many {name}?", "answer": str(n), "score": scores[side]}
