@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from pepo_workers.cluster.environment import redirect_output, scratch_folder, worker_environment
-from pepo_workers.cluster.workers import Role, WorkerHost
+from pepo_workers.cluster.workers import Role, Worker, WorkerHost
 
 
-class ProcessWorker:
+class ProcessWorker(Worker[Any]):
     def __init__(self, role: Role, variables: Mapping[str, str]) -> None:
         context = multiprocessing.get_context("spawn")
         self.role, (self._pipe, theirs) = role, context.Pipe()
@@ -27,7 +27,7 @@ class ProcessWorker:
         self._calls: dict[int, Future[Any]] = {}
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def call(self, method: str, *args: Any) -> Future[Any]:
+    def send(self, method: str, *args: Any) -> Future[Any]:
         future: Future[Any] = Future()
         with self._lock, suppress(OSError):  # the listener then fails the call
             if self._ended:

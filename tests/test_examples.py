@@ -20,6 +20,7 @@ from tests.rollout.talker import save_talker
 
 pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[1] / "examples"
+ALWAYS_UPDATES = "loss.entropy_bonus=0.01"  # a random model earns none of their rewards
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +49,7 @@ def example(tiny_run, monkeypatch):
 
 
 def test_countdown(example):
-    [run] = example("countdown", "data.", "reward")
+    [run] = example("countdown", "data.", "reward", more=[ALWAYS_UPDATES])
     assert {"reward_part/tagged", "reward_part/solved"} <= run.metrics()[0].keys()
     assert all(row["response"].startswith("<answer>") for row in saved_rows(run, 1))
     solved, problem = (
@@ -61,7 +62,7 @@ def test_countdown(example):
 
 def test_calculator(example, tmp_path, capsys, monkeypatch):
     model = f"model.path={save_talker(tmp_path / 'talker')}"
-    [run] = example("calculator", "data.", "reward", more=[model, "data.eval_limit=8"])
+    [run] = example("calculator", "data.", "reward", more=[model, "data.eval_limit=8", ALWAYS_UPDATES])
     assert run.metrics()[0]["turns"] >= 1
     monkeypatch.setattr(sys, "argv", ["", str(run.path)])
     runpy.run_path(str(EXAMPLES / "calculator/valid_calls.py"))

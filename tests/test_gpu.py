@@ -20,7 +20,7 @@ from pepo_workers.cluster.workers import results
 from pepo_workers.specs import EngineSpec, LearnerSpec, Link
 from pepo_workers.sync.channel import Channel, checksum, verify
 from tests.bf16_reference import BF16_ERROR, assert_bf16_matches_plain_torch
-from tests.devices import DEVICE, GPUS, needs_gpus
+from tests.devices import DEVICE, GPUS, PRETEND, needs_gpus
 from tests.families import FAMILIES, save_family
 from tests.folders import run_json
 from tests.jobs import started
@@ -29,7 +29,8 @@ from tests.reference import assert_matches_plain_torch, load, sampling_error, sa
 from tests.tiny import END, EOS
 from tests.workers.test_learner import make_groups, update
 
-pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.timeout(1800)]  # vLLM compiles at each start
+# On a GPU, vLLM compiles at each start.
+pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.timeout(300 if PRETEND else 1800)]
 PROMPT = np.random.default_rng(0).integers(0, 256, 150, dtype=np.int32)
 BF16 = "model.dtype=bf16 learner.zero_stage=2 checkpoint.keep=3"
 INLINE, VLLM = "cluster.mode=inline", "rollout.engine=vllm"
@@ -93,7 +94,7 @@ class Pair:
     def error(self):
         """Of fresh samples, against plain transformers in fp32 on a CPU."""
         self.engine.submit([Request(0, PROMPT, tuple(range(8)), Sampling(20, 0.8, 0.9))])
-        while not (finished := self.engine.poll().finished):
+        while not (finished := self.engine.poll()):
             pass
         rows = [vars(completion) | {"prompt_ids": PROMPT} for completion in finished[0][1]]
         return sampling_error(self.model, rows, 0.8).max()

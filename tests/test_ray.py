@@ -57,7 +57,8 @@ class TestTwoEnginesAndTwoLearnersUnderZero3:
         self, full_job, train, tmp_path
     ):
         shutil.copytree(full_job.folder.path, tmp_path / "run")
-        settings = ["run.steps=3", "rollout.top_p=0.6", "data.eval=auto"]
+        settings = ["run.steps=3", "rollout.top_p=0.6", "data.eval=auto", "cluster.share_devices=null"]
+        settings += ["rollout.workers=1", "learner.workers=1", "learner.zero_stage=1"]
         resumed, unbroken = train(*settings), train(*settings, name="unbroken")
         assert resumed.metrics()[:2] == full_job.folder.metrics()
         for step in (1, 2, 3):

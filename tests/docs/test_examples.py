@@ -119,7 +119,7 @@ def shrunk(workshop, words, evaluates_on="auto"):
     tiny = given(tiny_words(workshop, "", "data.train=mine.jsonl", "rollout.max_new_tokens=8", *smaller))
     typed = given(words)
     left_out = {*typed, "run.dir", "credit.window", "advantage.cache_dir"}
-    if "reward" in typed:
+    if typed.keys() & {"reward", "reward.function"}:
         left_out.add("reward.function")
     if typed.keys() & {"reward.function", "rollout.environment"}:
         tiny |= ALWAYS_UPDATES

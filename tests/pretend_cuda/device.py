@@ -85,6 +85,7 @@ def _record_stream(tensor, stream):
 
 def _connect_peers():
     dist.ProcessGroupNCCL = peers.ProcessGroupNCCL
+    torch.cuda.nccl.version = lambda: (2, 29, 7)  # torch logs it when a collective fails
 
     @around(dist, "init_process_group")
     def join(init, backend, **options):

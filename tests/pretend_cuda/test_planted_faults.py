@@ -1,5 +1,6 @@
 """Mistakes that only a GPU would show. Each must end a run on the pretend device, or it proves nothing."""
 
+import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,6 +10,15 @@ from pepo_workers.engines.transformers.engine import TransformersEngine
 from tests.devices import ONLY_PRETEND
 
 pytestmark = ONLY_PRETEND
+
+
+@pytest.fixture(autouse=True)
+def no_process_group_is_left():
+    """A learner that fails as it starts is never closed, and its group would hang the next run here."""
+    yield
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    deepspeed.comm.comm.cdb = deepspeed.utils.groups._WORLD_GROUP = None
 
 
 def advantages_left_on_the_host(patch):

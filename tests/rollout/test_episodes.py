@@ -103,7 +103,7 @@ def test_an_environment_gives_the_score_and_a_deterministic_run_repeats(train, t
 
 
 def test_an_environment_with_no_reward_leaves_the_last_turn_to_the_runs(train, talker, with_tools):
-    words = "reward=math", "reward.function=null", "data.instruction=null"
+    words = "reward=math", "reward.function=null", "data.instruction=null", "loss.entropy_bonus=0.01"
     run = train(with_tools[0], f"rollout.environment={talker}/my.py:Echo", *with_tools[3:], *words)
     assert run.metrics()[0]["turns"] > 1.5 and not run.metrics()[0]["verifier_errors"]
     assert "no_answer" in {row["status"] for row in saved_rows(run, 1)}

@@ -40,7 +40,7 @@ def _batches_in_flight(_):
 
 
 def _run_at_once(_, responses):
-    engines._engine.llm.engine_core.engine_core.scheduler.max_num_running_reqs = responses
+    engines._engine.llm.engine_core.engine_core.scheduler.max_num_active_reqs = responses
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +113,6 @@ def unstopped_prompts(model, length, tokens):
 
 
 def test_a_preempted_response_is_exact(bench):
-    bench.worker.call(engines._admit_everything).result()
     before, prompts = bench.do("meter").recomputed_tokens, unstopped_prompts(bench.model, 56, 14)
     keys = [bench.submit(prompt, [1], Sampling(14, 0.0)) for prompt in prompts]
     finished = bench.drain()

@@ -27,13 +27,13 @@ from pepo_rl.model.policy import load_policy
 from pepo_rl.model.saved_weights import is_saved_as_trained
 from pepo_rl.model.write_weights import write_weights
 from pepo_rl.records import Floats, MicroBatch, PackedRow, Sums
+from pepo_rl.system.startup import quick_imports
 from pepo_rl.user_code.loading import logged_numbers
 from pepo_workers.determinism import avoid_unsuitable_kernels, set_deterministic
 from pepo_workers.learner.peak import matrix_peak, reduction_bandwidth
 from pepo_workers.learner.reference import WithReference
 from pepo_workers.learner.state import Writes, load_state, save_state
 from pepo_workers.learner.weights import Weights
-from pepo_workers.learner.zero import Zero, join_ranks
 from pepo_workers.specs import Bucket, LearnerSpec, Link
 from pepo_workers.sync.broadcast import LinkBroken
 from pepo_workers.sync.buckets import SHARD_BYTES, Weight, plan_buckets, sizes
@@ -42,6 +42,9 @@ from pepo_workers.sync.channel import Channel
 
 class Learner:
     def __init__(self, spec: LearnerSpec) -> None:
+        with quick_imports():  # not at the top, as the driver names these methods and needs no DeepSpeed
+            from pepo_workers.learner.zero import Zero, join_ranks
+
         self._spec, self._config = spec, spec.config
         settings, dtype = spec.config.learner, spec.config.model.dtype
         set_deterministic(spec.config.run.deterministic, spec.device)

@@ -7,15 +7,20 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 from safetensors import safe_open
 from torch import Tensor, nn
 
 from pepo_rl.system.resources import main_memory
-from pepo_workers.learner.zero import MOMENTS, Zero
 from pepo_workers.specs import CHECKPOINT_SHARE, NODE_GPUS, Bucket
 from pepo_workers.sync.buckets import SHARD_BYTES
+
+if TYPE_CHECKING:
+    from pepo_workers.learner.zero import Zero
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 _PROGRESS = "learner.json"
 
@@ -23,7 +28,7 @@ Writes = dict[str, Future[str]]  # each file's checksum, once it is on the disk
 
 
 def save_state(
-    folder: Path, zero: Zero, parameters: Mapping[str, nn.Parameter], shards: Sequence[Bucket], updates: int
+    folder: Path, zero: "Zero", parameters: Mapping[str, nn.Parameter], shards: Sequence[Bucket], updates: int
 ) -> Writes:
     """Every rank must call it. They take the files in turn, and return once they hold a copy of theirs."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
@@ -70,7 +75,7 @@ def _write(path: Path, tensors: dict[str, Tensor]) -> str:
 
 
 def load_state(
-    folder: Path, zero: Zero, parameters: Mapping[str, nn.Parameter], empty_update: Callable[[], None]
+    folder: Path, zero: "Zero", parameters: Mapping[str, nn.Parameter], empty_update: Callable[[], None]
 ) -> int:
     """Returns the number of updates applied so far."""
     updates = json.loads((folder / _PROGRESS).read_text())["updates"]

@@ -1,12 +1,15 @@
 """The policy's weights as others need them: whole, under transformers' names, with LoRA merged."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
 from pepo_rl.model import lora
-from pepo_workers.learner.zero import Zero
 from pepo_workers.sync.buckets import BUCKET_BYTES, Weight, plan_buckets
+
+if TYPE_CHECKING:
+    from pepo_workers.learner.zero import Zero
 
 
 class Weights:
@@ -23,7 +26,7 @@ class Weights:
         }
         self.buckets = plan_buckets(((n, tuple(p.shape)) for n, p in parameters.items()), dtype, BUCKET_BYTES)
 
-    def by_bucket(self, zero: Zero) -> Iterator[list[Tensor]]:
+    def by_bucket(self, zero: "Zero") -> Iterator[list[Tensor]]:
         """One at a time, so that ZeRO 3 never holds the whole model. Every rank must exhaust it."""
         for bucket in self.buckets:
             names = [name for name, _ in bucket]
@@ -31,7 +34,7 @@ class Weights:
                 tensors = [tensor.clone() if temporary else tensor for tensor in map(self._whole, names)]
             yield tensors
 
-    def by_name(self, zero: Zero) -> Iterator[Weight]:
+    def by_name(self, zero: "Zero") -> Iterator[Weight]:
         for bucket, tensors in zip(self.buckets, self.by_bucket(zero), strict=True):
             yield from zip((name for name, _ in bucket), tensors, strict=True)
 

@@ -17,8 +17,6 @@ from pepo_rl.model.dtypes import DTYPES
 from pepo_workers.specs import REDUCE_BUCKET, state_leaves_device
 from pepo_workers.sync.rendezvous import join_learners
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
-
 
 def join_ranks(store: str, rank: int, ranks: int, device: torch.device) -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or a CPU compiles it at start-up
