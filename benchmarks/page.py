@@ -38,7 +38,7 @@ from pathlib import Path
 from pepo_rl.reports.html.page import write_page
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.rollouts import read_rollouts
-from pepo_rl.model.token_text import run_tokenizer
+from pepo_rl.runs.tokenizer import run_tokenizer
 path, began = Path(sys.argv[1]), time.process_time()
 {work}
 print(time.process_time() - began, re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])

@@ -103,7 +103,7 @@ HANG = """
 import os, time
 if os.environ.get("HF_HUB_OFFLINE") and os.environ.get("DS_ACCELERATOR"):  # a worker
     import torch.distributed
-    from pepo_workers.cluster import rendezvous
+    from pepo_workers.sync import rendezvous
     rendezvous.CONNECT_SECONDS = 5
     torch.distributed.%s
 """

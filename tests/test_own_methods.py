@@ -189,3 +189,11 @@ def test_names_metrics_and_samples(train, tmp_path, capsys):
     assert main(["analyze", "samples", "all/0", "--problem", problem]) == 0
     printed = capsys.readouterr().out
     assert printed.count("\nResponse ") == 8 and "What is" in printed and "\x1b" not in printed
+
+
+def test_a_custom_loss_that_never_has_a_gradient_is_no_update(train, tmp_path, capsys):
+    source = "def zero(response, problem): return 0\n"
+    source += "def loss(logprobs, advantages): return -logprobs * advantages"
+    (tmp_path / "flat.py").write_text(source)
+    train(f"reward.function={tmp_path}/flat.py:zero", f"loss.function={tmp_path}/flat.py:loss", status=1)
+    assert "the run made no update, as each prompt's responses got the same reward" in capsys.readouterr().err

@@ -34,9 +34,8 @@ def train(settings: Mapping[str, Any]) -> Run:
     settings, values = by_key(settings), Values()
 
     def words(inputs: Path) -> list[str]:
-        return [
-            f"{key}={typed(escaped(values.named(key, value, inputs)))}" for key, value in settings.items()
-        ]
+        named = {key: values.named(key, value, inputs) for key, value in settings.items()}
+        return [f"{key}={typed(value)}" for key, value in escaped(named, but_variables=True).items()]
 
     for key in settings:
         check_key(key, key)

@@ -12,7 +12,7 @@ from pepo_rl.errors import UserError
 BUILT_IN = ("math", "code")
 VERIFIERS = (*BUILT_IN, "gym")  # the last comes with its data, so no setting names it
 _PLUS = " + "
-_SHAPING = ("data.", "reward.", "rollout.environment")
+_FILES = Input("reward", ("data.", "reward.", "rollout.environment"))
 
 
 def names_a_reward(text: str) -> bool:
@@ -56,13 +56,13 @@ def deciding_part(parts: Sequence[Part], success: str | None) -> Part | None:
 class RewardConfig:
     name: Annotated[str, one_of(*BUILT_IN, "custom")] = "math"
     """math, code or custom; chosen with `reward=`."""
-    function: Annotated[Any, Role.PATH, Role.FUNCTION, Custom("reward"), Input("reward", _SHAPING)] = None
+    function: Annotated[Any, Role.PATH, Role.FUNCTION, Custom("reward"), _FILES] = None
     """Custom: file.py:name or module:name of a function; or a list of those, math and code."""
     weights: Annotated[list[float] | None, Custom("reward")] = None
     """Custom: one for each part, whose weighted sum is the score; null is 1 for each."""
     args: Annotated[dict[str, Any], Custom("reward")] = field(default_factory=dict)
     """Custom: keyword arguments for the parts that name them."""
-    success: Annotated[str | None, Role.PATH, Role.FUNCTION, Custom("reward")] = None
+    success: Annotated[str | None, Role.PATH, Role.FUNCTION, Custom("reward"), _FILES] = None
     """Custom: the part that tells a success; null is math or code, else the one heaviest, else the sum."""
     concurrency: Annotated[int, between(1, 65_536), Role.NEUTRAL] = 64
     """Custom: calls in flight for an async part."""

@@ -17,13 +17,14 @@ _KINDS = {
     "own_tools": "rows with tools of their own",
     "unseen_text": "rows with a table or documents that are not in the prompt",
     "suspect_answers": "answers that a spreadsheet may have rewritten",
+    "listed_answers": "answers that list different numbers, as alternatives or as one answer",
     "guessable_answers": "answers that can be guessed (yes or no, true or false, A to E)",
     "too_long": "prompts over data.max_prompt_tokens",
     "too_long_for_model": "prompts that are too long for the model, and score 0",
     "overlap": "problems that are also in an evaluation set",
 }
 # A source that is mostly these is refused.
-UNFIT = ("pictures", "own_tools", "unseen_text", "suspect_answers")
+UNFIT = ("pictures", "own_tools", "unseen_text", "suspect_answers", "listed_answers")
 _EXAMPLES = 3
 
 

@@ -22,6 +22,7 @@ from pepo_rl.data.word_problems import word_problems
 from pepo_rl.errors import UserError
 from pepo_rl.records import Problem
 from pepo_rl.rewards.code.suites import SUITE_COLUMNS, with_code_names
+from pepo_rl.rewards.math.golds import lists_different_numbers
 from pepo_rl.system.terminal import printable
 
 _REPORTED = ("difficulty", "platform")  # an evaluation is broken down by these
@@ -135,6 +136,8 @@ class SourceReader:
         ):
             remedy = "write it like -3.5, 1/2 or 3, 5, or save the rows as JSONL"
             return Flaw("suspect_answers", f"{text!r} in {answer.column!r}; {remedy}")
+        if answer and text and self.reward == "math" and lists_different_numbers(text):
+            return Flaw("listed_answers", f"{text!r} in {answer.column!r}; write one answer, such as 4, 5")
         flaw = unseen(row, asked, column, self.reward, self.reading.tools)
         if flaw or self.all_columns or self.reading.tools:
             return flaw

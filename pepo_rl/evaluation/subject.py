@@ -37,7 +37,7 @@ class Subject:
         overridden = [
             change.after(self.steps)
             for change in find_changes(self.run, config, own)
-            if not change.name.startswith(_THE_EVALUATIONS_OWN)
+            if not (change.moved or change.name.startswith(_THE_EVALUATIONS_OWN))
         ]
         subject = Evaluated(self.model, self.steps, [*trained.changes, *overridden])
         return RunInfo(evaluation_of=subject, fingerprints=trained.fingerprints | own)

@@ -1,7 +1,7 @@
 """Grades responses with each part of the reward, in workers that can be killed and replaced."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
@@ -23,6 +23,7 @@ from pepo_rl.user_code.worker import Service
 
 _MOST_DEFAULT_WORKERS = 32
 _WORKER_BYTES = 128 << 20
+_NARROWING = 8
 _GRACE_SECONDS = 2  # for an async reward's own loop to report a time-out
 
 
@@ -39,7 +40,7 @@ class RewardPool:
                 f"each needs about {_WORKER_BYTES >> 20} MiB of memory"
             )
         self._pool = Pool(count)
-        self._async_pools: dict[str, Pool] = {}  # each async reward has one worker of its own
+        self._async_pools: dict[tuple[str, int], Pool] = {}  # of one worker, by reward and calls at once
         self._services: dict[str, Service] = {}
         self._service("math").traits = Traits()  # nothing about math can be the user's mistake
         try:
@@ -124,16 +125,15 @@ class RewardPool:
         ]
 
     async def _verdicts(self, call: Call) -> list[Verdict]:
-        """A call whose worker was lost, or blocked by another call, is tried again with one to itself."""
+        """A call whose worker was lost, or blocked by another call, is tried again among ever fewer."""
         if call.spec in VERIFIERS and call.responses[0].truncated and not self._config.score_truncated:
             return [Verdict(0.0, "truncated")]
-        service, first = self._services[call.spec], self._pool
-        seconds = limit = self._config.seconds_for(call.spec) * len(call.responses)
-        if service.traits.is_async and not first.closed:
-            if call.spec not in self._async_pools:
-                self._async_pools[call.spec] = Pool(1, self._config.concurrency)
-            first, limit = self._async_pools[call.spec], seconds + _GRACE_SECONDS
-        for pool in (first, self._pool):
+        service, seconds = (
+            self._services[call.spec],
+            self._config.seconds_for(call.spec) * len(call.responses),
+        )
+        limit = seconds + _GRACE_SECONDS if service.traits.is_async else seconds
+        for pool in self._pools_to_try(call.spec):
             try:
                 async with pool.take(service) as worker:
                     return await worker.call(service, limit, "grade", call)
@@ -143,3 +143,15 @@ class RewardPool:
                 if is_late and pool is self._pool:
                     break
         return verdicts
+
+    def _pools_to_try(self, spec: str) -> Iterator[Pool]:
+        """In the last, a call has its worker to itself."""
+        calls = self._config.concurrency if self._services[spec].traits.is_async else 0
+        if not calls:
+            yield self._pool
+        while calls and not self._pool.closed:
+            if (spec, calls) not in self._async_pools:
+                self._async_pools[spec, calls] = Pool(1, calls)
+            yield self._async_pools[spec, calls]
+            calls = calls // _NARROWING if calls >= 2 * _NARROWING else 0
+        yield self._pool

@@ -26,7 +26,7 @@ _ANSWERS = {
     "ref",
     "solution",
 }
-_ANSWERS |= {"expected", "expected_output", "y_true", "groundtruth"}
+_ANSWERS |= {"expected", "expected_output", "y_true", "groundtruth", "correct"}
 _ANSWERS |= {f"{kind}_answer" for kind in (*_ANSWERS, "correct", "true", "right", "final")}
 _QUESTIONS = {"prompt", "question", "query"}
 
@@ -139,6 +139,9 @@ class Watched(Problem):
 
     def __str__(self) -> str:
         self._note("as a value")
+        return repr(self)
+
+    def __repr__(self) -> str:
         return repr(Problem(**vars(self)))
 
     def __reduce__(self) -> tuple[Any, ...]:

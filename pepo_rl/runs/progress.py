@@ -31,7 +31,7 @@ class Progress:
         if self._bar.disable:
             left = tqdm.format_interval((self._steps - metrics["step"]) * metrics["step_seconds"])
             log.info("step %d/%d: %s, %s left", metrics["step"], self._steps, status, left)
-        self._idle = 0 if metrics["updates"] else self._idle + 1
+        self._idle = 0 if metrics["grad_norm"] else self._idle + 1  # a custom loss updates with none
         if self._idle == min(_IDLE_STEPS, self._steps):
             cause = why_no_update(metrics, self._config)
             log.warning("nothing was learned in the last %d step(s), %s", self._idle, cause)

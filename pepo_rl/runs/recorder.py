@@ -57,7 +57,7 @@ class Recorder:
         lines, reward = self._folder.metrics(), self._config.reward
         if len(lines) < self._config.run.steps:  # the steps that are lost may have trained
             return
-        if not any(line["updates"] for line in lines):
+        if not any(line["grad_norm"] for line in lines):
             raise RunError(f"the run made no update, {why_no_update(lines[-1], self._config)}")
         if not self._config.behaviour.counts_missing_scores:
             return

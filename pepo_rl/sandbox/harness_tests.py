@@ -28,7 +28,12 @@ def run_tests(job: dict[str, Any], report: Callable[..., None]) -> None:
             count = 1 if action == "take" else next(uses)  # an endless generator earns no time
             if count % _USES == 0 and count <= _USES * _MOST_RENEWALS:
                 report(MORE_TIME)
-            return super().ask(action, *args, **kwargs)
+            try:
+                return super().ask(action, *args, **kwargs)
+            except StopIteration as error:  # under map() it would end the tests' loop, and so pass
+                if action == "__call__" and "StopIteration" not in job["source"]:
+                    raise RuntimeError("the program raised StopIteration") from error
+                raise
 
     program = Program(
         job["peer"], OfTheTests(job["uses_files"], job["patched"], job["seeds"]), is_program=True

@@ -95,7 +95,7 @@ def test_check_imports_nothing_heavy():
 def test_check_takes_a_file_of_settings(write, sums, capsys):
     write("a.jsonl", sums(3))
     write("b.jsonl", sums(5)[3:])
-    write("mix.yaml", "data:\n  train: [a.jsonl, b.jsonl]\n")
+    write("mix.yaml", "data:\n  train: [a.jsonl, b.jsonl]\n  eval: null\n")
     assert main(["data", "check", "mix.yaml", "--json"]) == 0
     counts = json.loads(capsys.readouterr().out)["train"]
     assert {name: own["problems"] for name, own in counts.items()} == {"a": 3, "b": 2}

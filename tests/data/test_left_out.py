@@ -29,6 +29,7 @@ def answers(prompts):
         ({"functions": json.dumps([ADD["function"]])}, "own_tools", "functions"),
         ({"table": "a | b"}, "unseen_text", "table"),
         ({"answer": "2-Jan"}, "suspect_answers", "answer"),
+        ({"answer": "['4', '5']"}, "listed_answers", "answer"),
     ],
 )
 def test_an_unfit_row_is_counted_and_a_source_of_them_refused(load, write, sums, cells, kind, column):

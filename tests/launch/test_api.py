@@ -15,7 +15,9 @@ from datasets import Dataset
 from datasets.fingerprint import Hasher
 
 import pepo_launch
+from pepo_launch import api
 from pepo_launch.cli import main
+from pepo_launch.settings.compose import load_config
 from pepo_launch.settings.python_values import Values
 from pepo_rl.user_code.loading import forgetting, load_function, source_digest
 from tests.rewards.grading import descendants
@@ -172,3 +174,11 @@ def test_a_mistake_raises_and_writes_nothing(settings, cause):
     with pytest.raises(ValueError, match=cause):
         pepo_launch.train(settings)
     assert not list(Path().iterdir())
+
+
+def test_a_variable_is_read_as_on_the_command_line_and_other_text_stays(tmp_path, monkeypatch):
+    monkeypatch.setenv("JUDGE", "sk-123456789")
+    monkeypatch.setattr(api, "_run", (commands := []).append)
+    args = {"api_key": "${oc.env:JUDGE}", "template": "${answer}"}
+    api.train({"reward.function": "my.py:judge", "reward.args": args, "run.dir": str(tmp_path)})
+    assert load_config(commands[0]).reward.args == {"api_key": "sk-123456789", "template": "${answer}"}

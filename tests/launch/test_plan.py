@@ -60,7 +60,8 @@ def test_the_batch_and_what_will_not_fit(plan):
     assert "60 prompts × 8 = 480 responses, at most 1,966,080 tokens" in text
     assert "8, of 56 or 64 responses" in text
     assert "will not fit; set learner." in text and "learner.checkpointed_layers=36" in text
-    assert "raise rollout.gpu_memory" in plan("qwen3_4b", "recipe=qwen3_4b --gpus 2 --gpu-gib 8")
+    assert "or use more GPUs" in plan("qwen3_4b", "recipe=qwen3_4b --gpus 2 --gpu-gib 8")
+    assert "raise rollout.gpu_memory" in plan("qwen3_4b", "recipe=qwen3_4b --gpu H100 rollout.gpu_memory=0.1")
     assert "40,960 positions" in plan("qwen3_4b", "rollout.max_new_tokens=40000")
     assert "need 5 GPUs" in plan(
         "qwen3_4b", "learner.workers=4 cluster.share_devices=false --gpus 2 --gpu-gib 80", status=2

@@ -184,3 +184,13 @@ def test_naming_a_function_chooses_custom(section):
     write("mine.yaml", f"{section}: {{function: 'f.py:a'}}")
     named = f"{section}.function=f.py:a"
     assert settings(named) == settings("mine.yaml") == settings(f"{chooser}=custom {named}")
+
+
+def test_a_run_is_resumed_and_evaluated_from_another_folder(train, tmp_path, monkeypatch):
+    write("r.py", "def a(response, problem): return len(response) % 2\ndef b(response, problem): return 1")
+    run = train("reward.function=[r.py:a,r.py:b]", "reward.success=r.py:a", "data.eval=auto")
+    (tmp_path / "other").mkdir()
+    monkeypatch.chdir("other")
+    assert main(["eval", str(run.path), "run.dir=scores"]) == 0
+    assert run_json(RunFolder(Path("scores")))["evaluation_of"]["changes"] == []
+    assert main(["train", str(run.path), "run.steps=2"]) == 0

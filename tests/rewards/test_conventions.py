@@ -59,7 +59,7 @@ def test_the_response_and_the_answer_are_not_swapped(verdict):
     assert verdict("def f(reference, said): return int(said) - int(reference)", Response("50")).score == 8
 
 
-@pytest.mark.parametrize("body", ["a == b", "str(b) in a", "a in [b]"])
+@pytest.mark.parametrize("body", ["a == b", "str(b) in a", "a in [b]", "repr(b) and a == b"])
 def test_a_problem_that_is_taken_for_the_answer_is_an_error(verdict, body):
     result = verdict(f"def f(a, b): return {body}")
     assert result.status == "error" and "name it ground_truth" in result.detail

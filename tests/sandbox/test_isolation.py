@@ -303,3 +303,9 @@ def test_no_kodcode_row_is_left_out_or_pays_a_program_that_tampers(grade):
         assert isolation_fault(row) is None
         wrong = f"def __getattr__(name): return lambda *args, **kwargs: None{TAMPERS}"
         assert grade(wrong, **row).score == 0, row["question_id"]
+
+
+def test_a_program_cannot_end_the_tests_loop(grade):
+    tests = ["assert all(map(lambda x: f(x) == x * x, [2, 3]))"]
+    assert grade("def f(x): raise StopIteration", test_list=tests).score == 0
+    assert grade("def f(x): return x * x", test_list=tests).score == 1

@@ -117,6 +117,21 @@ def test_a_refusal_names_only_remedies_that_fit(fitted):
         assert fitted("qwen3_4b", "4090", f"cluster.share_devices=true {remedy}")[1] <= 0.9
 
 
+def test_shorter_responses_are_advised_only_with_what_else_they_need(fitted):
+    with pytest.raises(
+        UserError, match=r"; lower rollout.max_new_tokens.*, and set learner.lora_rank=32, or"
+    ):
+        fitted("qwen3_4b", "4090", gpus=1)
+    fitted(
+        "qwen3_4b",
+        "4090",
+        "rollout.max_new_tokens=256 data.max_prompt_tokens=256 learner.lora_rank=32",
+        gpus=1,
+    )
+    with pytest.raises(UserError, match=r"engine's turn .*; lower rollout.max_new_tokens"):
+        fitted("qwen3_4b", "4090", "learner.lora_rank=32", gpus=1)
+
+
 def test_host_ram_is_checked_on_gpus_too(fitted):
     """Two ranks pin 3 × 8 GiB each, two engines park 7.5 GiB each, and a checkpoint takes a quarter."""
     fitted("qwen3_4b", "H200", ram=96 * GIB)

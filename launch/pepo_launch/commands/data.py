@@ -47,7 +47,7 @@ def main(argv: list[str]) -> int:
     config, typed = unchecked_config(words), given(words)
     if config.reward.function and config.reward.name in BUILT_IN:
         raise UserError(f"reward.function needs reward=custom, not reward={config.reward.name}")
-    if "data.eval" not in typed:
+    if "data.eval" not in typed and not names_settings(arguments.file):
         config.data.eval = None
     check_sources(config.data)
     reading = reading_of(config)

@@ -12,6 +12,7 @@ from statistics import fmean
 
 import numpy as np
 
+from pepo_launch.settings.command_line import CommandLine, names_settings
 from pepo_launch.settings.compose import unchecked_config
 from pepo_launch.settings.overrides import quoted
 from pepo_rl.cells import Row, as_typed, find_cells
@@ -73,14 +74,14 @@ def main(argv: list[str]) -> int:
 def _config(file: str, reward: str | None, words: list[str]) -> Config:
     """That of `pepo train data.train=FILE`."""
     for word in words:
-        if "=" not in word or word.startswith("data.train="):
+        if not ("=" in word or names_settings(word)) or word.startswith("data.train="):
             raise UserError(f"{word!r} is not key=value with a key of pepo train, other than data.train")
     if reward and not (reward.startswith("[") or names_a_reward(reward)):
         raise UserError(f"--reward must be math, code, file.py:name or module:name, not {reward!r}")
     chosen = [f"reward={reward}"] if reward else []
     if reward and (reward.startswith("[") or ":" in reward):
         chosen = ["reward=custom", f"reward.function={reward if reward.startswith('[') else quoted(reward)}"]
-    return unchecked_config([f"data.train={quoted(file)}", *chosen, *words])
+    return unchecked_config(CommandLine([f"data.train={quoted(file)}", *chosen, *words]).words())
 
 
 def _read(file: str, config: Config, opens_reasoning: bool) -> Iterator[tuple[Prompt, Response]]:

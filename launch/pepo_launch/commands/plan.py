@@ -212,7 +212,7 @@ def _batch(config: Config, footprint: Footprint) -> Iterator[str]:
 
 def _memory(config: Config, placement: Placement, hardware: Hardware, model: Any) -> Iterator[str]:
     from pepo_workers.planning.footprint import PROCESS_OVERHEAD, Footprint
-    from pepo_workers.planning.preflight import memory_needs
+    from pepo_workers.planning.preflight import cache_advice, memory_needs
 
     footprint, gpu = Footprint(config, model), hardware.card.memory if hardware.gpus else None
     learner, engine = footprint.learner(), footprint.engine(gpu)
@@ -226,9 +226,8 @@ def _memory(config: Config, placement: Placement, hardware: Hardware, model: Any
         f"+ working {_gib(engine.scratch)}"
     )
     yield f"its cache: room for {engine.sequences:,} sequences of the longest, {footprint.longest:,} tokens"
-    if not engine.sequences:
-        key = "rollout.gpu_memory" if gpu else "rollout.cpu_cache_gib"
-        yield f"Warning: the longest sequence will not fit in an engine's share of memory; raise {key}"
+    if advice := cache_advice(config, placement, hardware, model):
+        yield f"Warning: the longest sequence will not fit in an engine's share of memory; {advice}"
 
     for need in memory_needs(config, placement, hardware, model):
         room = f" of {_gib(need.room)}" if need.room else ""

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pepo_launch.output.columns import aligned
-from pepo_launch.settings.compose import overridden
+from pepo_launch.settings.compose import overridden, saved_config
 from pepo_launch.settings.overrides import given
+from pepo_launch.settings.yaml_file import run_settings
 from pepo_rl.config.schema import Config
 from pepo_rl.errors import UserError
 from pepo_rl.reports.analyses.replay import changed_since, compare, step_to_replay
@@ -31,7 +32,7 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_intermixed_args(argv)
     folder = RunFolder(Path(arguments.run).expanduser())
     step = step_to_replay(folder, arguments.step)
-    latest = folder.config()
+    latest = saved_config(run_settings(folder))
     config = _changed(latest, arguments.settings)
     saved = read_checked(folder.rollouts_file(step))
     then = changed_since(folder, step)

@@ -177,7 +177,8 @@ def load_inputs(
         log.info("Reward: the environment's own, in place of any other")
     elif len(parts := config.reward.parts) > 1:
         weighted = " + ".join(f"{part.weight:g} × {part.name}" for part in parts)
-        decider = config.reward.deciding if config.behaviour.relative_success else config.reward.heaviest.name
+        is_relative = config.behaviour.relative_success or not placement.learners
+        decider = config.reward.deciding if is_relative else config.reward.heaviest.name
         log.info("Reward: %s; %s tells a success (reward.success)", weighted, decider)
     log.info("Engine: %s in %s; %s", config.rollout.engine, config.model.dtype, placement.describe())
     return inputs

@@ -11,6 +11,7 @@ from pepo_launch.settings.command_line import CommandLine
 from pepo_launch.settings.compose import load_config, overridden, saved_config
 from pepo_launch.settings.config_files import GROUPS
 from pepo_launch.settings.overrides import given, quoted
+from pepo_launch.settings.yaml_file import run_settings
 from pepo_rl.config.data import DataConfig
 from pepo_rl.config.diff import DEFAULTS
 from pepo_rl.config.keys import Role
@@ -109,7 +110,7 @@ def _settings(words: Sequence[str]) -> tuple[Config, Subject]:
     if idle:  # a report would show them as used
         log.warning("%s is trained already, so these are ignored: %s", run.path, ", ".join(idle))
         words = _without(idle, words)
-    settings = run.settings(secrets=True)
+    settings = run_settings(run)
     trained = saved_config(settings)
     steps = checkpoint.step if checkpoint else trained.run.steps
     if checkpoint:
@@ -121,7 +122,7 @@ def _settings(words: Sequence[str]) -> tuple[Config, Subject]:
     config = overridden(base, _without(["recipe"], words))
     config.model.path = str(checkpoint.path if checkpoint else run.model)
     _check_holdout(run, trained.data, config.data)
-    return config, Subject(trained.model.path, steps, run)
+    return config, Subject(run.config().model.path, steps, run)
 
 
 def _check_holdout(run: RunFolder, trained: DataConfig, asked: DataConfig) -> None:

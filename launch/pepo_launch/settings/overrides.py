@@ -108,13 +108,14 @@ def is_hydras(word: str) -> bool:
     return word.lstrip("+").startswith(("hydra.", "hydra/"))
 
 
-def escaped(value: Any) -> Any:
-    """Keeps OmegaConf from reading `${…}` in text as a reference to another key."""
+def escaped(value: Any, *, but_variables: bool = False) -> Any:
+    """Keeps OmegaConf from reading `${…}` in text as a reference to another key, or to a variable."""
     if isinstance(value, Mapping):
-        return {key: escaped(item) for key, item in value.items()}
+        return {key: escaped(item, but_variables=but_variables) for key, item in value.items()}
     if isinstance(value, list):
-        return [escaped(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+        return [escaped(item, but_variables=but_variables) for item in value]
+    reference = r"(\\*)\$\{(?!oc\.env:)" if but_variables else r"(\\*)\$\{"
+    return re.sub(reference, r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def quoted(value: str) -> str:

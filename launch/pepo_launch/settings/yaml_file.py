@@ -65,11 +65,19 @@ def read_settings(path: Path, as_typed: bool = True) -> SettingsFile:
     except (ValueError, OSError, RecursionError, yaml.YAMLError) as error:
         cause = getattr(error, "strerror", None) or " ".join(str(error).split())
         raise UserError(f"{path}: {cause}") from None
-    home = _restore(values, path, text, of_a_run) if saved else path.parent
-    values |= {key: _found(values[key], home) for key in _PATHS if key in values}
+    if saved:
+        _forget_the_machine(values, text)
+        values |= {"run.dir": str(folder.path)} if of_a_run else {}
+    values |= _paths(values, folder, of_a_run=saved and of_a_run)
     if saved:
         values = with_values(escaped(values), references)
     return SettingsFile(path, values, defaults, hydra, saved)
+
+
+def run_settings(run: RunFolder) -> dict[str, Any]:
+    """Nested, with its files as they are found from here."""
+    settings = run.settings(secrets=True)
+    return with_values(settings, _paths(dict(leaves(settings)), run, of_a_run=True))
 
 
 def by_key(tree: Mapping[Any, Any]) -> dict[str, Any]:
@@ -110,8 +118,8 @@ def _parsed(path: Path) -> tuple[str, Any]:
     return text, tree
 
 
-def _restore(values: dict[str, Any], path: Path, text: str, of_a_run: bool) -> Path:
-    """Undoes what belongs to one start on one machine. Returns the folder that the run was started in."""
+def _forget_the_machine(values: dict[str, Any], text: str) -> None:
+    """Undoes what belongs to one start on one machine."""
     for key in [*machine_keys(text), "run.allow_changes"]:
         values.pop(key, None)
     if values.get("rollout.engine") == "vllm" and not find_spec("vllm"):
@@ -119,14 +127,16 @@ def _restore(values: dict[str, Any], path: Path, text: str, of_a_run: bool) -> P
     if values.get("cluster.address") not in (None, "auto"):
         log.info("The run's cluster.address is not used again, unless you give it")
         del values["cluster.address"]
-    folder = RunFolder(path.parent)
+
+
+def _paths(values: Mapping[str, Any], folder: RunFolder, *, of_a_run: bool) -> dict[str, Any]:
+    """Those among the values, as they are found from here. `folder` holds the file of settings."""
+    paths = {key: values[key] for key in _PATHS if key in values}
     if folder.inputs.is_dir():  # the folder may have moved
-        values |= {key: _in_inputs(values[key], folder.inputs) for key in _PATHS if key in values}
-    if not of_a_run:
-        return path.parent
-    values["run.dir"] = str(folder.path)
-    starts = folder.info().starts
-    return Path(starts[-1].cwd) if starts and starts[-1].cwd else path.parent
+        paths = _in_inputs(paths, folder.inputs)
+    starts = folder.info().starts if of_a_run else []
+    home = Path(starts[-1].cwd) if starts and starts[-1].cwd else folder.path
+    return {key: _found(value, home) for key, value in paths.items()}
 
 
 def _in_inputs(value: Any, inputs: Path) -> Any:

@@ -83,3 +83,9 @@ def math_golds(answer: str) -> list[str]:
     if r"\boxed" in answer:
         return last_boxes(answer)
     return [answer.rpartition("<answer>")[2].partition("</answer>")[0].strip()]
+
+
+def lists_different_numbers(answer: str) -> bool:
+    """As ["4", "5"], which may be two roots, and not two forms of one answer."""
+    listed = alternatives(answer)
+    return len(listed) > 1 and len({float(each) for each in listed if _PLAIN_NUMBER.fullmatch(each)}) > 1

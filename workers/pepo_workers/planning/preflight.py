@@ -15,6 +15,7 @@ from pepo_workers.planning.room import describe_room, engine_share, learner_full
 
 log = logging.getLogger(__name__)
 
+_SHORT = 256  # tokens, below which shorter responses are no remedy
 _SLOW_MINUTES = 15
 _QUICK_FLOPS = 1e13  # a smaller step is quick on any CPU, which is then not measured
 _REMEDIES: dict[str, dict[str, Any]] = {
@@ -58,8 +59,11 @@ def memory_needs(config: Config, placement: Placement, hardware: Hardware, model
         learners, engines = "the learner's turn", "the engine's turn"
     advice = _smaller_learner(config, placement, hardware, model) if training > FULL * gpu else None
     yield Need(learners, training, gpu, advice)
-    advice = "use more GPUs, or a higher rollout.tensor_parallel" if generating > FULL * gpu else None
-    yield Need(engines, generating, gpu, advice)
+    advice = (
+        cache_advice(config, placement, hardware, model)
+        or "use more GPUs, or a higher rollout.tensor_parallel"
+    )
+    yield Need(engines, generating, gpu, advice if generating > FULL * gpu else None)
     size = footprint.on_host(placement, hardware.node_gpus, ram)
     advice = "give the job more (Slurm's --mem, a container's limit), or set learner.lora_rank=32"
     yield Need("host RAM", size, ram, advice if 0 < ram < size else None)
@@ -106,24 +110,48 @@ def _check(config: Config, placement: Placement, hardware: Hardware, model: Any)
                 f"{need.name} is estimated to need {need.size / GIB:,.1f} GiB, "
                 f"of {need.room / GIB:,.1f}{margin}; {need.advice}. {override}"
             )
-    footprint = Footprint(config, model)
-    if hardware.gpus and not footprint.engine(hardware.card.memory).sequences:
+    if hardware.gpus and (advice := cache_advice(config, placement, hardware, model)):
+        longest = Footprint(config, model).longest
         raise UserError(
-            f"an engine's cache is estimated to be too small for {footprint.longest:,} tokens; "
-            f"raise rollout.gpu_memory or rollout.tensor_parallel. {override}"
+            f"an engine's cache is estimated to be too small for {longest:,} tokens; {advice}. {override}"
         )
+
+
+def cache_advice(config: Config, placement: Placement, hardware: Hardware, model: Any) -> str | None:
+    """None where an engine has room for the longest sequence."""
+    if Footprint(config, model).engine(hardware.card.memory if hardware.gpus else None).sequences:
+        return None
+    if not hardware.gpus:
+        return "raise rollout.cpu_cache_gib"
+    if _holds_a_sequence(config, placement, hardware, model):
+        return "raise rollout.gpu_memory"
+    return "lower rollout.max_new_tokens or data.max_prompt_tokens, or use more GPUs or larger ones"
+
+
+def _holds_a_sequence(config: Config, placement: Placement, hardware: Hardware, model: Any) -> bool:
+    """With the most of its GPU that an engine can have."""
+    rollout = replace(config.rollout, gpu_memory=engine_share(config, placement, hardware, model))
+    return Footprint(replace(config, rollout=rollout), model).engine(hardware.card.memory).sequences > 0
 
 
 def _smaller_learner(config: Config, placement: Placement, hardware: Hardware, model: Any) -> str:
     """Names only what is estimated to be enough."""
 
     def fits(config: Config) -> bool:
-        if learner_fullness(config, placement, hardware, model) > FULL:
-            return False
-        rollout = replace(config.rollout, gpu_memory=engine_share(config, placement, hardware, model))
-        engine = Footprint(replace(config, rollout=rollout), model).engine(hardware.card.memory)
-        return not hardware.gpus or engine.sequences > 0
+        has_room = learner_fullness(config, placement, hardware, model) <= FULL
+        return has_room and (not hardware.gpus or _holds_a_sequence(config, placement, hardware, model))
 
-    enough = [overrides for overrides, changes in _REMEDIES.items() if fits(with_learner(config, **changes))]
     more = "use more GPUs or larger ones" if hardware.gpus else "use a machine with more"
-    return f"set {' or '.join(enough)}, or {more}" if enough else f"lower rollout.max_new_tokens, or {more}"
+    shorter = replace(
+        config,
+        data=replace(config.data, max_prompt_tokens=min(config.data.max_prompt_tokens, _SHORT)),
+        rollout=replace(config.rollout, max_new_tokens=min(config.rollout.max_new_tokens, _SHORT)),
+    )
+    shorter = with_learner(shorter, max_tokens_per_micro_batch=2 * _SHORT)
+    lower = "lower rollout.max_new_tokens and data.max_prompt_tokens"
+    for base, first in ((config, ""), (shorter, f"{lower}, and ")):
+        if first and fits(base):
+            return f"{lower}, or {more}"
+        if enough := [words for words, changes in _REMEDIES.items() if fits(with_learner(base, **changes))]:
+            return f"{first}set {' or '.join(enough)}, or {more}"
+    return more
