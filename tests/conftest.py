@@ -43,7 +43,6 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="module", autouse=True)
 def quick_collections():
     """DeepSpeed collects garbage a dozen times in a run, and would walk all that is imported each time."""
-    gc.unfreeze()
     gc.collect()
     gc.freeze()
 

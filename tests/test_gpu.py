@@ -252,7 +252,7 @@ def test_a_resumed_bf16_run_on_one_gpu_matches_plain_torch(train, tmp_path, gpus
 @pytest.mark.parametrize(
     ("gpus", "words"),
     [
-        case(2, "cluster.share_devices=true"),
+        case(2, "cluster.share_devices=true", long=True),
         case(
             2,
             "cluster.share_devices=true learner.zero_stage=3 learner.lora_rank=4 learner.lr=3e-2",

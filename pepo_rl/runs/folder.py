@@ -4,8 +4,9 @@ import json
 import logging
 import re
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
@@ -24,6 +25,8 @@ from pepo_rl.system.redaction import masked, remember_secrets, without_credentia
 log = logging.getLogger(__name__)
 
 MACHINE_NOTE = "# Chosen for the machine: "  # in config.yaml, before those keys
+
+_parse_yaml = lru_cache(8)(yaml.safe_load)  # a start asks for the settings dozens of times
 
 
 def step_name(step: int) -> str:
@@ -147,7 +150,7 @@ class RunFolder:
 
     def settings(self, *, secrets: bool = False) -> dict[str, Any]:
         """The same as nested keys, to compare. With `secrets`, any that the file holds are left in."""
-        saved = _mapping(self.config_file, yaml.safe_load)
+        saved = deepcopy(_mapping(self.config_file, _parse_yaml))
         if lost := [name for name in (*SECTIONS, "method", "seed") if name not in saved]:
             raise UserError(f"{self.config_file} is damaged: it has no {lost[0]}")  # a default would stand in
         settings = from_stored(lift_settings(saved))

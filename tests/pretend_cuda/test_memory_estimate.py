@@ -156,9 +156,6 @@ def test_the_estimate_is_within_a_tenth_of_the_count(workers, models, tmp_path, 
     config = load_config(list({word.partition("=")[0]: word for word in f"{BASE} {words}".split()}.values()))
     estimate = footprint.Footprint(config, AutoConfig.from_pretrained(models[model])).learner()
     peak, asleep, pinned = measure(workers, config, models[model], tmp_path)
-    print(
-        f"\nR {model} {words[-70:]}: {estimate.peak / peak - 1:+.1%} asleep {estimate.asleep / asleep - 1:+.1%} {peak >> 20} {estimate.peak >> 20}"
-    )
     assert estimate.peak == pytest.approx(peak, rel=0.1)
     assert estimate.asleep == pytest.approx(asleep, rel=0.1, abs=0.05 * peak)
     if state_leaves_device(config.learner):

@@ -52,7 +52,7 @@ def test_an_answer_that_is_run_reaches_neither_the_files_nor_the_next_answer(gra
 @pytest.mark.long
 def test_a_task_trains_by_its_name(train, capsys):
     words = "reward=math", "reward.function=null", "data.instruction=null", "data.eval=auto", "data.holdout=4"
-    run = train("data.train=gym:chain_sum", *words)
+    run = train("data.train=gym:chain_sum", *words, status=1)  # a random model is never right
     assert {(row["source"], row["score"]) for row in saved_rows(run, 1)} == {("chain_sum", 0)}
     assert "reward_part/gym_score" in run.metrics()[0] and not run.metrics()[0]["verifier_errors"]
     train("data.train=gym:chainsum", *words, name="other", status=2)

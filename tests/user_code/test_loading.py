@@ -179,6 +179,6 @@ def test_an_environment_that_was_edited_is_refused_after_a_learner_is_lost(
         write(tmp_path, {"game.py": source.replace("None", "'Again'")})
         raise LearnerLost("a learner died")
 
-    monkeypatch.setattr("pepo_launch.jobs.training.train", edit_and_lose_a_learner)
+    monkeypatch.setattr("pepo_rl.trainer.Trainer.train", edit_and_lose_a_learner)
     train(f"rollout.environment={write(tmp_path, {'game.py': source})}/game.py:Game", status=1)
     assert "the environment was edited while in use" in capsys.readouterr().err

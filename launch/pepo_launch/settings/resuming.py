@@ -1,6 +1,7 @@
 """A run keeps its own settings: wherever a command is silent, those in the run's folder hold."""
 
 import logging
+import re
 import textwrap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -57,6 +58,9 @@ def _as_first_begun(words: Sequence[str], compose: Compose) -> list[str] | None:
     """If these words began a run under the first edition: words that read as they did then."""
     if edition_of(words) == FIRST_EDITION:
         return list(words)
+    plain_path = re.fullmatch(r"[\w.-]*(/[\w.-]+)+", given(words).get("run.dir", ""))
+    if plain_path and not is_first_edition(RunFolder(Path(plain_path[0]))):
+        return None  # which spares a pass of Hydra
     try:
         config = compose(words := [*words, AS_FIRST_EDITION])
     except UserError:

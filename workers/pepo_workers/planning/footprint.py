@@ -163,10 +163,12 @@ class Footprint:
         elif stage == 2:  # each micro-batch's partition is made whole before it is added
             gradients, staying, update = (0, 0, 0) if offloads else (share, 0, share + self._last_gradient())
         else:
-            gradients = 0 if offloads else share
+            gradients = 0 if offloads and width == 2 else share
             staying = gradients if width == 2 else 0
             weights, update = weights // ranks + self._bucket(), share
-            activations += width * min(whole, _GATHERED) * (ranks > 1) - self._bucket()
+            activations -= self._bucket()
+            if ranks > 1:  # gathered weights; and to scatter a gradient, an fp32 copy and this rank's part
+                activations += width * min(whole, _GATHERED) + 4 * largest + 4 * largest // ranks
         if offloads and stage < 3:
             weights += width * largest  # a buffer for gradients on their way to the host
         asleep = weights + staying + (0 if state_leaves_device(settings) else optimizer)
