@@ -6,7 +6,7 @@ GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m1 ^GPU)
 
 JOBS ?= $(if $(GPU),0,2)
 
-.PHONY: quickstart test test-quick test-gpu test-pretend test-families test-long test-cluster test-install lint install vllm benchmark benchmark-gpu simulate campaign study
+.PHONY: quickstart test test-quick test-gpu test-pretend test-families test-long test-cluster test-install lint install vllm benchmark benchmark-gpu simulate campaign lab
 
 quickstart: install
 	$(BIN)/pepo train $(ARGS)
@@ -65,8 +65,8 @@ campaign: $(VENV)/.dev vllm
 	$(BIN)/python -m benchmarks.kills $(ARGS)
 	$(BIN)/python -m benchmarks.soak
 
-study: install
-	PATH="$(abspath $(BIN)):$$PATH" sh docs/study.sh
+lab: install
+	PATH="$(abspath $(BIN)):$$PATH" sh examples/lab/run.sh
 
 install: $(VENV)/.pepo
 vllm: $(VENV)/.vllm

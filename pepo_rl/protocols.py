@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Protocol
 
-from pepo_rl.records import Completion, Floats, Ids, MicroBatch, PackedRow, Request, Sums, Usage
+from pepo_rl.records import Completion, Floats, Ids, MicroBatch, PackedRow, Request, Scorer, Sums, Usage
 
 
 class Engines(Protocol):
@@ -24,7 +24,7 @@ class Learners(Protocol):
     peak_flops: float  # measured, over all ranks
 
     def score(
-        self, rounds: Sequence[Sequence[PackedRow]], temperature: float, reference: bool = False
+        self, rounds: Sequence[Sequence[PackedRow]], temperature: float, scorer: Scorer = "policy"
     ) -> list[list[Floats]]:
         """The logprobs of each row's response tokens. A round holds one row per rank."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Final, Literal, TypeAlias
 
 if TYPE_CHECKING:
     import numpy as np
@@ -16,7 +16,9 @@ Member: TypeAlias = tuple[int, int]  # (family index, response index)
 Mask: TypeAlias = "NDArray[np.bool_]"
 Message: TypeAlias = dict[str, Any]  # as chat templates take it
 FinishReason: TypeAlias = Literal["stop", "length"]
-Status: TypeAlias = Literal["ok", "no_answer", "truncated", "timeout", "error", "unscored"]
+Status: TypeAlias = Literal["ok", "no_answer", "truncated", "timeout", "error", "unscored", "no_reward"]
+Scorer: TypeAlias = Literal["policy", "reference", "teacher"]  # the reference is the initial policy
+NO_REWARD: Final = "no_reward"  # as a prompt's reward and its responses' status, where a method needs none
 FAILED = ("error", "timeout")  # the reward itself failed
 UNGRADED = (*FAILED, "unscored")
 SUM = "(sum)"  # as `success_part`, where no one part tells a success
@@ -43,6 +45,23 @@ class Problem:
             raise AttributeError(f"the problem has no column {column!r}") from None
 
 
+@dataclass(frozen=True)
+class Example(Problem):
+    """A row with its own response, for supervised training."""
+
+    continuation: Sequence[Message] = ()  # all that follows `messages`. It ends with the assistant
+    tool_schemas: Sequence[Any] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Demonstration:
+    """Turns of an example that one forward pass covers."""
+
+    prompt_ids: Ids
+    ids: Ids
+    trained: Mask  # the assistant's own tokens
+
+
 @dataclass(frozen=True, eq=False)
 class Prompt:
     """A problem, rendered and tokenized once."""
@@ -54,6 +73,7 @@ class Prompt:
     reward: str | None = None  # its source's own: math, code or file.py:name. None means the run's
     opens_reasoning: bool = False  # the template ends inside a reasoning block
     room: int | None = None  # tokens that still fit in the model's context after it; None is no limit
+    demonstrations: tuple[Demonstration, ...] = ()  # of an example that is not too long
 
     @property
     def too_long(self) -> bool:
@@ -100,7 +120,7 @@ def deciding_score(
     status: Status, score: float, parts: Mapping[str, float], part: str | None
 ) -> float | None:
     """The score that tells a success, if the reward gave it."""
-    if status in UNGRADED:
+    if status in (*UNGRADED, NO_REWARD):
         return None
     return score if part is None or part == SUM else parts.get(part)
 
@@ -148,7 +168,7 @@ class Completion:
     logprobs: Floats  # of logits / temperature over the whole vocabulary, before top-p and top-k
     entropies: Floats  # nats, over the whole vocabulary
     finish_reason: FinishReason
-    policy_version: int  # the oldest weights that sampled any of its tokens
+    policy_version: int  # the oldest weights that sampled any of its tokens; −1 for an example
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,6 +206,11 @@ class Rollout(Completion):
     success_above: float | None = None  # unless a threshold is set. None without `relative_success`
     outcomes: Sequence[Outcome] = ()  # as in Verdict; not kept in saved rollouts
     episode: Episode | None = None
+    teacher_logprobs: Floats | None = None
+
+    @property
+    def has_score(self) -> bool:
+        return self.status not in ("unscored", NO_REWARD)
 
     @property
     def episode_ids(self) -> Ids:
@@ -253,6 +278,7 @@ class MicroBatch:
     anchor_logprobs: Floats | None  # None: the learner's own, as no update has moved it yet
     comparable: NDArray[np.bool_]  # sampled with the weights that the learner has now
     entropies: Floats | None = None  # the engine's
+    teacher_logprobs: Floats | None = None
 
 
 @dataclass(frozen=True)

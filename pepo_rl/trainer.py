@@ -1,5 +1,6 @@
 """What a run owns, and its step loop."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -10,12 +11,15 @@ from pepo_rl.algorithm.rules import CreditRule
 from pepo_rl.config.schema import Config
 from pepo_rl.data.corpus import Corpus
 from pepo_rl.errors import Stopped
-from pepo_rl.evaluation.evaluator import Evaluator
+from pepo_rl.evaluation.evaluator import Evaluator, is_due
+from pepo_rl.evaluation.held_out_loss import Groups, cross_entropies, teacher_kls
 from pepo_rl.model.architecture import shape_of
 from pepo_rl.model.files import ModelFiles
 from pepo_rl.model.flops import training_flops
 from pepo_rl.protocols import Pools
+from pepo_rl.records import Floats, Rollout, Scorer
 from pepo_rl.rewards.pool import RewardPool
+from pepo_rl.rollout.examples import Examples
 from pepo_rl.rollout.generation import Generator
 from pepo_rl.rollout.sampler import Sampler, streams
 from pepo_rl.rollout.world import World
@@ -25,13 +29,17 @@ from pepo_rl.runs.files import replacing
 from pepo_rl.runs.first_pass import initial_tracker
 from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.recorder import Recorder
+from pepo_rl.runs.records import HeldOutLoss
 from pepo_rl.runs.writer import Writer
 from pepo_rl.system.signals import Stop
 from pepo_rl.system.timer import StepTimer
 from pepo_rl.training.credit_assignment import CreditAssigner
 from pepo_rl.training.mismatch import step_mismatch
+from pepo_rl.training.scoring import rollout_logprobs, with_teacher_logprobs
 from pepo_rl.training.single_stream import SingleStream
 from pepo_rl.training.updates import Updates
+
+log = logging.getLogger(__name__)
 
 
 class Trainer:
@@ -68,12 +76,14 @@ class Trainer:
         self.timer = stack.enter_context(closing(StepTimer(folder.trace_file if config.run.trace else None)))
         self.assign_credit = CreditAssigner(config, CreditRule(config.credit), pools.learners, self.tracker)
         stream = streams(config, pools.shared, self.assign_credit.needs_batch)
-        self.sampler = Sampler(
-            config, (self.tracker or corpus).draw, self.generator, self.timer, stream=stream
+        draw = (self.tracker or corpus).draw
+        self.source = (
+            Examples(config, draw, self.timer)
+            if config.supervised
+            else Sampler(config, draw, self.generator, self.timer, stream=stream)
         )
-        self.evaluator = Evaluator(
-            config, corpus.evals, self.generator, {own.step for own in folder.scores()}
-        )
+        self.evaluator = Evaluator(config, corpus.graded, self.generator)
+        self._evaluated = folder.evaluated_steps()  # before a resume
         self._flops = partial(training_flops, shape_of(model.config), lora=config.learner.lora_rank > 0)
 
         self.writer = stack.enter_context(closing(Writer()))
@@ -97,29 +107,40 @@ class Trainer:
         self._updates = updates = Updates(self.config, pools.learners, timer, self._flops, step)
         # Groups arrive as they are generated and graded, so training overlaps generation. Until the first
         # update, a signal cancels the step.
-        for groups in self.stop.between(self.sampler.groups(step), unless=updates.begun):
+        for groups in self.stop.between(self.source.groups(step), unless=updates.begun):
             with timer.span("sync"):
                 pools.learners_turn()
+            if self.config.teacher.path:
+                with timer.span("score"):
+                    groups = with_teacher_logprobs(pools.learners, groups, self.config)
             with timer.span("credit"):
                 credited = self.assign_credit(groups)
             updates.feed(credited)
         trained = updates.result()
-        with timer.span("sync"):
-            pools.sync(version=step)
-        with timer.span("probe"):
-            mismatch = step_mismatch(trained.sums, trained.rollouts, pools, self.config, step)
+        mismatch = None
+        if not self.config.supervised:  # there the engines only evaluate
+            with timer.span("sync"):
+                pools.sync(version=step)
+            with timer.span("probe"):
+                mismatch = step_mismatch(trained.sums, trained.rollouts, pools, self.config, step)
         self.recorder.step(trained, mismatch, pools.usage(), timer.end_step())
         self.steps_done = step
         self.checkpointer.if_due(step)
         self._updates = None
 
     def evaluate_if_due(self) -> None:
+        step, evaluations, losses = self.steps_done, [], []
         with self.stop.at_once():
-            evaluations = self.evaluator.if_due(self.steps_done)
+            if self.corpus.evals and is_due(step, self.config) and step not in self._evaluated:
+                if step == 0:
+                    log.info("Evaluating the model before training")
+                elif self.config.supervised:
+                    self.pools.sync(version=step)
+                evaluations, losses = self.evaluator.during_training(), self._held_out_losses()
             self.pools.usage()  # resets the meters, so the next step counts only its own work
-        if evaluations:
-            self.recorder.scores(self.steps_done, evaluations)
-            self.checkpointer.if_best(self.steps_done)
+        if evaluations or losses:
+            self.recorder.scores(step, evaluations, losses)
+            self.checkpointer.if_best(step)
 
     def export(self) -> None:
         self.writer.flush()  # a learner that is lost with the last checkpoint then fails the export
@@ -130,6 +151,20 @@ class Trainer:
             draft.mkdir()
             self.pools.learners.export(draft)
             self.model.describe(draft, self.config.model.dtype)
+
+    def _held_out_losses(self) -> list[HeldOutLoss]:
+        config, corpus, pools = self.config, self.corpus, self.pools
+
+        def logprobs(scorer: Scorer, groups: Groups) -> dict[Rollout, Floats]:
+            pools.learners_turn()
+            scored = rollout_logprobs(pools.learners, groups, config, scorer)
+            pools.engines_turn()
+            return scored
+
+        if config.supervised:
+            return cross_entropies(corpus.evals, partial(logprobs, "policy"))
+        ungraded = {name: prompts for name, prompts in corpus.evals.items() if name not in corpus.graded}
+        return teacher_kls(ungraded, config, self.generator, partial(logprobs, "teacher"))
 
     def _tracker(self, checkpoint: Checkpoint | None) -> SingleStream:
         config, corpus, learners = self.config, self.corpus, self.pools.learners

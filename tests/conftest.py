@@ -58,6 +58,15 @@ def tiny_run(workshop):
     return partial(tiny_words, workshop)
 
 
+@pytest.fixture(scope="session")
+def teacher(tmp_path_factory):
+    """Of another family and size than the workshop's model, with a larger head."""
+    from tests.tiny import save_tiny
+
+    folder = tmp_path_factory.mktemp("teacher")
+    return save_tiny(folder, "llama", seed=1, tied=False, num_hidden_layers=3, vocab_size=288)
+
+
 @pytest.fixture
 def train(tiny_run, tmp_path):
     """Trains in this process, and returns the run's folder."""

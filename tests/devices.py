@@ -9,6 +9,7 @@ GPUS = torch.cuda.device_count() if torch.cuda.is_available() else 0
 DEVICE = "cuda" if GPUS else "cpu"
 PRETEND = "PRETEND_GPUS" in os.environ  # they are those of tests/pretend_cuda
 ALSO_ON_A_GPU = [pytest.mark.gpu] if GPUS else []  # for tests that a CPU can pass too
+LONG_IF_PRETEND = pytest.mark.long if PRETEND else pytest.mark.slow  # where it is many times slower
 ONLY_PRETEND = [pytest.mark.gpu, pytest.mark.skipif(not PRETEND, reason="needs the pretend device")]
 
 

@@ -100,6 +100,24 @@ def relative_error(ours, reference):
     return math.sqrt(error / sum(float(v.double().square().sum()) for v in reference.values()))
 
 
+@torch.no_grad()
+def teacher_error(folder, teacher, weight=1.0):
+    """The largest error of any saved teacher's logprob, or of Â, in a run with GRPO's credit or with none."""
+    settings, worst = folder.settings(), 0.0
+    for step in folder.saved_steps():
+        for saved in saved_rows(folder, step):
+            row = sampled_only(saved)
+            plain = scores_of(teacher, row, settings["rollout"]["temperature"])[0].numpy()
+            task = row["advantage"] if settings["method"] == "grpo" else 0
+            credit = task + weight * (plain - row["logprobs"])
+            errors = [
+                np.array(saved["teacher_logprobs"])[row["kept"]] - plain,
+                row["token_advantages"] - credit,
+            ]
+            worst = max(worst, np.abs(errors).max())
+    return worst
+
+
 def sampled_only(row):
     """The row without the numbers of the tokens that a tool or an environment put in."""
     kept = np.flatnonzero(row.get("sampled", np.ones(len(row["response_ids"]))))
@@ -151,6 +169,8 @@ def plain_loss(model, rows, loss, temperature, max_length, start=None, initial=N
             reference = scores_of(initial, row, temperature)[0].detach()
             gain = advantages * ratio + loss["args"]["scale"] * entropies * entropies.mean()
             gain = gain - 0.1 * torch.tensor(row["entropies"]) * (logprobs - reference + engine).square()
+        if loss["objective"] == "sft":
+            gain = logprobs
         if loss["importance_cap"]:
             gain = gain * (old - engine).exp().clamp(max=loss["importance_cap"])
         if loss["kl"]:
@@ -172,6 +192,8 @@ class Replay:
     def __init__(self, folder, rounding=0.0):
         settings = folder.settings()
         learner, loss, rollout = settings["learner"], settings["loss"], settings["rollout"]
+        if settings["method"] == "sft":
+            loss, rollout = loss | {"objective": "sft"}, rollout | {"temperature": 1.0}
         self.model, initial, start = (load(settings["model"]["path"]) for _ in range(3))
         self.lora = learner["lora_rank"], learner["lora_alpha"]
         if learner["lora_rank"]:

@@ -25,7 +25,14 @@ from tests.families import FAMILIES, save_family
 from tests.folders import run_json
 from tests.jobs import started
 from tests.processes import ProcessWorker, visible_gpus
-from tests.reference import assert_matches_plain_torch, load, sampling_error, saved_rows, saved_tensors
+from tests.reference import (
+    assert_matches_plain_torch,
+    load,
+    sampling_error,
+    saved_rows,
+    saved_tensors,
+    teacher_error,
+)
 from tests.tiny import END, EOS
 from tests.workers.test_learner import make_groups, update
 
@@ -247,6 +254,16 @@ def test_a_resumed_bf16_run_on_one_gpu_matches_plain_torch(train, tmp_path, gpus
         words = f"model.path={save_family(tmp_path / words, words, num_experts=4, num_experts_per_tok=4)}"
     train(*BF16.split(), *words.split(), "run.steps=2")
     assert_bf16_matches_plain_torch(train(*BF16.split(), *words.split(), "run.steps=3"))
+
+
+@pytest.mark.parametrize(("gpus", "method"), [case(1, "sft"), case(1, "distill")])
+def test_examples_and_a_teacher_on_one_gpu(train, workshop, teacher, gpus, method):
+    own = f"data.train={workshop / 'chats.jsonl'}" if method == "sft" else f"teacher.path={teacher}"
+    run = train(
+        f"method={method}", own, "learner.zero_stage=2", "data.eval=auto", "eval.every=1", "run.steps=2"
+    )
+    assert_matches_plain_torch(run)
+    assert method == "sft" or teacher_error(run, load(teacher)) < 1e-3
 
 
 @pytest.mark.parametrize(

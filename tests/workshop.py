@@ -30,13 +30,19 @@ def everything(
 
 
 def build_workshop(folder):
-    """Fills the folder with a tiny Qwen3, 40 problems each in sums and others.jsonl, rewards and losses."""
+    """Fills the folder with a tiny Qwen3, 40 rows each of sums, others and chats, rewards and losses."""
     from tests.tiny import save_tiny
 
     save_tiny(folder / "model")
     rows = [{"question": f"What is {i} + {7 * i}?" + " Go." * (i % 5), "answer": 8 * i} for i in range(40)]
     (folder / "sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (folder / "others.jsonl").write_text((folder / "sums.jsonl").read_text().replace("What is", "Find"))
+    roles = ("user", "assistant")
+    chats = [
+        [{"role": roles[at % 2], "content": f"{i} and {at}" * (1 + i % 3)} for at in range(2 + i % 2 * 2)]
+        for i in range(40)
+    ]
+    (folder / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
     (folder / "rewards.py").write_text(REWARDS)
     (folder / "losses.py").write_text(LOSSES)
     return folder

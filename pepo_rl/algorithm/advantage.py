@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pepo_rl.records import Floats
+from pepo_rl.records import Floats, Rollout
 
 
 def centred(rewards: Floats) -> Floats:
@@ -27,7 +27,16 @@ GROUP_ADVANTAGES: dict[str, Callable[[Floats], Floats]] = {
     "group": standardised,
     "dr_grpo": centred,
     "rloo": leave_one_out,
+    "none": np.zeros_like,
+    "supervised": np.ones_like,
 }
+
+
+def with_teacher(credit: Floats, rollout: Rollout, weight: float) -> Floats:
+    """Distillation: Â_t + λ · (log teacher_t − log q_t)."""
+    if rollout.teacher_logprobs is None or rollout.status == "unscored":
+        return credit
+    return credit + np.float32(weight) * (rollout.teacher_logprobs - rollout.logprobs)
 
 
 def length_penalty(length: int, max_length: int, buffer: int) -> float:

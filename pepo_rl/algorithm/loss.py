@@ -79,6 +79,10 @@ def archer(
     return losses + 0.001 * k3(logprobs, reference_logprobs) * ~uncertain, clipped
 
 
+def cross_entropy(logprobs: Tensor) -> Losses:
+    return -logprobs, {}
+
+
 OBJECTIVES: dict[str, Callable[..., Losses]] = {
     "ppo": ppo,
     "gspo": gspo,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pepo_rl.algorithm.loss import OBJECTIVES
+from pepo_rl.algorithm.loss import OBJECTIVES, cross_entropy
 from pepo_rl.algorithm.rules import CreditRule
 from pepo_rl.config.schema import Config, LossConfig
 from pepo_rl.errors import UserError
@@ -14,7 +14,7 @@ from pepo_rl.user_code.function import UserFunction
 from pepo_rl.user_code.loading import split_logged
 
 INPUTS = (
-    *("logprobs", "old_logprobs", "engine_logprobs", "reference_logprobs"),
+    *("logprobs", "old_logprobs", "engine_logprobs", "reference_logprobs", "teacher_logprobs"),
     *("advantages", "entropies", "current_entropies"),
 )
 
@@ -26,13 +26,13 @@ class Outcome(NamedTuple):
 
 
 class Objective:
-    def __init__(self, config: LossConfig) -> None:
+    def __init__(self, config: LossConfig, *, supervised: bool = False) -> None:
         self._spec = spec = config.function
         if spec:
             self.function, self._args = UserFunction.load(spec, "loss.function"), config.args
         else:
             bounds = {name: getattr(config, name) for name in ("clip_low", "clip_high", "dual_clip")}
-            self.function = UserFunction(OBJECTIVES[config.objective])
+            self.function = UserFunction(cross_entropy if supervised else OBJECTIVES[config.objective])
             self._args = {name: value for name, value in bounds.items() if value is not None}
         self.needs = [name for name in INPUTS if name in self.function.parameters]
         if cause := self.function.refusal(**{**dict.fromkeys(self.needs), **self._args}):
@@ -41,6 +41,8 @@ class Objective:
             )
         if taken := self._args.keys() & self.needs:
             raise UserError(f"loss.args.{min(taken)} has the name of an input of loss.function {spec}")
+        if supervised and (sampled := {"old_logprobs", "engine_logprobs", "entropies"} & set(self.needs)):
+            raise UserError(f"loss.function {spec} names {min(sampled)}, but method=sft samples nothing")
         if not {"logprobs", "current_entropies"} & set(self.needs):
             raise UserError(
                 f"loss.function {spec} must name logprobs or current_entropies, to have a gradient"
@@ -89,5 +91,11 @@ def needs_reference(config: Config) -> bool:
 
 def function_digests(config: Config) -> dict[str, str]:
     """The fingerprints of the credit rule, and of a custom loss. Both are checked."""
-    loss, credit = Objective(config.loss).function, CreditRule(config.credit).function
+    loss, credit = (
+        Objective(config.loss, supervised=config.supervised).function,
+        CreditRule(config.credit).function,
+    )
+    for function in (loss, credit):
+        if "teacher_logprobs" in function.parameters and not config.teacher.path:
+            raise UserError(f"{function.spec} names teacher_logprobs, so it needs teacher.path")
     return {"credit": credit.fingerprint} | ({"loss": loss.fingerprint} if loss.spec else {})

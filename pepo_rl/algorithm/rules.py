@@ -1,8 +1,9 @@
 """Gives built-in and users' credit rules one calling convention, and checks what they return."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,9 @@ class CreditRule:
         self.function = rule = _load(config)
         self.needs_batch = next(iter(rule.parameters), None) == "rollouts"
         self.needs_reference = "reference_logprobs" in rule.parameters
-        if cause := rule.refusal(None, None, **self._arguments(None)):
+        self.needs_teacher = "teacher_logprobs" in rule.parameters
+        self._needs = [name for name in ("reference_logprobs", "teacher_logprobs") if name in rule.parameters]
+        if cause := rule.refusal(None, None, **{**self._args, **dict.fromkeys(self._needs)}):
             raise UserError(
                 f"credit.function {rule.spec} cannot be called as (rollout, advantage, **credit.args): "
                 f"{cause}"
@@ -44,7 +47,12 @@ class CreditRule:
         """A rollout with no score is not shown to the rule, and gets 0."""
         scored = [(r, a) for r, a in zip(rollouts, advantages, strict=True) if r.status != "unscored"]
         shown = [self._with_threshold(rollout) for rollout, _ in scored]
-        more = [[references[rollout] for rollout, _ in scored]] if references else []
+        # Copies, which the rule may edit in place.
+        inputs: dict[str, Callable[[Rollout], Any]] = {
+            "reference_logprobs": (references or {}).get,
+            "teacher_logprobs": attrgetter("teacher_logprobs"),
+        }
+        more = [[np.array(inputs[name](rollout)) for rollout, _ in scored] for name in self._needs]
         numbers: list[tuple[str, Any]] = []
         if self.needs_batch and shown:
             results, logged = split_logged(self._apply(shown, [a for _, a in scored], *more))
@@ -61,11 +69,8 @@ class CreditRule:
         values = [np.zeros_like(r.logprobs) if r.status == "unscored" else next(checked) for r in rollouts]
         return values, logged_numbers(numbers, f"the credit rule {self._name}")
 
-    def _arguments(self, reference: Any) -> dict[str, Any]:
-        return {**self._args, **({"reference_logprobs": reference} if self.needs_reference else {})}
-
-    def _apply(self, given: Any, advantage: Any, reference: Any = None) -> Any:
-        rule, named = self.function, self._arguments(reference)
+    def _apply(self, given: Any, advantage: Any, *more: Any) -> Any:
+        rule, named = self.function, {**self._args, **dict(zip(self._needs, more, strict=True))}
         if ":" not in rule.spec:
             return rule(given, advantage, **named)
         with rule.reporting("the credit rule", "" if self.needs_batch else _USAGE):
@@ -120,4 +125,5 @@ def _copy(rollout: Rollout) -> Rollout:
         entropies=rollout.entropies.copy(),
         parts=dict(rollout.parts),
         episode=copy.deepcopy(rollout.episode),
+        teacher_logprobs=copy.copy(rollout.teacher_logprobs),
     )

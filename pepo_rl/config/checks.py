@@ -2,20 +2,53 @@
 
 import re
 from collections.abc import Iterator
+from itertools import chain
+from operator import attrgetter
 
 from pepo_rl.config.keys import check_bounds
-from pepo_rl.config.schema import MOST_ITEMS, Config
+from pepo_rl.config.schema import KEYS, MOST_ITEMS, Config
 from pepo_rl.errors import UserError
 
 _STOP_STRING = re.compile(r"[^\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]{1,256}")
+_OF_REWARDS = ("rollout.refill_rounds", "loss.length_buffer")
+_OF_SAMPLES = (
+    *("teacher.path", "run.max_staleness", "data.prefill", "loss.anchor", "loss.kl", "loss.drop_truncated"),
+    *("loss.clip_low", "loss.clip_high", "loss.dual_clip"),
+)
 
 
 def check_config(config: Config) -> None:
     check_bounds(config)
     config.data.check()
     config.reward.check()
-    for conflict in _conflicts(config):
+    for conflict in chain(_of_examples_and_teachers(config), _conflicts(config)):
         raise UserError(conflict)
+
+
+def _of_examples_and_teachers(config: Config) -> Iterator[str]:
+    teacher, credit, objective = config.teacher, config.credit.name, config.loss.objective
+
+    def in_use(keys: tuple[str, ...]) -> list[str]:
+        return [key for key in keys if attrgetter(key)(config) != KEYS[key].value]
+
+    if config.supervised:
+        idle = in_use(_OF_SAMPLES + _OF_REWARDS)
+        idle += [f"credit={credit}"] if credit != "uniform" else []
+        idle += [f"loss.objective={objective}"] if objective not in ("ppo", "custom") else []
+        yield from (f"{key} is for sampled responses, but method=sft trains on the data's" for key in idle)
+    elif config.data.response_column:
+        yield "data.response_column needs method=sft"
+    if config.advantage.name == "none":
+        if not teacher.path:
+            yield "method=distill needs teacher.path"
+        idle = in_use(_OF_REWARDS) + ([f"credit={credit}"] if credit not in ("uniform", "custom") else [])
+        yield from (
+            f"{key} needs a reward's advantage; use teacher.path with method=grpo or pepo" for key in idle
+        )
+        if not teacher.weight and "custom" not in (credit, objective):
+            yield "method=distill would learn nothing with teacher.weight=0"
+    if in_use(("teacher.weight",)) and not teacher.path:
+        yield "teacher.weight needs teacher.path"
 
 
 def _conflicts(config: Config) -> Iterator[str]:
@@ -29,7 +62,7 @@ def _conflicts(config: Config) -> Iterator[str]:
             yield "the tracker normalises over a step, so rollout.prompts_per_step must be at least 2"
         if rollout.refill_rounds:
             yield "rollout.refill_rounds replaces groups of equal scores, but the tracker has no groups"
-    elif rollout.group_size == 1:
+    elif rollout.group_size == 1 and config.needs_reward:
         yield (
             "rollout.group_size=1 makes every group advantage 0, so nothing would be learned; "
             "raise it, or use a single-stream method such as method=pespo"

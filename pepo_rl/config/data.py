@@ -32,6 +32,8 @@ class DataConfig:
     """Builds the question from columns, as in '{Body} {Question}'; null detects them."""
     answer_column: Annotated[str | None, _COLUMN] = None
     """The answer's column, or a path such as `reward_model.ground_truth` or `golds.0`; null detects it."""
+    response_column: Annotated[str | None, _COLUMN] = None
+    """For method=sft: the column to train on; null is messages, completion, response or output."""
     system_prompt: Annotated[str | None, Role.PROSE] = None
     """The system message of every prompt, in place of any that a row has; "" removes those."""
     instruction: Annotated[str | None, Role.PROSE] = None
@@ -81,6 +83,7 @@ class Source:
     prompt_column: str | None = None
     prompt_template: str | None = None
     answer_column: str | None = None
+    response_column: str | None = None
     instruction: str | None = None
 
 

@@ -47,8 +47,10 @@ class ModelConfig:
 
 @dataclass
 class AdvantageConfig:
-    name: Annotated[str, one_of("group", "dr_grpo", "rloo", "tracker"), Role.METHOD] = "group"
-    """group, dr_grpo, rloo or tracker. Choose it with `advantage=`."""
+    name: Annotated[str, one_of("group", "dr_grpo", "rloo", "tracker", "none", "supervised"), Role.METHOD] = (
+        "group"
+    )
+    """group, dr_grpo, rloo or tracker; distill has none, and sft supervised. Choose it with `advantage=`."""
     first_pass: Annotated[int, at_least(0), FEW] = 8
     """Tracker: rollouts of the initial policy per prompt that start the counts."""
     forgetting: Annotated[float | None, SHARE] = None
@@ -121,6 +123,14 @@ class LossConfig:
 
 
 @dataclass
+class TeacherConfig:
+    path: Annotated[str | None, Role.PATH, Input("teacher")] = None
+    """A frozen model with the same tokenizer, as a hub id or a folder. It scores each sampled token."""
+    weight: Annotated[float, at_least(0)] = 1.0
+    """λ: each token's advantage gains λ · (the teacher's logprob − the engine's)."""
+
+
+@dataclass
 class RolloutConfig:
     engine: Annotated[str, one_of("auto", "vllm", "transformers"), Role.NEUTRAL] = "auto"
     """auto, vllm or transformers; auto is vLLM where it is installed."""
@@ -129,7 +139,7 @@ class RolloutConfig:
     tensor_parallel: Annotated[int, at_least(1), FEW, Role.NEUTRAL, Role.MACHINE] = 1
     """Devices per vLLM engine, within one node."""
     prompts_per_step: Annotated[int, at_least(1), MANY, Role.TRAINING] = 64
-    """Prompts in a step."""
+    """Prompts in a step; under method=sft, rows."""
     group_size: Annotated[int, at_least(1), FEW, Role.TRAINING, Role.METHOD] = 8
     """Responses per prompt."""
     max_new_tokens: Annotated[int, at_least(1), MANY] = 4096
@@ -301,7 +311,7 @@ class Config:
     recipe: Annotated[str, Role.NEUTRAL] = "quickstart"
     """A named set of settings. It is general where model.path, data.train or data.eval is set."""
     method: Annotated[str, Role.TRAINING] = "pepo"
-    """A named pair of advantage and credit."""
+    """A named pair of advantage and credit, or sft or distill."""
     seed: Annotated[int, at_least(0)] = 0
     """The one seed."""
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -310,6 +320,7 @@ class Config:
     advantage: Annotated[AdvantageConfig, Role.TRAINING] = field(default_factory=AdvantageConfig)
     credit: Annotated[CreditConfig, Role.TRAINING] = field(default_factory=CreditConfig)
     loss: Annotated[LossConfig, Role.TRAINING] = field(default_factory=LossConfig)
+    teacher: Annotated[TeacherConfig, Role.TRAINING] = field(default_factory=TeacherConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     learner: Annotated[LearnerConfig, Role.TRAINING] = field(default_factory=LearnerConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
@@ -323,6 +334,19 @@ class Config:
     """That edition's. It is not stored."""
     references: Annotated[dict[str, Any], Role.NEUTRAL, Role.INTERNAL] = field(default_factory=dict)
     """By key, the values that refer to an environment variable or a secret, as they were written."""
+
+    @property
+    def supervised(self) -> bool:
+        """Whether it trains on the data's own responses, and samples only to evaluate."""
+        return self.advantage.name == "supervised"
+
+    @property
+    def needs_reward(self) -> bool:
+        return self.advantage.name not in ("none", "supervised")
+
+    @property
+    def learner_temperature(self) -> float:
+        return 1.0 if self.supervised else self.rollout.temperature
 
 
 _DECLARED = {key.name: key for key in keys_in(Config())}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from hashlib import sha256
 from typing import Any
 
@@ -28,15 +29,20 @@ from pepo_rl.user_code.loading import source_digest
 @dataclass(frozen=True, eq=False)
 class Corpus:
     train: Sequence[Prompt]
-    evals: dict[str, Sequence[Prompt]]
+    evals: dict[str, PromptSet]
     notes: list[str]  # for the user, and safe to print
     counts: dict[str, Any]  # the same as data: {"train": {source: {...}}, "eval": {set: {...}}}
     fingerprint: str  # of the training problems, their order and their weights; else of the evaluation sets
     longest_prompt: int  # tokens; an upper bound
-    longest_train_prompt: int
+    longest_train_prompt: int  # of examples, with their responses
     rewards: set[str]
     source_weights: Floats  # one per training prompt; they sum to 1
     draws: Draws
+
+    @cached_property
+    def graded(self) -> dict[str, Sequence[Prompt]]:
+        """Of the evaluation sets, the problems that have a reward."""
+        return {name: own for name, prompts in self.evals.items() if (own := prompts.graded())}
 
     @property
     def reward_fingerprint(self) -> str:
@@ -177,7 +183,7 @@ class _Loader:
     def _fitting(self, rows: PromptSet) -> PromptSet:
         if not self.renderer:
             return rows
-        limit = self.data.max_prompt_tokens
+        limit = self.renderer.limit or self.data.max_prompt_tokens
         return replace(rows, facts=fitting(rows.facts, rows.parts, rows.store, self.renderer, limit))
 
 

@@ -8,6 +8,7 @@ from pepo_rl.errors import UserError
 
 _KINDS = {
     "empty_prompts": "empty prompts",
+    "no_response": "rows with no response to train on",
     "duplicates": "duplicates",
     "conflicting_answers": "prompts with conflicting answers",
     "unreadable_golds": "answers or tests that the reward cannot use",
@@ -24,14 +25,16 @@ _KINDS = {
     "overlap": "problems that are also in an evaluation set",
 }
 # A source that is mostly these is refused.
-UNFIT = ("pictures", "own_tools", "unseen_text", "suspect_answers", "listed_answers")
+UNFIT = ("no_response", "pictures", "own_tools", "unseen_text", "suspect_answers", "listed_answers")
+_LONG_EXAMPLES = "rows over data.max_prompt_tokens + rollout.max_new_tokens, or too long for the model"
 _EXAMPLES = 3
 
 
 class Findings:
-    def __init__(self, kept: set[str]) -> None:
+    def __init__(self, kept: set[str], supervised: bool = False) -> None:
         """`kept` are the kinds of fault that leave a problem in its set."""
         self._kept = kept
+        self._kinds = _KINDS | ({"too_long": _LONG_EXAMPLES} if supervised else {})
         self.counts: Counter[str] = Counter()
         self._examples: dict[str, list[str]] = {}
 
@@ -45,7 +48,7 @@ class Findings:
         return [
             f"{words}: {self.counts[kind]:,}, {'kept' if kind in self._kept else 'left out'} "
             f"({'; '.join(self._examples[kind])})"
-            for kind, words in _KINDS.items()
+            for kind, words in self._kinds.items()
             if self.counts[kind]
         ]
 

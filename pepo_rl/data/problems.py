@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from pepo_rl.cells import Cell, Row
@@ -16,13 +16,14 @@ from pepo_rl.data.rows.answers import was_rewritten
 from pepo_rl.data.rows.columns import Messages
 from pepo_rl.data.rows.instructions import worded
 from pepo_rl.data.rows.questions import QuestionReader, no_column
+from pepo_rl.data.rows.responses import Parted, part_row
 from pepo_rl.data.rows.unseen import Flaw, unread, unseen
 from pepo_rl.data.sources import find_files, on_hub
 from pepo_rl.data.word_problems import word_problems
 from pepo_rl.errors import UserError
-from pepo_rl.records import Problem
-from pepo_rl.rewards.code.suites import SUITE_COLUMNS, with_code_names
-from pepo_rl.rewards.math.golds import lists_different_numbers
+from pepo_rl.records import NO_REWARD, Example, Problem
+from pepo_rl.rewards.code.suites import SUITE_COLUMNS, has_tests, suite_fault, with_code_names
+from pepo_rl.rewards.math.golds import is_number, lists_different_numbers, unreadable_gold
 from pepo_rl.system.terminal import printable
 
 _REPORTED = ("difficulty", "platform")  # an evaluation is broken down by these
@@ -38,6 +39,8 @@ class Reading:
     all_columns: bool = False  # an environment or a tool may read any column
     tools: tuple[str, ...] = ()  # their names
     screens_rows: bool = True  # as in the run's Behaviour
+    needs_reward: bool = True
+    examples: bool = False  # the rows hold responses to train on
 
 
 class Entry(NamedTuple):
@@ -66,8 +69,28 @@ class SourceReader:
         self.system_prompt = system_prompt
         self._tables = {file for file in self.files if suffix(file) in TABLES}
         self._editable = not on_hub(source)
-        self._questions = QuestionReader(source, self.reward, self._all_rows, all_text=bool(self._tables))
+        # A built-in reward that the method does not need grades only the problems that have answers.
+        self._optional = not reading.needs_reward and self.spec in BUILT_IN
+        self._questions = QuestionReader(
+            source, self.reward, self._all_rows, bool(self._tables), self._optional
+        )
         self.seen = self._questions.seen
+
+    def why_unusable(self, problem: Problem) -> str | None:
+        """To the reward."""
+        if self.reward == "code":
+            return suite_fault(problem.columns)
+        return unreadable_gold(problem) if self.reward == "math" else None
+
+    def grades(self, problem: Problem) -> bool:
+        if not self._optional:
+            return True
+        if self._role == "eval":  # a benchmark keeps the problems that cannot be graded, as wrong
+            return bool(self.seen.answer_columns) or has_tests(problem.columns)
+        unreadable = (
+            self.reward == "math" and self.reading.last_number and not is_number(problem.answer or "")
+        )
+        return not (unreadable or self.why_unusable(problem))
 
     def __iter__(self) -> Generator[Entry, None, None]:
         count = 0
@@ -91,16 +114,25 @@ class SourceReader:
         if not self.files:
             return word_problems(str(self.source.split))
         fields = re.findall(r"\{([^{}]+)\}", self.source.prompt_template or "")
-        named = (self.source.prompt_column, self.source.answer_column, *fields)
+        named = (self.source.prompt_column, self.source.answer_column, self.source.response_column, *fields)
         return read_rows(file, named, remark, decodes=self.reading.screens_rows)
 
     def _entry(self, file: str, number: int, row: dict[str, Any], count: int, first: bool) -> Entry:
         if self.reward == "code":
             row = with_code_names(row)
+        parted = self._parted(row, first) if self.reading.examples else None
+        whole, row = row, parted.question if parted else row
         asked, column, answer, lettered = self._questions.read(row, answer_required=first)
         if asked is None:
             raise UserError(no_column("prompt", self.source.prompt_column, row))
-        flaw = self._flaw(file, row, asked, column, answer) if self.reading.screens_rows else None
+        if first and self.reading.examples and not (parted or answer or self.reward != "math"):
+            raise UserError(f"{no_column('response', None, row)}, or give it answers to be graded by")
+        shown = row | {column: whole[parted.column]} if parted and parted.column == column else row
+        flaw = self._flaw(file, shown, asked, column, answer) if self.reading.screens_rows else None
+        if flaw and flaw.kind.endswith("_answers") and self._optional and self._role == "train":
+            flaw = answer = None
+        if self.reading.examples and self._role == "train" and not (parted and parted.continuation):
+            flaw = Flaw("no_response", "it has no turn of the assistant's, or an empty one")
         if not (asked or flaw) and self._editable:
             raise UserError(f"the prompt in {column or 'data.prompt_template'!r} is empty")
         if (
@@ -115,17 +147,33 @@ class SourceReader:
             others.pop(column, None)
         if answer and not isinstance(row.get(answer.column), list | dict) and answer.column != "solution":
             others.pop(answer.column, None)
-        messages = asked and worded(
-            asked, others, self.reward, self.source.instruction, self.system_prompt, lettered
-        )
         # Ids go into messages and files.
         name = printable(own) if (own := columns.find_id(row)) else f"{self.name}-{count}"
         kept = row
         if not self.all_columns:
             wanted = (*SUITE_COLUMNS, *_REPORTED) if self.reward == "code" else _REPORTED
             kept = {key: others[key] for key in wanted if key in others}
-        problem = Problem(name, messages, answer.value if answer else None, kept)
+        problem = Problem(name, asked, answer.value if answer else None, kept)
+        # An example's response was written for its question as it stands.
+        reward = self.reward if not parted and self.grades(problem) else NO_REWARD
+        messages = asked and worded(
+            asked, others, reward, self.source.instruction, self.system_prompt, lettered
+        )
+        problem = replace(problem, messages=messages)
+        if parted:
+            problem = Example(**vars(problem), continuation=parted.continuation, tool_schemas=parted.tools)
+            if later := [turn for turn in parted.continuation if turn["role"] == "user"]:
+                asked = asked + later
+                problem = replace(problem, answer=None) if self._optional else problem  # it is the last one's
         return Entry(file, number, problem, asked, others, flaw)
+
+    def _parted(self, row: Row, first: bool) -> Parted | None:
+        parted = part_row(row, self.source.prompt_column, self.source.response_column)
+        if parted:
+            self.seen.response_columns[parted.column] = None
+        elif first and self._role == "train":
+            raise UserError(no_column("response", self.source.response_column, row))
+        return parted if parted and (parted.continuation or self._role == "train") else None
 
     def _flaw(self, file: str, row: Row, asked: Messages, column: str, answer: Cell | None) -> Flaw | None:
         text = answer and answer.value

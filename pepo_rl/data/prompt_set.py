@@ -11,7 +11,7 @@ from pepo_rl.data.identity import Facts
 from pepo_rl.data.prompts import PromptRenderer
 from pepo_rl.data.store import ProblemStore
 from pepo_rl.data.vetting import Part
-from pepo_rl.records import Prompt
+from pepo_rl.records import NO_REWARD, Prompt
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,8 +42,15 @@ class PromptSet(Sequence[Prompt]):
         if reader.all_columns:
             known = dict.fromkeys(name for part in self.parts for name in part.reader.seen.columns)
             problem = replace(problem, absent=tuple(name for name in known if name not in problem.columns))
-        prompt = self.renderer.render(problem, index, reader.name, reader.own_reward)
+        reward = reader.own_reward if reader.grades(problem) else NO_REWARD
+        prompt = self.renderer.render(problem, index, reader.name, reward)
         return replace(prompt, room=max(self.max_length - len(prompt.ids), 0)) if self.max_length else prompt
+
+    def graded(self) -> "PromptSet":
+        if self.parts[0].reader.reading.needs_reward:
+            return self
+        grades = [self.parts[fact["part"]].reader.grades(self.store[fact["slot"]]) for fact in self.facts]
+        return replace(self, facts=self.facts[np.array(grades, bool)])
 
     def longest(self) -> int:
         """A bound on the tokens of the prompts that reach an engine."""

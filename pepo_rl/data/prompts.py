@@ -11,9 +11,12 @@ from pepo_rl.data.rows.columns import ROLES, Messages
 from pepo_rl.data.rows.instructions import chat_marker
 from pepo_rl.data.rows.tool_history import calls_as_text, has_calls
 from pepo_rl.errors import UserError
-from pepo_rl.records import Ids, Problem, Prompt
+from pepo_rl.records import Example, Ids, Problem, Prompt
 
-TOOL_HISTORY = ("tool_calls",)  # the shape of any prompt with those
+TOOL_HISTORY = (
+    "tool_calls",
+)  # the shape of any prompt with those, and of any example that is not plain text
+_TURN_TOKENS = 32  # more than a template puts round a turn
 _SWITCHES = ("enable_thinking", "thinking")
 QUESTION = {"role": "user", "content": "What is 1 + 1?"}  # for trying a template
 # Llama 3.2's template prints the date, which would change every prompt at midnight. This is its own fallback.
@@ -22,6 +25,8 @@ _TODAY = datetime(2024, 7, 26)
 
 class PromptRenderer:
     """`thinking=None` leaves the template's default. A value that the template cannot honour is refused."""
+
+    limit: int | None = None  # of a training row's tokens, in place of data.max_prompt_tokens
 
     def __init__(
         self,
@@ -38,21 +43,25 @@ class PromptRenderer:
         self._start = [tokenizer.bos_token_id] if adds_bos else []
         if thinking is not None:
             self._options |= self._switch(thinking)
-        self._probe_opens = _inside_reasoning(self.text([QUESTION]).rpartition(QUESTION["content"])[2])
+        self._probe_opens = inside_reasoning(self.text([QUESTION]).rpartition(QUESTION["content"])[2])
 
     def render(self, problem: Problem, index: int, source: str, reward: str | None) -> Prompt:
         text = self.prompt_text(problem.messages)
         # A <think> that the problem itself mentions opens nothing.
-        opens = _inside_reasoning(text) if self._probe_opens else text.rstrip().endswith("<think>")
+        opens = inside_reasoning(text) if self._probe_opens else text.rstrip().endswith("<think>")
         return Prompt(problem, self._encode(text), index, source, reward, opens)
 
     def ids(self, messages: Messages) -> Ids:
         return self._encode(self.prompt_text(messages))
 
-    def prompt_text(self, messages: Messages) -> str:
+    def tokens(self, problem: Problem) -> int:
+        """Of all that training reads of it."""
+        return len(self.ids(problem.messages))
+
+    def prompt_text(self, messages: Messages, **options: Any) -> str:
         if has_calls(messages) and "tool_calls" not in str(self.tokenizer.chat_template):
             messages = list(map(calls_as_text, messages))
-        return self.text(messages)
+        return self.text(messages, **options)
 
     def text(self, messages: Messages, **options: Any) -> str:
         if chat_marker(messages):
@@ -63,9 +72,8 @@ class PromptRenderer:
             return self.tokenizer.apply_chat_template(
                 messages,
                 tokenize=False,
-                add_generation_prompt=True,
                 strftime_now=_TODAY.strftime,
-                **self._options | options,
+                **{"add_generation_prompt": True} | self._options | options,
             )
         except Exception as error:  # a template is a program, and may raise anything
             roles = ", ".join(message["role"] for message in messages)
@@ -94,9 +102,9 @@ class PromptRenderer:
         # Text may stop the template's own characters from merging, or gain a leading space.
         return len(self._encode(text)) + 8 * len(roles)
 
-    def history_tokens(self, messages: Messages) -> int:
+    def history_tokens(self, problem: Problem) -> int:
         """A bound on the tokens of a prompt with tool calls. Templates refuse or drop those in many ways."""
-        text = self.prompt_text(messages)
+        text = self.prompt_text(messages := problem.messages)
         for at, message in enumerate(messages):
             if message["role"] == "tool" or "tool_calls" in message:
                 marked = _marked(message)
@@ -116,7 +124,7 @@ class PromptRenderer:
         for name in _SWITCHES:
             if self.text([QUESTION], **{name: True}) != self.text([QUESTION], **{name: False}):
                 return {name: thinking}
-        always = _inside_reasoning(self.text([QUESTION]))
+        always = inside_reasoning(self.text([QUESTION]))
         may_reason = always or "</think>" in str(self.tokenizer.chat_template)
         if always if thinking else not may_reason:
             return {}
@@ -134,21 +142,25 @@ def _marked(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"tool_calls": [*calls, last | {"function": last["function"] | {"name": "probe_mark"}}]}
 
 
-def _inside_reasoning(text: str) -> bool:
+def inside_reasoning(text: str) -> bool:
     return text.rfind("<think>") > text.rfind("</think>")
 
 
-def shape(messages: Messages) -> tuple[str, ...]:
-    """Their roles, or the marker of a prompt that is rendered already."""
-    if has_calls(messages):
+def shape(problem: Problem) -> tuple[str, ...]:
+    """Its messages' roles, or the marker of a prompt that is rendered already."""
+    turns = problem.continuation if isinstance(problem, Example) else ()
+    is_plain = all(turn.keys() == {"role", "content"} and turn["role"] != "tool" for turn in turns)
+    if has_calls(problem.messages) or not is_plain or (isinstance(problem, Example) and problem.tool_schemas):
         return TOOL_HISTORY
-    marker = chat_marker(messages)
-    return (marker,) if marker else tuple([message["role"] for message in messages])
+    marker = chat_marker(problem.messages)
+    return (marker,) if marker else tuple([message["role"] for message in problem.messages])
 
 
-def most_tokens(messages: Messages) -> int:
-    """A bound on their own tokens that needs no tokenizing: a token covers at least one byte."""
-    return sum([_most_bytes(message["content"]) for message in messages])
+def most_tokens(problem: Problem) -> int:
+    """A bound on its messages' own tokens that needs no tokenizing: a token covers at least one byte."""
+    turns = problem.continuation if isinstance(problem, Example) else ()
+    own = sum([_most_bytes(message["content"]) for message in (*problem.messages, *turns)])
+    return own + _TURN_TOKENS * len(turns)
 
 
 def _most_bytes(text: str) -> int:

@@ -46,7 +46,7 @@ def fitting(
 
     def measure(places: NDArray[np.intp]) -> None:
         for place in places[bounds[places] < (limit + 64) * _LONGEST_TOKEN]:
-            facts["tokens"][place] = len(renderer.ids(store[facts["slot"][place]].messages))
+            facts["tokens"][place] = renderer.tokens(store[facts["slot"][place]])
 
     order = np.argsort(-bounds, kind="stable")
     doubtful = np.count_nonzero(bounds > limit) + _ALWAYS_MEASURED

@@ -57,6 +57,7 @@ def _resolved(source: Source, data: DataConfig, role: Use, reward: str) -> Sourc
     builtin = CATALOGUE.get(source.path)
     # A benchmark keeps its own columns and reward, whatever the run trains on.
     if not (builtin and role == "eval"):
+        source = replace(source, response_column=source.response_column or data.response_column)
         if not (source.prompt_column or source.prompt_template):
             source = replace(source, prompt_column=data.prompt_column, prompt_template=data.prompt_template)
         if (source.reward or (builtin.reward if builtin else verifier_of(reward))) != "code":

@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from pepo_rl.errors import UserError
-from pepo_rl.records import Problem
+from pepo_rl.records import Example, Problem
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,10 @@ SMALL_FILES = 1 << 20  # these are read again sooner than `datasets` is imported
 
 
 def packed(problem: Problem) -> tuple[bytes, bytes]:
-    return pickle.dumps((problem.id, problem.messages, problem.answer)), pickle.dumps(problem.columns)
+    example = (problem.continuation, problem.tool_schemas) if isinstance(problem, Example) else ()
+    return pickle.dumps((problem.id, problem.messages, problem.answer, *example)), pickle.dumps(
+        problem.columns
+    )
 
 
 class ProblemStore:
@@ -44,11 +47,12 @@ class ProblemStore:
         self.summary = pickle.loads(self._heads[-1].as_buffer())
 
     def __getitem__(self, slot: int) -> Problem:
-        name, messages, answer = pickle.loads(self._heads[int(slot)].as_buffer())
+        name, messages, answer, *example = pickle.loads(self._heads[int(slot)].as_buffer())
         cells = self._columns[int(slot)].as_buffer()
-        return Problem(
-            name, messages, answer, _StoredColumns(cells) if cells.size > _LARGE else pickle.loads(cells)
-        )
+        columns = _StoredColumns(cells) if cells.size > _LARGE else pickle.loads(cells)
+        if example:
+            return Example(name, messages, answer, columns, (), *example)
+        return Problem(name, messages, answer, columns)
 
 
 def _blocks(entries: Entries) -> Iterator[dict[str, list[bytes]]]:

@@ -4,10 +4,16 @@ import os
 from textwrap import indent
 from typing import Any
 
+import numpy as np
+
 from pepo_rl.config.reward import BUILT_IN
+from pepo_rl.data.examples import ExampleRenderer
 from pepo_rl.data.prompt_set import PromptSet
+from pepo_rl.data.prompts import PromptRenderer
 from pepo_rl.data.rows.columns import find_id
+from pepo_rl.data.rows.responses import is_trained
 from pepo_rl.data.vetting import Part
+from pepo_rl.records import Example
 
 _SHOWN = 600  # characters at each end of a prompt
 
@@ -44,9 +50,14 @@ def _lines(part: Part, outcome: str, example: list[str]) -> list[str]:
     more = f" and {len(names) - 3} more files" if len(names) > 3 else ""
     origin = f"in {', '.join(names[:3])}{more}" if names else "generated"
     answer = f"answer in {' or '.join(map(repr, seen.answer_columns))}, " if seen.answer_columns else ""
+    response = (
+        f"response in {' or '.join(map(repr, seen.response_columns))}, " if seen.response_columns else ""
+    )
+    unrewarded = not reader.reading.needs_reward and reader.spec == "math" and not answer
     first = (
         f"{outcome}, of {part.rows:,} rows {origin} "
-        f"(prompt in {' or '.join(map(repr, seen.prompt_columns))}, {answer}reward {reader.spec})"
+        f"(prompt in {' or '.join(map(repr, seen.prompt_columns))}, {response}{answer}"
+        f"{'no reward' if unrewarded else f'reward {reader.spec}'})"
     )
     lines = [first, *example]
     if unused := _unused(part):
@@ -72,10 +83,31 @@ def _example(prompts: PromptSet, part: Part) -> list[str]:
         if prompts.renderer
         else text
     )
+    if isinstance(problem, Example) and problem.continuation:
+        text = _trained_text(problem, prompts.renderer, text)
     if len(text) > 2 * _SHOWN:
         text = f"{text[:_SHOWN]} […] {text[-_SHOWN:]}"
     gold = "" if problem.answer is None else f"\n  whose answer is: {problem.answer[:_SHOWN]}"
-    return [f"the first prompt is:\n{indent(text, '  | ', lambda _: True).rstrip()}{gold}"]
+    title = (
+        "the first row is, with «» round what is trained"
+        if isinstance(problem, Example)
+        else "the first prompt is"
+    )
+    return [f"{title}:\n{indent(text, '  | ', lambda _: True).rstrip()}{gold}"]
+
+
+def _trained_text(example: Example, renderer: PromptRenderer | None, prompt: str) -> str:
+    if not isinstance(renderer, ExampleRenderer):
+        turns = (
+            (turn["role"], f"«{turn['content']}»" if is_trained(turn) else turn["content"])
+            for turn in example.continuation
+        )
+        return "\n".join([prompt, *map(": ".join, turns)])
+    first, *others = renderer.demonstrations(example)
+    pieces = np.split(first.ids, np.flatnonzero(np.diff(first.trained)) + 1)
+    texts = [renderer.tokenizer.decode(ids.tolist()) for ids in (first.prompt_ids, *pieces)]
+    more = f"\nand {len(others)} more sequence(s), as the template rewrites earlier turns" if others else ""
+    return "".join(f"«{text}»" if at % 2 else text for at, text in enumerate(texts)) + more
 
 
 def _unused(part: Part) -> list[str]:

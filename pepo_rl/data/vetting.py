@@ -19,10 +19,9 @@ from pepo_rl.data.rows.columns import comparable
 from pepo_rl.data.rows.tool_history import has_calls
 from pepo_rl.data.store import ProblemStore, packed
 from pepo_rl.errors import UserError
-from pepo_rl.records import Problem
+from pepo_rl.records import Example, Problem
 from pepo_rl.rewards.code.pytest_files import isolation_fault
-from pepo_rl.rewards.code.suites import suite_fault
-from pepo_rl.rewards.math.golds import is_number, only_matches_as_text, unreadable_gold
+from pepo_rl.rewards.math.golds import is_number, only_matches_as_text
 
 # What is remembered of each problem: its place, hashes, a bound on its tokens, and the shape of its messages.
 FACTS = np.dtype(
@@ -83,7 +82,7 @@ def vet(
             try:
                 if roles == TOOL_HISTORY:
                     for place in alike:
-                        facts["tokens"][place] = renderer.history_tokens(store[facts["slot"][place]].messages)
+                        facts["tokens"][place] = renderer.history_tokens(store[facts["slot"][place]])
                 else:
                     facts["tokens"][alike] += renderer.overhead(roles)
             except UserError as error:
@@ -111,7 +110,7 @@ class _Vetting:
         if self.role == "eval":
             kept |= {"unreadable_golds", *UNFIT}  # leaving such a problem out would raise a benchmark's score
         for reader in readers:
-            parts.append(part := Part(reader, Findings(kept)))
+            parts.append(part := Part(reader, Findings(kept, reader.reading.examples)))
             files = {file: at for at, file in enumerate(reader.origins)}
             for entry in reader:
                 part.rows += 1
@@ -128,7 +127,9 @@ class _Vetting:
         yield pickle.dumps((facts, list(self._shapes), outcomes)), b""
 
     def _admit(self, entry: Entry, part: Part) -> tuple[int, ...] | None:
-        problem, reward, spec = entry.problem, part.reader.reward, part.reader.spec
+        problem, spec = entry.problem, part.reader.spec
+        graded = part.reader.grades(problem)
+        reward = part.reader.reward if graded else None
         if entry.flaw:
             part.findings.add(entry.flaw.kind, entry.file, entry.row, entry.flaw.cause)
             if self.role == "train":
@@ -139,6 +140,7 @@ class _Vetting:
         kind = spec if spec in BUILT_IN else "custom"  # the data is the same wherever the function lies
         text = "\0".join([kind, *[f"{m['role']}\0{m['content'].strip()}" for m in problem.messages]])
         text += ascii(problem.messages) if has_calls(problem.messages) else ""
+        text += ascii([problem.continuation, problem.tool_schemas]) if isinstance(problem, Example) else ""
         if len(text) > _LONGEST_PROMPT:
             raise UserError(f"the prompt is longer than the limit of {_LONGEST_PROMPT:,} characters")
         content = hash_of(f"{text}\0{problem.answer!a}\0{entry.others!a}")
@@ -148,11 +150,11 @@ class _Vetting:
         if self._answers.get(prompt) == answer:
             part.findings.add("duplicates", entry.file, entry.row)
             return None
-        if cause := _why_unusable(problem, reward):
+        if graded and (cause := part.reader.why_unusable(problem)):
             part.findings.add("unreadable_golds", entry.file, entry.row, cause)
             if self.role == "train":
                 return None
-        elif part.reader.reading.screens_rows and not _can_be_graded(entry, part):
+        elif graded and part.reader.reading.screens_rows and not _can_be_graded(entry, part):
             return None
         if prompt in self._answers:
             fault = "duplicates" if prompt in self._conflicts else "conflicting_answers"
@@ -161,17 +163,21 @@ class _Vetting:
             return None
         self._answers[prompt] = answer
         if reward == "math" and problem.answer and not problem.answer.isdigit():
-            if self.role == "train" and _GUESSABLE.fullmatch(problem.answer):
+            if (
+                self.role == "train"
+                and part.reader.reading.needs_reward
+                and _GUESSABLE.fullmatch(problem.answer)
+            ):
                 part.findings.add("guessable_answers", entry.file, entry.row)
             if only_matches_as_text(problem.answer):
                 part.findings.add("verbatim_golds", entry.file, entry.row, repr(problem.answer))
-        roles = self._shapes.setdefault(shape(problem.messages), len(self._shapes))
+        roles = self._shapes.setdefault(shape(problem), len(self._shapes))
         return (
             prompt,
             content,
             *level_hashes(entry, part.reader.all_columns),
             0,
-            most_tokens(problem.messages),
+            most_tokens(problem),
             roles,
         )
 
@@ -182,12 +188,6 @@ class _Vetting:
             name = f"{name}#{len(self._ids) + 1}"
         self._ids.add(hash(name))
         return problem if name == problem.id else replace(problem, id=name)
-
-
-def _why_unusable(problem: Problem, reward: str) -> str | None:
-    if reward == "code":
-        return suite_fault(problem.columns)
-    return unreadable_gold(problem) if reward == "math" else None
 
 
 def _can_be_graded(entry: Entry, part: Part) -> bool:

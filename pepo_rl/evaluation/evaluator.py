@@ -1,7 +1,7 @@
 """Generates and grades the evaluation sets, each under its own protocol."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -32,24 +32,31 @@ def protocol(name: str, config: Config) -> tuple[int, Sampling]:
     return samples, Sampling(rollout.max_new_tokens, temperature, chosen.top_p or top_p, top_k)
 
 
-class Evaluator:
-    def __init__(
-        self,
-        config: Config,
-        sets: Mapping[str, Sequence[Prompt]],
-        generator: Generator,
-        done: Collection[int] = (),
-    ) -> None:
-        """`done` holds the steps that a resumed run has evaluated already."""
-        self._config, self._sets, self._generator, self._done = config, sets, generator, done
+def orders_for(
+    name: str, prompts: Sequence[Prompt], samples: int, sampling: Sampling, seed: int
+) -> list[Order]:
+    return [
+        Order(
+            prompt,
+            place,
+            tuple(derive_seed(seed, "eval", name, place, i) for i in range(samples)),
+            replace(
+                sampling, max_new_tokens=min(sampling.max_new_tokens, prompt.room or sampling.max_new_tokens)
+            ),
+        )
+        for place, prompt in enumerate(prompts)
+    ]
 
-    def if_due(self, step: int) -> list[Evaluation]:
-        every = self._config.eval.every
-        due = step in (0, self._config.run.steps) or (every and step % every == 0)
-        if not (due and self._sets) or step in self._done:
-            return []
-        if step == 0:
-            log.info("Evaluating the model before training")
+
+def is_due(step: int, config: Config) -> bool:
+    return step in (0, config.run.steps) or bool(config.eval.every and step % config.eval.every == 0)
+
+
+class Evaluator:
+    def __init__(self, config: Config, sets: Mapping[str, Sequence[Prompt]], generator: Generator) -> None:
+        self._config, self._sets, self._generator = config, sets, generator
+
+    def during_training(self) -> list[Evaluation]:
         return self._evaluate(self._config, leave_out_failed=self._config.reward.max_error_share == 1)
 
     def evaluate(self) -> list[Evaluation]:
@@ -61,7 +68,10 @@ class Evaluator:
 
     def _evaluate(self, config: Config, *, leave_out_failed: bool) -> list[Evaluation]:
         """A set on which the reward mostly failed has no score, which is an error unless it is left out."""
-        orders = {name: self._orders(name) for name in self._sets}
+        orders = {
+            name: orders_for(name, prompts, *protocol(name, config), config.seed)
+            for name, prompts in self._sets.items()
+        }
         # Together, so that there is one long tail and not many.
         started = {
             name: iter(self._generator.start([order for order in own if not order.prompt.too_long]))
@@ -86,22 +96,6 @@ class Evaluator:
             groups = [tuple(_at_worst(rollout, lowest) for rollout in group) for group in groups]
             evaluations.append(_evaluation(name, own, [by_runs_rule(g, config) for g in groups], config))
         return evaluations
-
-    def _orders(self, name: str) -> list[Order]:
-        samples, sampling = protocol(name, self._config)
-        seed = self._config.seed
-        return [
-            Order(
-                prompt,
-                place,
-                tuple(derive_seed(seed, "eval", name, place, i) for i in range(samples)),
-                replace(
-                    sampling,
-                    max_new_tokens=min(sampling.max_new_tokens, prompt.room or sampling.max_new_tokens),
-                ),
-            )
-            for place, prompt in enumerate(self._sets[name])
-        ]
 
 
 def _evaluation(

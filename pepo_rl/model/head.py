@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from pepo_rl.model import token_stats
+from pepo_rl.model.products import project, uses_onednn
 from pepo_rl.model.self_check import noise, passes
 
 BUDGET_BYTES = 896 * 2**20  # leaves room under 1 GiB for scratch tiles and the matrix library's buffers
@@ -24,7 +25,7 @@ def fp32_logits(hidden: Tensor, weight: Tensor) -> Tensor:
     """[N, H], [V, H] → [N, V]."""
     if hidden.device.type == "cuda" and hidden.dtype != torch.float32:
         return torch.mm(hidden, weight.T, out_dtype=torch.float32)
-    return hidden.float() @ weight.float().T
+    return project(hidden.float(), weight.float())
 
 
 @dataclass(frozen=True)
@@ -132,8 +133,10 @@ class _BlockedHead(torch.autograd.Function):
             if flatness is not None:
                 logits.addcmul_(logits, flatness, value=-1)
             logits = logits.to(hidden.dtype)
-            d_hidden += logits @ weight[block]
-            if d_weight is not None:
+            d_hidden += project(logits, weight[block].T)
+            if d_weight is not None and uses_onednn(hidden):
+                d_weight[block] = project(hidden.T, logits.T).T
+            elif d_weight is not None:
                 torch.mm(logits.T, hidden, out=d_weight[block])
             del logits, flatness
         return d_hidden.to(hidden.dtype), d_weight, None, None, None, None

@@ -18,6 +18,10 @@ class RMSNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.is_cuda or x.dtype != torch.float32:  # torch fuses it only on a GPU
             return nn.functional.rms_norm(x, x.shape[-1:], self.weight, self.epsilon)
+        if not (
+            x.requires_grad or self.weight.requires_grad
+        ):  # decoding has too few rows to pay for autograd
+            return _normalised(x, self.weight, self.epsilon)[0]
         return _Normalise.apply(x.flatten(0, -2), self.weight, self.epsilon).view_as(x)
 
 
@@ -41,12 +45,17 @@ def _is_plain(norm: nn.Module, epsilon: float) -> bool:
     return torch.allclose(given, nn.functional.rms_norm(x, weight.shape, weight, epsilon), atol=1e-5)
 
 
+def _normalised(x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    scales = torch.rsqrt(torch.linalg.vector_norm(x, dim=-1, keepdim=True) ** 2 / x.shape[-1] + epsilon)
+    return (x * scales).mul_(weight), scales
+
+
 class _Normalise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        scales = torch.rsqrt(torch.linalg.vector_norm(x, dim=1, keepdim=True) ** 2 / x.shape[1] + epsilon)
+        output, scales = _normalised(x, weight, epsilon)
         ctx.save_for_backward(x, weight, scales)
-        return (x * scales).mul_(weight)
+        return output
 
     @staticmethod
     @torch.autograd.function.once_differentiable

@@ -14,6 +14,7 @@ from pepo_rl.model.lora import add_adapters
 from pepo_rl.model.norm import replace_norms
 from pepo_rl.model.packing import filler_row
 from pepo_rl.model.probe import probe
+from pepo_rl.model.products import replace_linears
 from pepo_rl.records import PackedRow
 
 
@@ -23,6 +24,7 @@ class Policy(nn.Module):
     def __init__(self, model: Any, shares_prompts: bool, checkpointed_layers: int = 0) -> None:
         super().__init__()
         replace_norms(model)
+        replace_linears(model)
         self.model, self.shares_prompts = model.eval(), shares_prompts
         self.backbone = Backbone(model, shares_prompts, checkpointed_layers)
         self.head = Head.of(model)

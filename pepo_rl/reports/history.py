@@ -84,7 +84,8 @@ class History:
 
 def read_history(folder: RunFolder) -> History:
     info, config, lines, scores = folder.info(), folder.config(), folder.metrics(), folder.scores()
-    metrics = by_name(_metrics(folder.metrics_file, lines))
+    losses = [(f"eval_loss/{own.name}", own.step, own.loss) for own in folder.losses()]
+    metrics = by_name([*_metrics(folder.metrics_file, lines), *losses])
     mean_rewards = {score.name for score in scores if not score.binary}
     settings = _settings(folder)
     if not info.evaluation_of:
@@ -96,7 +97,7 @@ def read_history(folder: RunFolder) -> History:
         error=info.error or "",
         settings=_as_compared(settings, info),
         fingerprints=info.inputs,
-        sets=list(info.eval_sets),
+        sets=[name for name in info.eval_sets if f"eval_loss/{name}" not in metrics],
         steps=len(lines),
         metrics=metrics,
         accuracies=by_name((score.name, score.step, score.accuracy) for score in scores),

@@ -64,7 +64,7 @@ def why_unscored(run: History) -> str | None:
     scores = _at(last, run.accuracies)
     if missing := [name for name in run.sets or run.accuracies if name not in scores]:
         return f"{run.folder.scores_file} has no score of {missing[0]} at the last step"
-    if not scores and "reward" not in _at(last, run.metrics):
+    if not (scores or _without_evaluation(run)):
         return f"it has no evaluation, and {run.folder.metrics_file} has no reward at the last step"
     return None
 
@@ -72,9 +72,18 @@ def why_unscored(run: History) -> str | None:
 def final_scores(run: History) -> dict[str, float]:
     """Times 100: by set, and their mean."""
     last = run.settings["run.steps"]
-    shares = _at(last, run.accuracies) or {"last training reward": _at(last, run.metrics)["reward"]}
+    shares = _at(last, run.accuracies) or _without_evaluation(run)
     scores = {name: 100 * share for name, share in shares.items()}
     return scores | {MEAN: fmean(scores.values())}
+
+
+def _without_evaluation(run: History) -> dict[str, float]:
+    """What stands for the scores of a run that graded nothing."""
+    last = _at(run.settings["run.steps"], run.metrics)
+    if losses := {name: value for name, value in last.items() if name.startswith("eval_loss/")}:
+        return {f"loss on {name.partition('/')[2]}": value for name, value in losses.items()}
+    name = {"supervised": "loss", "none": "teacher_kl"}.get(run.settings.get("advantage.name", ""), "reward")
+    return {f"last training {name}": last[name]} if name in last else {}
 
 
 def final_parts(run: History) -> dict[str, float]:

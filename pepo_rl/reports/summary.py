@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from pepo_rl.runs.records import Score
+from pepo_rl.runs.records import HeldOutLoss, Score
 
 
-def summary_lines(scores: Sequence[Score], last_step: int) -> list[str]:
+def summary_lines(scores: Sequence[Score], last_step: int, losses: Sequence[HeldOutLoss] = ()) -> list[str]:
     """Each set's first and last evaluation, for the terminal."""
     lines = []
     moments = {0: "before", last_step: "after"}
@@ -22,6 +22,10 @@ def summary_lines(scores: Sequence[Score], last_step: int) -> list[str]:
             )
         lines.append(_row("truncated", "6.1%", {when: end.truncated for when, end in ends.items()}))
         lines += [f"  {when}, {note}" for when, end in ends.items() for note in end.caveats]
+    for name in dict.fromkeys(loss.name for loss in losses):
+        curve = [loss for loss in losses if loss.name == name]
+        figures = {moments.get(end.step, f"at step {end.step}"): end.loss for end in (curve[0], curve[-1])}
+        lines += [f"{name} ({curve[-1].loss_tokens:,} tokens)", _row("loss", "6.4f", figures)]
     return lines
 
 

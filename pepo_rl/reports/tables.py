@@ -32,6 +32,10 @@ def legend(report: Report) -> str:
     else:
         measure = "Final accuracy in percent"
     text = f"{measure}: mean ± sample standard deviation over seeds. Intervals are Welch's, at 95%."
+    if any(
+        name.startswith(("loss on", "last training loss", "last training teacher")) for name in report.sets
+    ):
+        text += " A loss or a KL is 100 times the nats per token, and lower is better."
     if any(row.failures for row in report.rows):
         text += " Failures are calls of the reward or of a tool that gave no result in those evaluations."
     return text

@@ -18,6 +18,7 @@ from pepo_rl.errors import RunError
 from pepo_rl.protocols import Engines
 from pepo_rl.records import (
     FAILED,
+    NO_REWARD,
     Completion,
     Episode,
     Ids,
@@ -143,6 +144,8 @@ class Generator:
         verdicts = [own.ending.verdict and _of_environment(own.ending.verdict) for own in transcripts]
         by_prompt: dict[bytes, list[int]] = defaultdict(list)
         for place, transcript in enumerate(transcripts):
+            if transcript.prompt.reward == NO_REWARD:
+                verdicts[place] = verdicts[place] or Verdict(0.0, NO_REWARD)
             if not verdicts[place]:
                 by_prompt[transcript.prompt.ids.tobytes()].append(place)
         grading = [

@@ -14,4 +14,6 @@ def reading_of(config: Config) -> Reading:
         all_columns=reads_problem(rollout),
         tools=tuple(schema["function"]["name"] for schema in tool_schemas(rollout)),
         screens_rows=config.behaviour.screens_rows,
+        needs_reward=config.needs_reward,
+        examples=config.supervised,
     )

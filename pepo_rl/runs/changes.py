@@ -82,6 +82,8 @@ def obstacle(changes: Sequence[Change], config: Config) -> str | None:
             return f"{change}, and the checkpoint's adapters belong to the old one"
         if change.name == "advantage.name" and "tracker" in (change.was, change.now):
             return f"{change}, and a run has the tracker throughout or not at all"
+        if change.name == "advantage.name" and "supervised" in (change.was, change.now):
+            return f"{change}, and a run is supervised throughout or not at all"
         if change.name == "data" and config.advantage.name == "tracker":
             return f"{change}, and the tracker's counts belong to the old problems"
         holds_out_more = (change.name, change.now) == ("data.eval", "auto") or (

@@ -99,7 +99,7 @@ class Checkpointer:
         self._prune()
 
     def _best(self, unsaved: Sequence[int] = ()) -> int | None:
-        """The saved step with the best mean score over the sets. The earliest wins a tie."""
+        """The saved step with the best mean score over the sets, or else loss. The earliest wins a tie."""
         steps = {*unsaved, *(checkpoint.step for checkpoint in saved_checkpoints(self._folder))}
         scores = defaultdict(list)
         lines = self._folder.scores()
@@ -107,6 +107,9 @@ class Checkpointer:
         for line in lines:
             if line.step in steps:
                 scores[line.step].append(line.measure(binary=line.name not in graded)[0])
+        for own in () if lines else self._folder.losses():
+            if own.step in steps:
+                scores[own.step].append(-own.loss)
         return max(scores, key=lambda step: (len(scores[step]), fmean(scores[step]), -step), default=None)
 
     def _prune(self) -> None:

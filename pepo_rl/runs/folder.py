@@ -18,8 +18,15 @@ from pepo_rl.config.schema import SECTIONS, Config
 from pepo_rl.config.secrets import from_stored
 from pepo_rl.errors import UserError
 from pepo_rl.runs.files import read_lines, write_json
-from pepo_rl.runs.migrations import in_edition, is_current, lift_info, lift_score, lift_settings
-from pepo_rl.runs.records import FORMAT, RunInfo, Score, parsed
+from pepo_rl.runs.migrations import (
+    LATER_SECTIONS,
+    in_edition,
+    is_current,
+    lift_info,
+    lift_score,
+    lift_settings,
+)
+from pepo_rl.runs.records import FORMAT, HeldOutLoss, RunInfo, Score, parsed
 from pepo_rl.system.redaction import masked, remember_secrets, without_credentials
 
 log = logging.getLogger(__name__)
@@ -151,7 +158,7 @@ class RunFolder:
     def settings(self, *, secrets: bool = False) -> dict[str, Any]:
         """The same as nested keys, to compare. With `secrets`, any that the file holds are left in."""
         saved = deepcopy(_mapping(self.config_file, _parse_yaml))
-        if lost := [name for name in (*SECTIONS, "method", "seed") if name not in saved]:
+        if lost := [name for name in (*SECTIONS, "method", "seed") if name not in (*saved, *LATER_SECTIONS)]:
             raise UserError(f"{self.config_file} is damaged: it has no {lost[0]}")  # a default would stand in
         settings = from_stored(lift_settings(saved))
         remember_secrets(settings)
@@ -162,7 +169,17 @@ class RunFolder:
         return read_lines(self.metrics_file)
 
     def scores(self) -> list[Score]:
-        return [parsed(Score, lift_score(line), self.scores_file) for line in read_lines(self.scores_file)]
+        lines = [
+            line for line in read_lines(self.scores_file) if not _has(line, "loss") or "accuracy" in line
+        ]
+        return [parsed(Score, lift_score(line), self.scores_file) for line in lines]
+
+    def losses(self) -> list[HeldOutLoss]:
+        lines = [line for line in read_lines(self.scores_file) if _has(line, "loss")]
+        return [parsed(HeldOutLoss, line, self.scores_file) for line in lines]
+
+    def evaluated_steps(self) -> set[int]:
+        return {score.step for score in self.scores()} | {loss.step for loss in self.losses()}
 
     def _info(self, saved: dict[str, Any]) -> RunInfo:
         if saved.get("format") != FORMAT:
@@ -184,7 +201,7 @@ class RunFolder:
     def warn_of_gaps(self) -> None:
         """Names the steps that the run has made, but that its records no longer hold."""
         finished = self.info().status == "finished"
-        recorded, scored = _steps(self.metrics()), {score.step for score in self.scores()}
+        recorded, scored = _steps(self.metrics()), self.evaluated_steps()
         last = self.config().run.steps if finished and self.holds_training() else max(recorded, default=0)
         sampled = sorted(int(path.name[5:]) for path in self.path.glob("eval/step-" + "[0-9]" * 6))
         evaluated = sampled if finished else sampled[:-1]  # samples are written before their scores
@@ -203,6 +220,10 @@ class _DamagedError(UserError):
 @cache
 def _warn_once(message: str) -> None:
     log.warning("%s", message)
+
+
+def _has(line: Any, field: str) -> bool:
+    return isinstance(line, dict) and field in line
 
 
 def _steps(lines: list[Any]) -> set[int]:

@@ -40,6 +40,7 @@ class Loggers:
         if self._open:
             history = [(metrics["step"], metrics) for metrics in folder.metrics()]
             history += [(s.step, {f"eval/{s.name}": s.accuracy}) for s in folder.scores()]
+            history += [(own.step, {f"eval_loss/{own.name}": own.loss}) for own in folder.losses()]
             for step, values in sorted(history, key=lambda entry: entry[0]):
                 self.log(step, values)
 

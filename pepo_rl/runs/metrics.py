@@ -5,8 +5,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from pepo_rl.config.schema import Config
 from pepo_rl.records import Episode, TrainedStep, Usage
 from pepo_rl.rewards.health import Failures, count_failures, failed_calls, reward_outcomes
+
+_OF_SAMPLES = (
+    *("entropy", "truncated", "clipped", "groups_refilled", "verifier_timeouts", "verifier_errors"),
+    *("logprob_mismatch", "staleness", "engine_idle", "recomputed_tokens", "kv_peak", "tokens_per_pass"),
+    *("turns", "tool_calls", "tool_errors"),
+)
 
 
 def step_failures(trained: TrainedStep) -> Failures:
@@ -17,10 +24,11 @@ def step_failures(trained: TrainedStep) -> Failures:
 
 def step_metrics(
     trained: TrainedStep,
-    mismatch: float,
+    mismatch: float | None,
     usage: Usage,
     seconds: Mapping[str, float],
     peak_flops: float,
+    config: Config,
 ) -> dict[str, Any]:
     step, groups, rollouts = trained.step, trained.groups, trained.rollouts
     discarded = [flat for group in groups for flat in group.replaced]
@@ -28,10 +36,10 @@ def step_metrics(
     discarded_tokens = sum(len(rollout.response_ids) for group in discarded for rollout in group.rollouts)
     applied = [update for update in trained.updates if update.grad_norm is not None]
     training_seconds = seconds["train_seconds"] + seconds["apply_seconds"]
-    scored = [rollout for rollout in rollouts if rollout.status != "unscored"]
+    scored = [rollout for rollout in rollouts if rollout.has_score]
     statuses = Counter(outcome.status for outcome in reward_outcomes(group.rollouts for group in groups))
     sources = _means("reward", ((rollout.source, rollout.reward) for rollout in scored))
-    return {
+    metrics = {
         "step": step,
         "reward": fmean(rollout.reward for rollout in scored) if scored else None,
         "score": fmean(rollout.score for rollout in scored) if scored else None,
@@ -71,6 +79,11 @@ def step_metrics(
         },
         **_means("custom", [*trained.sums.logged, *(pair for group in groups for pair in group.logged)]),
     }
+    if gaps := [r.logprobs - r.teacher_logprobs for r in rollouts if r.teacher_logprobs is not None]:
+        metrics["teacher_kl"] = sum(float(own.sum()) for own in gaps) / tokens
+    if not config.needs_reward:
+        del metrics["groups_without_signal"]
+    return {name: value for name, value in metrics.items() if not (config.supervised and name in _OF_SAMPLES)}
 
 
 def _episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:

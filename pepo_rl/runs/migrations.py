@@ -20,9 +20,10 @@ from pepo_rl.system.redaction import masked, redacted, without_credentials
 
 FIRST_EDITION = 1
 BEHAVIOURS = {FIRST_EDITION: Behaviour(*(False for _ in fields(Behaviour))), EDITION: Behaviour()}
+LATER_SECTIONS = ("teacher",)  # that a config.yaml may lack
 # Of saved rollouts: the columns that a file may lack, and what stands for each.
 LATER_COLUMNS: dict[str, Any] = {"detail": "", "parts": {}} | dict.fromkeys(
-    ("success_part", "sampled", "tool_calls", "tool_errors", "answer", "success_above")
+    ("success_part", "sampled", "tool_calls", "tool_errors", "answer", "success_above", "teacher_logprobs")
 )
 
 
@@ -36,8 +37,9 @@ def lift_settings(saved: Mapping[str, Any]) -> dict[str, Any]:
     """With every key. One that the folder lacks has the schema's default, whatever its recipe sets now."""
     lifted = {"edition": FIRST_EDITION, **saved}
     for name, defaults in asdict(Config()).items():
-        if isinstance(defaults, dict) and isinstance(saved.get(name), dict):
-            lifted[name] = defaults | saved[name]
+        own = saved.get(name, {} if name in LATER_SECTIONS else None)
+        if isinstance(defaults, dict) and isinstance(own, dict):
+            lifted[name] = defaults | own
     return lifted
 
 

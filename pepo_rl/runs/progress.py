@@ -19,13 +19,22 @@ _IDLE_STEPS = 3  # fewer in a row can be bad luck
 class Progress:
     def __init__(self, config: Config, done: int) -> None:
         self._config, self._steps, self._idle = config, config.run.steps, 0
+        self._shown = (
+            {"loss": "loss"} if config.supervised else {"reward": "reward", "teacher_kl": "teacher KL"}
+        )
         layout = "step {n}/{total} {bar} {remaining} left{postfix}"
         self._bar = tqdm(total=self._steps, initial=done, bar_format=layout, disable=None, dynamic_ncols=True)
 
     def show(self, metrics: Mapping[str, Any], failures: Failures) -> None:
-        figures = ["no reward" if metrics["reward"] is None else f"reward {metrics['reward']:.3f}"]
+        figures = ["no reward"] if metrics["reward"] is None and self._config.needs_reward else []
+        figures += [
+            f"{label} {metrics[name]:.3f}"
+            for name, label in self._shown.items()
+            if metrics.get(name) is not None
+        ]
         figures += [f"failures: {describe_failures(failures)}"] if failures else []
-        figures += [f"entropy {metrics['entropy']:.3f}", f"{metrics['tokens_per_second']:,.0f} tokens/s"]
+        figures += [f"entropy {metrics['entropy']:.3f}"] if "entropy" in metrics else []
+        figures.append(f"{metrics['tokens_per_second']:,.0f} tokens/s")
         self._bar.set_postfix_str(status := printable(", ".join(figures)), refresh=False)
         self._bar.update()
         if self._bar.disable:
@@ -42,6 +51,10 @@ class Progress:
 
 def why_no_update(metrics: Mapping[str, Any], config: Config) -> str:
     """From the metrics of a step that made none."""
+    if config.supervised:
+        return "as the loss had no gradient"
+    if not config.needs_reward:
+        return "as no token had an advantage; check that teacher.path is not the model itself"
     if metrics["verifier_errors"] and any(fnmatch(name, "failures/*/unscored") for name in metrics):
         return "as the reward returned None, which leaves a response out; return 0 for a wrong answer"
     truncation_costs = config.reward.name != "custom" or config.loss.drop_truncated

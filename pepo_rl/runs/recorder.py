@@ -4,7 +4,6 @@ import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from pepo_rl.runs.lock import check_lease
 from pepo_rl.runs.loggers import Loggers
 from pepo_rl.runs.metrics import step_failures, step_metrics
 from pepo_rl.runs.progress import Progress, why_no_update
+from pepo_rl.runs.records import HeldOutLoss, score_lines
 from pepo_rl.runs.rollouts import write_rollouts
 from pepo_rl.runs.samples import Evaluation, write_samples
 from pepo_rl.runs.writer import Writer
@@ -35,21 +35,21 @@ class Recorder:
     def step(
         self,
         trained: TrainedStep,
-        mismatch: float,
+        mismatch: float | None,
         usage: Usage,
         seconds: Mapping[str, float],
     ) -> None:
-        metrics = step_metrics(trained, mismatch, usage, seconds, self._peak_flops)
+        metrics = step_metrics(trained, mismatch, usage, seconds, self._peak_flops, self._config)
         every = self._config.run.save_rollouts_every
         if every and trained.step % every == 0:
             self._writer.submit(write_rollouts, self._folder.rollouts_file(trained.step), trained.groups)
         self._writer.submit(self._write_metrics, metrics)
         self._progress.show(metrics, step_failures(trained))
 
-    def scores(self, step: int, evaluations: Sequence[Evaluation]) -> None:
-        self._writer.submit(self._write_scores, step, evaluations)
-        for evaluation in evaluations:
-            log.info("Step %d, %s", step, evaluation.score.describe())
+    def scores(self, step: int, evaluations: Sequence[Evaluation], losses: Sequence[HeldOutLoss]) -> None:
+        self._writer.submit(self._write_scores, step, evaluations, losses)
+        for line in [own.describe() for own in losses] + [own.score.describe() for own in evaluations]:
+            log.info("Step %d, %s", step, line)
 
     def check_trained(self) -> None:
         """At the end, from the metrics of every start of the run."""
@@ -81,11 +81,15 @@ class Recorder:
         _append(self._folder.metrics_file, [metrics])
         self._loggers.log(metrics["step"], metrics)
 
-    def _write_scores(self, step: int, evaluations: Sequence[Evaluation]) -> None:
+    def _write_scores(
+        self, step: int, evaluations: Sequence[Evaluation], losses: Sequence[HeldOutLoss]
+    ) -> None:
         write_samples(self._folder.samples(step), evaluations)
         scores = [evaluation.score for evaluation in evaluations]
-        _append(self._folder.scores_file, [asdict(replace(score, step=step)) for score in scores])
-        self._loggers.log(step, {f"eval/{score.name}": score.accuracy for score in scores})
+        self._folder.scores_file.parent.mkdir(exist_ok=True)
+        _append(self._folder.scores_file, score_lines(step, [*scores, *losses]))
+        figures = {f"eval/{score.name}": score.accuracy for score in scores}
+        self._loggers.log(step, figures | {f"eval_loss/{own.name}": own.loss for own in losses})
 
 
 def _append(path: Path, records: Sequence[Mapping[str, Any]]) -> None:

@@ -1,5 +1,6 @@
 """What run.json, scores.jsonl and a checkpoint's manifest hold."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from pathlib import Path
@@ -133,6 +134,29 @@ class Score:
         return "; ".join(
             [f"{self.name}: {mean}{margin}, truncated {self.truncated:.1%}", *notes, *self.caveats]
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeldOutLoss:
+    """In nats per token: the cross-entropy of examples, or else the KL to the teacher."""
+
+    step: Count = 0
+    name: str
+    loss: Number
+    loss_tokens: Count
+    loss_left_out: Count  # rows that are too long
+
+    def describe(self) -> str:
+        left_out = f"; {self.loss_left_out} row(s) left out as too long" if self.loss_left_out else ""
+        return f"{self.name}: loss {self.loss:.4f}{left_out}"
+
+
+def score_lines(step: int, results: Iterable[Score | HeldOutLoss]) -> list[dict[str, Any]]:
+    """For scores.jsonl: one for each set, with its score, its loss or both."""
+    lines: dict[str, dict[str, Any]] = {}
+    for result in results:
+        lines[result.name] = lines.get(result.name, {}) | asdict(result) | {"step": step}
+    return list(lines.values())
 
 
 @dataclass(frozen=True)

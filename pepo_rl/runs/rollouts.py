@@ -43,9 +43,10 @@ SCHEMA = pa.schema(
         "tool_errors": pa.int32(),
         "answer": pa.string(),
         "success_above": pa.float64(),
+        "teacher_logprobs": pa.list_(pa.float32()),
     }
 )
-_PER_TOKEN = ("logprobs", "entropies", "token_advantages")
+_PER_TOKEN = ("logprobs", "entropies", "token_advantages", "teacher_logprobs")
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,11 +110,15 @@ def _reading(path: Path) -> Iterator[pq.ParquetFile]:
         raise UserError(f"{path} cannot be read as saved rollouts: {error}") from error
 
 
+def _per_token(row: dict[str, Any]) -> list[str]:
+    return [name for name in _PER_TOKEN if name != "teacher_logprobs" or row[name] is not None]
+
+
 def _spread(row: dict[str, Any]) -> dict[str, Any]:
     """A file holds the whole episode, with zeros for the tokens that were not sampled."""
     if not (episode := row["episode"]):
         return row | {"sampled": np.ones(len(row["response_ids"]), bool)}
-    for name in _PER_TOKEN:
+    for name in _per_token(row):
         values, row[name] = row[name], np.zeros(len(episode.ids), np.float32)
         row[name][episode.sampled] = values
     return row | vars(episode) | {"response_ids": episode.ids}
@@ -121,14 +126,17 @@ def _spread(row: dict[str, Any]) -> dict[str, Any]:
 
 def _gathered(row: dict[str, Any], path: Path) -> dict[str, Any]:
     is_episode, row["parts"] = row["tool_calls"] is not None, row["parts"] or {}
-    if len({len(row[name]) for name in ("response_ids", *_PER_TOKEN, *["sampled"] * is_episode)}) > 1:
+    if (
+        len({np.size(row[name]) for name in ("response_ids", *_per_token(row), *["sampled"] * is_episode)})
+        > 1
+    ):
         raise UserError(f"{path} is damaged: a response's tokens and their numbers differ in count")
     if not is_episode:
         return row
     episode = Episode(row["response_ids"], row["sampled"], row["tool_calls"], row["tool_errors"])
     return (
         row
-        | {name: row[name][episode.sampled] for name in ("response_ids", *_PER_TOKEN)}
+        | {name: row[name][episode.sampled] for name in ("response_ids", *_per_token(row))}
         | {"episode": episode}
     )
 
@@ -137,4 +145,5 @@ def _values(column: pa.Array) -> list[Any]:
     if not pa.types.is_list(column.type):
         return column.to_pylist(maps_as_pydicts="strict")
     values, ends = column.values.to_numpy(zero_copy_only=False), column.offsets.to_pylist()
-    return [values[start:end] for start, end in pairwise(ends)]
+    spans = zip(pairwise(ends), column.is_valid().to_pylist(), strict=True)
+    return [values[start:end] if valid else None for (start, end), valid in spans]

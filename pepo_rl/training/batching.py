@@ -69,6 +69,7 @@ def _micro_batch(
         anchor = None if anchors is None else _joined([anchors[rollout] for rollout in rollouts])[selected]
     weights = 1 / lengths if config.denominator == "responses" else np.ones(len(lengths))
     fresh = np.array([rollout.policy_version == version for rollout in rollouts], dtype=bool)
+    taught = [rollout.teacher_logprobs for rollout in rollouts if rollout.teacher_logprobs is not None]
     in_row = np.concatenate([np.empty(0, bool), *map(sampled_mask, rollouts)])
     in_row[in_row.copy()] = selected  # a tool's or a user's token is read, and never trained
     return MicroBatch(
@@ -80,6 +81,7 @@ def _micro_batch(
         anchor_logprobs=anchor,
         comparable=np.repeat(fresh, lengths)[selected],
         entropies=_joined([rollout.entropies for rollout in rollouts])[selected],
+        teacher_logprobs=_joined(taught)[selected] if len(taught) == len(rollouts) else None,
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pepo_rl.algorithm.advantage import GROUP_ADVANTAGES
+from pepo_rl.algorithm.advantage import GROUP_ADVANTAGES, with_teacher
 from pepo_rl.algorithm.rules import CreditRule
 from pepo_rl.config.schema import Config
 from pepo_rl.protocols import Learners
@@ -27,7 +27,8 @@ class CreditAssigner:
         rollouts = [rollout for group in groups for rollout in group.rollouts]
         references = self._references(groups) if self._rule.needs_reference else None
         values, logged = self._rule.with_logged(rollouts, np.concatenate(advantages).tolist(), references)
-        credit = iter(values)
+        weight = self._config.teacher.weight
+        credit = (with_teacher(own, rollout, weight) for own, rollout in zip(values, rollouts, strict=True))
         return [
             CreditedGroup(
                 **vars(group),
@@ -46,4 +47,4 @@ class CreditAssigner:
         return advantages
 
     def _references(self, groups: Sequence[Group]) -> dict[Rollout, Floats]:
-        return rollout_logprobs(self._learners, [g.rollouts for g in groups], self._config, reference=True)
+        return rollout_logprobs(self._learners, [g.rollouts for g in groups], self._config, "reference")

@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from pepo_rl.config.schema import Config
+from pepo_rl.errors import RunError
 from pepo_rl.model.packing import pack
 from pepo_rl.protocols import Learners
-from pepo_rl.records import Family, Floats, Mask, Rollout
+from pepo_rl.records import Family, Floats, Group, Mask, Rollout, Scorer
 
 
 def by_prompt(rollouts: Sequence[Rollout]) -> list[list[Rollout]]:
@@ -30,13 +32,23 @@ def sampled_mask(rollout: Rollout) -> Mask:
 
 
 def rollout_logprobs(
-    learners: Learners, groups: Sequence[Sequence[Rollout]], config: Config, reference: bool = False
+    learners: Learners, groups: Sequence[Sequence[Rollout]], config: Config, scorer: Scorer = "policy"
 ) -> dict[Rollout, Floats]:
     """The learners' logprobs of each rollout's sampled tokens."""
-    temperature, tokens = config.rollout.temperature, config.learner.max_tokens_per_micro_batch
+    temperature, tokens = config.learner_temperature, config.learner.max_tokens_per_micro_batch
     groups = [same for group in groups for same in by_prompt(group)]
-    logprobs = learner_logprobs(learners, list(map(family, groups)), temperature, tokens, reference)
+    logprobs = learner_logprobs(learners, list(map(family, groups)), temperature, tokens, scorer)
     return {groups[g][r]: values[sampled_mask(groups[g][r])] for (g, r), values in logprobs.items()}
+
+
+def with_teacher_logprobs(learners: Learners, groups: Sequence[Group], config: Config) -> list[Group]:
+    logprobs = rollout_logprobs(learners, [group.rollouts for group in groups], config, "teacher")
+    if not all(np.isfinite(own).all() for own in logprobs.values()):
+        raise RunError(f"the teacher {config.teacher.path} gave logprobs that are not finite")
+    return [
+        replace(group, rollouts=tuple(replace(r, teacher_logprobs=logprobs[r]) for r in group.rollouts))
+        for group in groups
+    ]
 
 
 def learner_logprobs(
@@ -44,14 +56,14 @@ def learner_logprobs(
     families: Sequence[Family],
     temperature: float,
     max_tokens: int,
-    reference: bool = False,
+    scorer: Scorer = "policy",
 ) -> dict[tuple[int, int], Floats]:
-    """By (family, response). With `reference`, those of the initial policy."""
+    """By (family, response)."""
     if not families:
         return {}
     rounds = pack(families, max_tokens, learners.ranks)
     logprobs: dict[tuple[int, int], Floats] = {}
-    for rows, scores in zip(rounds, learners.score(rounds, temperature, reference), strict=True):
+    for rows, scores in zip(rounds, learners.score(rounds, temperature, scorer), strict=True):
         for row, flat in zip(rows, scores, strict=True):
             logprobs.update(
                 zip(row.members, np.split(flat, np.cumsum(row.lengths, dtype=int))[:-1], strict=True)

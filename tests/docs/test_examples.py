@@ -84,6 +84,7 @@ def home(workshop, tmp_path_factory):
     functions = "\n".join(code for _, code in python_examples() if is_a_file(code))
     for name in ("my.py", "mine.py"):
         (folder / name).write_text(functions)
+    shutil.copy(workshop / "chats.jsonl", folder)
     (folder / "mine.yaml").write_text("method: grpo")
     with chdir(folder):
         every_problem = ["rollout.prompts_per_step=6", "data.eval=aime24.jsonl", "checkpoint.final=true"]

@@ -29,6 +29,7 @@ HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4}
 MODELS = {
     "dense": ("qwen3", SIZES | HEADS | {"intermediate_size": 768}),
     "llama": ("llama", SIZES | HEADS | {"intermediate_size": 1024, "tied": False}),
+    "larger": ("llama", SIZES | HEADS | {"hidden_size": 512, "intermediate_size": 2048}),
     "experts": (
         "qwen3_moe",
         SIZES | HEADS | {"num_experts": 16, "num_experts_per_tok": 8, "moe_intermediate_size": 64},
@@ -111,7 +112,10 @@ def measure(workers, config, path, folder):
         workers[0].call(_reset_peak).result()  # the matrix peak has been measured at full size
         pool.accumulate([[small] * ranks])
         pool.apply(1)  # the peak needs AdamW's state, and an earlier gradient
-        pool.accumulate([[small] * ranks, [full] * ranks])
+        for batch in (small, full):
+            if config.teacher.path:
+                pool.score([[batch.row] * ranks], 1.0, "teacher")
+            pool.accumulate([[batch] * ranks])
         pool.apply(1)
         results(pool.call("sleep"))
         return workers[0].call(_counts).result()
@@ -134,6 +138,8 @@ def long(*values):
         ("dense", f"{SHORT} learner.offload_optimizer=true"),
         ("dense", f"{SHORT} learner.workers=2 learner.zero_stage=3"),
         ("experts", LONG),
+        ("dense", f"{LONG} teacher.path=LARGER learner.activation_checkpointing=true"),
+        long("dense", f"{SHORT} teacher.path=LARGER learner.workers=2 learner.zero_stage=3"),
         long("llama", LONG),
         long("dense", f"{LONG} loss.kl=0.1"),
         long("dense", f"{LONG} learner.lora_rank=8 learner.activation_checkpointing=true"),
@@ -151,7 +157,8 @@ def long(*values):
     ],
 )
 def test_the_estimate_is_within_a_tenth_of_the_count(workers, models, tmp_path, monkeypatch, model, words):
-    for name in ("BUDGET_BYTES", "REDUCE_BUCKET"):
+    words = words.replace("LARGER", models["larger"])
+    for name in ("BUDGET_BYTES", "BLOCK_BYTES", "REDUCE_BUCKET"):
         monkeypatch.setattr(footprint, name, getattr(footprint, name) // SCALE)
     config = load_config(list({word.partition("=")[0]: word for word in f"{BASE} {words}".split()}.values()))
     estimate = footprint.Footprint(config, AutoConfig.from_pretrained(models[model])).learner()

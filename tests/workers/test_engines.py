@@ -20,12 +20,12 @@ from pepo_rl.records import Request, Sampling
 from pepo_workers.specs import EngineSpec, Link
 from pepo_workers.sync.buckets import plan_buckets
 from pepo_workers.sync.channel import Channel
-from tests.devices import ALSO_ON_A_GPU, DEVICE
+from tests.devices import ALSO_ON_A_GPU, DEVICE, LONG_IF_PRETEND
 from tests.processes import ProcessWorker
 from tests.reference import load, sampling_error
 from tests.tiny import END, EOS, plain_scores, save_tiny, tiny_model, tiny_tokenizer
 
-pytestmark = [pytest.mark.slow, *ALSO_ON_A_GPU]
+pytestmark = [pytest.mark.slow, LONG_IF_PRETEND, *ALSO_ON_A_GPU]
 PROMPT = np.random.default_rng(0).integers(0, 256, 150, dtype=np.int32)  # several cache blocks
 ODD_DEFAULTS = {
     "do_sample": True,

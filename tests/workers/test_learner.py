@@ -20,7 +20,7 @@ from pepo_rl.training.updates import Updates
 from pepo_workers.cluster.learner_pool import LearnerPool
 from pepo_workers.cluster.workers import results
 from pepo_workers.specs import LearnerSpec
-from tests.devices import ALSO_ON_A_GPU, DEVICE, GPUS
+from tests.devices import ALSO_ON_A_GPU, DEVICE, GPUS, LONG_IF_PRETEND
 from tests.processes import ProcessWorker
 from tests.reference import load, plain_loss, relative_error, saved_tensors
 from tests.tiny import plain_scores, save_tiny
@@ -139,6 +139,7 @@ def test_the_gradient_ignores_packing_ranks_and_stage(learners, model, tmp_path,
 
 @pytest.mark.parametrize(("stage", "max_tokens"), [(1, 1), (3, 90), (2, 10_000)])
 @pytest.mark.parametrize("objective", ["sapo", "dppo", "archer", "custom"])
+@LONG_IF_PRETEND
 def test_each_objective_on_two_ranks(learners, model, workshop, tmp_path, objective, stage, max_tokens):
     """Two groups have no advantage, and the others lack it on some tokens."""
     loss = LossConfig(objective, denominator="responses" if objective == "sapo" else "tokens")
@@ -167,6 +168,7 @@ def test_each_objective_on_two_ranks(learners, model, workshop, tmp_path, object
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize("place", [0, 3])
+@LONG_IF_PRETEND
 def test_signal_in_only_the_first_or_last_micro_batch(learners, model, tmp_path, place, stage, offload):
     groups, loss = make_groups(model, signal=[place]), Config().loss
     with learners(RANKS, zero_stage=stage, offload_optimizer=offload) as pool:
@@ -227,6 +229,7 @@ def test_a_loss_that_is_not_finite_is_not_applied(learners, model):
     ("before", "after", "dtype"),
     [((2, 3), (1, 1), "fp32"), ((1, 2), (2, 3), "fp32"), ((2, 1), (2, 1), "bf16"), ((2, 3), (2, 3), "bf16")],
 )
+@LONG_IF_PRETEND
 def test_a_checkpoint_resumes_on_other_ranks_and_stages(learners, model, tmp_path, before, after, dtype):
     groups = make_groups(model)
     with learners(min(before[0], RANKS), dtype, zero_stage=before[1], deterministic=EXACT) as pool:
@@ -242,6 +245,7 @@ def test_a_checkpoint_resumes_on_other_ranks_and_stages(learners, model, tmp_pat
     assert relative_error(*({k: v - start[k] for k, v in end.items()} for end in (resumed, expected))) < 1e-3
 
 
+@LONG_IF_PRETEND
 def test_zero_3_restores_tensors_that_the_ranks_do_not_divide(learners, tmp_path):
     path = save_tiny(tmp_path / "odd", hidden_size=65, num_attention_heads=1, num_key_value_heads=1)
     with learners(2, path=path, zero_stage=3) as pool:
@@ -258,6 +262,7 @@ def _elements_held(learner):
     return sum(getattr(p, "ds_tensor", p).numel() for p in learner.zero.engine.module.parameters())
 
 
+@LONG_IF_PRETEND
 def test_the_kl_reference_is_sharded_under_zero_3_and_no_copy_under_lora(learners, model, tmp_path):
     groups, ends, size = make_groups(model), [], sum(p.numel() for p in model.parameters())
     for settings, copies in (({"zero_stage": 2}, 2), ({"zero_stage": 3}, 1), ({"lora_rank": 1}, 1)):
@@ -285,6 +290,7 @@ def _let_writes_go(learner):
 
 
 @pytest.mark.parametrize("stage", [2, 3])
+@LONG_IF_PRETEND
 def test_ranks_share_a_checkpoint_and_training_goes_on_while_they_write(learners, model, tmp_path, stage):
     groups, folder = make_groups(model), tmp_path / "late"
     folder.mkdir()
@@ -301,6 +307,7 @@ def test_ranks_share_a_checkpoint_and_training_goes_on_while_they_write(learners
         assert relative_error(saved_tensors(folder, kind), saved_tensors(expected, kind)) == 0
 
 
+@LONG_IF_PRETEND
 def test_scoring_between_updates_under_zero_3(learners, model, tmp_path):
     groups = make_groups(model)
     families = [Family(g.rollouts[0].prompt_ids, tuple(r.response_ids for r in g.rollouts)) for g in groups]

@@ -17,6 +17,7 @@ from pepo_rl.config.schema import Config
 from pepo_rl.data.problems import Reading, SourceReader
 from pepo_rl.data.sources import check_sources, resolve_sources
 from pepo_rl.errors import UserError
+from pepo_rl.records import Example
 from pepo_rl.rewards.code.suites import has_tests
 from pepo_rl.rollout.reading import reading_of
 from pepo_rl.rollout.tools import tool_schemas
@@ -47,6 +48,8 @@ def main(argv: list[str]) -> int:
     config, typed = unchecked_config(words), given(words)
     if config.reward.function and config.reward.name in BUILT_IN:
         raise UserError(f"reward.function needs reward=custom, not reward={config.reward.name}")
+    if config.data.response_column and not config.supervised:
+        raise UserError("data.response_column needs method=sft")
     if "data.eval" not in typed and not names_settings(arguments.file):
         config.data.eval = None
     check_sources(config.data)
@@ -82,10 +85,11 @@ def _show(data: DataConfig, reading: Reading) -> None:
         reader = SourceReader(source, "train", reading, data.system_prompt)
         for entry in reader:
             problem = entry.problem
-            print(_json({"id": problem.id, "messages": problem.messages, "answer": problem.answer}))
+            messages = [*problem.messages, *(problem.continuation if isinstance(problem, Example) else ())]
+            print(_json({"id": problem.id, "messages": messages, "answer": problem.answer}))
             if entry.flaw:
                 _say(f"{entry.file}, row {entry.row} is not trained on: {entry.flaw.cause}")
-            elif reader.reward == "math" and problem.answer is None:
+            elif reader.reward == "math" and problem.answer is None and reading.needs_reward:
                 _say(f"{entry.file}, row {entry.row}: the row has no answer")
         for remark in reader.seen.remarks:
             _say(remark)
@@ -123,6 +127,12 @@ def _renderer(config: Config) -> "PromptRenderer":
     from pepo_rl.data.prompts import PromptRenderer
     from pepo_rl.model.files import locate_tokenizer
 
+    if config.supervised:
+        from pepo_launch.jobs.inputs import renderer_for
+        from pepo_rl.model.files import ModelFiles, locate_model
+
+        model = ModelFiles(locate_model(config.model.path, weights=False))
+        return renderer_for(config, locate_tokenizer(config.model.path), model)
     tokenizer, tools = locate_tokenizer(config.model.path), tool_schemas(config.rollout)
     return PromptRenderer(tokenizer, config.model.thinking, config.data.prefill, tools)
 

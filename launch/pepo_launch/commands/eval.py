@@ -34,6 +34,10 @@ def main(argv: list[str]) -> int:
     from pepo_rl.evaluation.score_sheet import score_sheet  # these are slow, and a mistake should not wait
 
     folder, scores = run_evaluation(config, subject)
+    for loss in folder.losses():
+        print(loss.describe())
+    if not scores:
+        return 0
     rows, notes = score_sheet(config, subject, scores)
     print(aligned(rows), "", *notes, sep="\n")
     print(f"The graded samples are in {folder.samples(subject.steps)}")

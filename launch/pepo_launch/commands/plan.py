@@ -23,7 +23,7 @@ from pepo_rl.errors import UserError
 from pepo_rl.runs.folder import RunFolder
 from pepo_workers.planning.hardware import CARDS, GIB, Hardware, card_like, local_hardware, measured_core
 from pepo_workers.planning.placement import Placement
-from pepo_workers.planning.planner import place
+from pepo_workers.planning.planner import place, without_engines
 from pepo_workers.specs import NODE_GPUS
 
 if TYPE_CHECKING:
@@ -130,6 +130,8 @@ def _plan_run(config: Config, arguments: argparse.Namespace) -> _Plan:
 
     model = model_shape(config.model.path)
     config, placement = place(config, hardware, model, earlier_placement(RunFolder.of(config), config))
+    if config.supervised and config.data.eval is None:
+        config, placement = without_engines(config, placement)
     asked = fit_packing(config, model)
     config = make_room(asked, placement, hardware, model)
     footprint, gpu = Footprint(config, model), hardware.card.memory if hardware.gpus else None
@@ -155,9 +157,15 @@ def _plan_run(config: Config, arguments: argparse.Namespace) -> _Plan:
         "Time (estimated)": [speed, *time.lines()],
         "Memory (estimated)": [*describe_room(asked, config), *_memory(config, placement, hardware, model)],
     }
+    if footprint.teacher:
+        sections["Run"].append(
+            f"the teacher has {footprint.teacher.parameters:,} parameters, among the learners' weights"
+        )
+    if config.supervised and placement.engines:
+        sections["Placement"].append("engines start only if an evaluation set has answers or a reward")
     if config.advantage.name == "tracker" and config.advantage.first_pass:
         sections["Time (estimated)"].append("the tracker's first pass comes on top")
-    if footprint.longest >= (context := context_length(model) or math.inf):
+    if not config.supervised and footprint.longest >= (context := context_length(model) or math.inf):
         sections["Batch"].append(
             f"Warning: the model has {context:,} positions, so a prompt of more than "
             f"{max(0, context - config.rollout.max_new_tokens - 1):,} tokens will not fit; "
@@ -198,10 +206,11 @@ def _warnings(sections: dict[str, list[str]]) -> list[str]:
 def _batch(config: Config, footprint: Footprint) -> Iterator[str]:
     rollout, updates, steps = config.rollout, config.learner.updates_per_step, config.run.steps
     prompts, responses = rollout.prompts_per_step, rollout.prompts_per_step * rollout.group_size
-    tokens = responses * rollout.max_new_tokens
+    tokens = responses * (footprint.longest if config.supervised else rollout.max_new_tokens)
     groups = sorted({prompts // updates, -(-prompts // updates)})
     per_update = " or ".join(f"{count * rollout.group_size:,}" for count in groups)
     product = f"{prompts:,} prompts × {rollout.group_size} = {responses:,} responses"
+    product = f"{prompts:,} rows" if config.supervised else product
     yield f"a step: {product}, at most {tokens:,} tokens"
     yield f"its updates: {updates}, of {per_update} responses"
     yield f"a micro-batch: at most {footprint.row_tokens:,} tokens"
@@ -221,11 +230,13 @@ def _memory(config: Config, placement: Placement, hardware: Hardware, model: Any
         f"+ optimizer {_gib(learner.optimizer)} + gradients {_gib(learner.gradients)} "
         f"+ working {_gib(max(learner.activations, learner.update))}"
     )
-    yield (
-        f"an engine: {_gib(engine.peak)} = weights {_gib(engine.weights)} + cache {_gib(engine.cache)} "
-        f"+ working {_gib(engine.scratch)}"
-    )
-    yield f"its cache: room for {engine.sequences:,} sequences of the longest, {footprint.longest:,} tokens"
+    if placement.engines:
+        yield (
+            f"an engine: {_gib(engine.peak)} = weights {_gib(engine.weights)} + cache {_gib(engine.cache)} "
+            f"+ working {_gib(engine.scratch)}"
+        )
+        longest = f"of the longest, {footprint.longest:,} tokens"
+        yield f"its cache: room for {engine.sequences:,} sequences {longest}"
     if advice := cache_advice(config, placement, hardware, model):
         yield f"Warning: the longest sequence will not fit in an engine's share of memory; {advice}"
 

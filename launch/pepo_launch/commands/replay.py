@@ -9,6 +9,7 @@ from pepo_launch.output.columns import aligned
 from pepo_launch.settings.compose import overridden, saved_config
 from pepo_launch.settings.overrides import given
 from pepo_launch.settings.yaml_file import run_settings
+from pepo_rl.algorithm.advantage import with_teacher
 from pepo_rl.config.schema import Config
 from pepo_rl.errors import UserError
 from pepo_rl.reports.analyses.replay import changed_since, compare, step_to_replay
@@ -43,7 +44,11 @@ def main(argv: list[str]) -> int:
 
     if (rule := CreditRule(config.credit)).needs_reference:
         raise UserError(f"{config.credit.function} needs reference_logprobs, and replay loads no model")
-    credit = rule([row.rollout for row in saved], [row.advantage for row in saved])
+    if rule.needs_teacher and saved[0].rollout.teacher_logprobs is None:
+        raise UserError(f"{config.credit.function} needs teacher_logprobs, and the run had no teacher")
+    rollouts, weight = [row.rollout for row in saved], then.get("teacher.weight", config.teacher.weight)
+    credit = rule(rollouts, [row.advantage for row in saved])
+    credit = [with_teacher(own, rollout, weight) for own, rollout in zip(credit, rollouts, strict=True)]
     ran = then.get("credit.function", latest.credit.function) or then.get("credit.name", latest.credit.name)
     replayed = config.credit.function or config.credit.name
     print(f"Step {step}, {len(saved):,} rollouts. Ran: {ran}. Replayed: {replayed}.")
@@ -56,7 +61,7 @@ def _changed(ran: Config, words: Sequence[str]) -> Config:
     for key in given(words):
         if key.partition(".")[0] not in ("method", "credit"):
             raise UserError(f"{key} would change nothing: replay takes only method, credit and credit.*")
-    if (config.advantage.name == "tracker") != (ran.advantage.name == "tracker"):
+    if len({(own.advantage.name == "tracker", own.needs_reward) for own in (config, ran)}) > 1:
         raise UserError(
             f"method={config.method} has another advantage than the run's ({ran.advantage.name}), and replay "
             f"keeps the saved advantages; for its rule alone, write credit={config.credit.name}"

@@ -80,7 +80,7 @@ def summary(folder: "RunFolder") -> str:
     from pepo_rl.reports.summary import summary_lines
 
     folder.warn_of_gaps()
-    lines = summary_lines(folder.scores(), folder.config().run.steps)
+    lines = summary_lines(folder.scores(), folder.config().run.steps, folder.losses())
     if folder.best_checkpoint.exists():
         lines.append(f"The best checkpoint is {folder.checkpoints / folder.best_checkpoint.resolve().name}")
     return "\n".join([*lines, f"The model is in {folder.model}"])

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Literal
 
 from pepo_launch.jobs.export import model_folder
@@ -12,9 +13,10 @@ from pepo_rl.config.schema import Config
 from pepo_rl.config.secrets import check_secrets
 from pepo_rl.errors import UserError
 from pepo_rl.evaluation.evaluator import Evaluator
+from pepo_rl.evaluation.held_out_loss import Groups, cross_entropies
 from pepo_rl.evaluation.subject import Subject
 from pepo_rl.protocols import Engines
-from pepo_rl.records import Prompt
+from pepo_rl.records import Floats, Prompt, Rollout
 from pepo_rl.rewards.pool import RewardPool
 from pepo_rl.rollout.generation import Generator
 from pepo_rl.rollout.tools import episode_digests
@@ -22,8 +24,9 @@ from pepo_rl.rollout.world import World
 from pepo_rl.runs import lifecycle
 from pepo_rl.runs.files import write_lines
 from pepo_rl.runs.folder import RunFolder, samples_file
-from pepo_rl.runs.records import Score
+from pepo_rl.runs.records import HeldOutLoss, Score, score_lines
 from pepo_rl.runs.samples import Evaluation, write_samples
+from pepo_rl.training.scoring import sampled_mask
 from pepo_workers.cluster import pools
 
 Kind = Literal["evaluation", "analysis"]  # run.json has the job's identity under this name
@@ -64,20 +67,30 @@ class Job:
             return Evaluator(self.config, sets, generator).evaluate()
 
     def score_model(self) -> list[Evaluation]:
-        """On every set. It saves the graded samples and the scores."""
-        inputs, folder = self.inputs, self.folder
+        """On every set. It saves the graded samples, the scores and the loss of any examples."""
+        inputs, folder, corpus = self.inputs, self.folder, self.inputs.corpus
+        if not self.config.supervised and (ungraded := corpus.evals.keys() - corpus.graded.keys()):
+            raise UserError(
+                f"{min(ungraded)} has no answers to grade by; name other problems with data.eval=FILE"
+            )
         with pools.open_engines(self.config, inputs.placement, inputs.engine_spec, folder.logs) as engines:
-            evaluations = self.evaluate(engines, inputs.corpus.evals)
+            evaluations = self.evaluate(engines, corpus.graded)
+            losses = (
+                cross_entropies(corpus.evals, partial(_logprobs, engines)) if self.config.supervised else []
+            )
         write_samples(folder.samples(self.subject.steps), evaluations)
-        self.add_scores([evaluation.score for evaluation in evaluations])
+        self.add_scores([*(evaluation.score for evaluation in evaluations), *losses])
         return evaluations
 
-    def add_scores(self, scores: Sequence[Score]) -> None:
+    def add_scores(self, results: Sequence[Score | HeldOutLoss]) -> None:
         """Each takes the place of an earlier one of its set."""
-        lines = {
-            score.name: replace(score, step=self.subject.steps) for score in (*self.folder.scores(), *scores)
-        }
-        write_lines(self.folder.scores_file, map(asdict, lines.values()))
+        results = [*self.folder.scores(), *self.folder.losses(), *results]
+        write_lines(self.folder.scores_file, score_lines(self.subject.steps, results))
+
+
+def _logprobs(engines: Engines, groups: Groups) -> dict[Rollout, Floats]:
+    rollouts = (rollout for group in groups for rollout in group)
+    return {r: engines.score(r.prompt_ids, r.episode_ids)[0][sampled_mask(r)] for r in rollouts}
 
 
 def run_evaluation(config: Config, subject: Subject) -> tuple[RunFolder, list[Score]]:

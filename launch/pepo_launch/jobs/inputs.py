@@ -7,12 +7,14 @@ from typing import Any
 
 from pepo_rl.config.schema import Config
 from pepo_rl.data.corpus import Corpus, Holdout, load_corpus, load_evals
+from pepo_rl.data.examples import ExampleRenderer
 from pepo_rl.data.prompts import PromptRenderer
 from pepo_rl.errors import UserError
 from pepo_rl.model.adapters import whole_model
 from pepo_rl.model.architecture import context_length, shape_of
 from pepo_rl.model.files import ModelFiles, locate_model
 from pepo_rl.model.probe import probe
+from pepo_rl.model.teacher import check_context, load_teacher, teacher_config
 from pepo_rl.rewards.pool import RewardPool
 from pepo_rl.rollout.chat import Chat
 from pepo_rl.rollout.reading import reading_of
@@ -24,7 +26,7 @@ from pepo_rl.runs.resume import steps_done
 from pepo_workers.cluster.joined_ray import survey
 from pepo_workers.planning.hardware import Hardware, local_hardware
 from pepo_workers.planning.placement import Placement
-from pepo_workers.planning.planner import place
+from pepo_workers.planning.planner import place, without_engines
 from pepo_workers.specs import EngineSpec
 
 log = logging.getLogger(__name__)
@@ -37,6 +39,7 @@ class Inputs:
     model: ModelFiles
     corpus: Corpus
     chat: Chat | None = None  # where an episode may have several turns
+    teacher: ModelFiles | None = None
 
     @property
     def rewards(self) -> set[str]:
@@ -51,6 +54,8 @@ class Inputs:
         rollout = self.config.rollout
         assert rollout.gpu_memory is not None
         needed = self.corpus.longest_prompt + rollout.max_new_tokens
+        if self.config.supervised and not self.placement.learners:  # the engines score the examples
+            needed = max(needed, self.config.data.max_prompt_tokens + rollout.max_new_tokens)
         return EngineSpec(
             kind=rollout.engine,
             path=str(self.model.folder),
@@ -108,7 +113,8 @@ def model_shape(path: str) -> Any:
 
 def fit_packing(config: Config, model: Any) -> Config:
     """A model that cannot be packed gets one response in each micro-batch, so ZeRO's ranks keep in step."""
-    if probe(model).shares_prompts:
+    teachers = [teacher_config(config.teacher.path)] if config.teacher.path else []
+    if all(probe(own).shares_prompts for own in (model, *teachers)):
         return config
     return replace(config, learner=replace(config.learner, max_tokens_per_micro_batch=1))
 
@@ -132,9 +138,11 @@ def load_inputs(
     support = probe(model.config) if placement.learners or config.rollout.engine == "transformers" else None
     config = fit_packing(config, model.config) if placement.learners else config
     model.check_weights()
-    renderer = PromptRenderer(
-        model.tokenizer, config.model.thinking, config.data.prefill, tool_schemas(config.rollout)
-    )
+    teacher = None
+    if config.teacher.path and placement.learners:
+        teacher = load_teacher(config.teacher.path, config.model.dtype, model)
+        config = replace(config, teacher=replace(config.teacher, path=str(teacher.folder)))
+    renderer = renderer_for(config, model.tokenizer, model)
     several_turns = config.rollout.tools or config.rollout.environment
     chat = Chat(renderer, model.stop_ids, model.config.model_type) if several_turns else None
     load = load_corpus if placement.learners else load_evals
@@ -150,16 +158,16 @@ def load_inputs(
         max_length=max_length,
         holdout=holdout,
     )
-    inputs = Inputs(config, placement, model, corpus, chat)
+    if config.supervised and placement.learners and not corpus.graded:
+        config, placement = without_engines(config, placement)
+    inputs = Inputs(config, placement, model, corpus, chat, teacher)
 
-    longest = corpus.longest_train_prompt if reading.screens_rows else corpus.longest_prompt
-    if max_length and longest + config.rollout.max_new_tokens > max_length:
-        remedy = "lower that, or data.max_prompt_tokens" if longest else "lower that"
-        prompt = f"the longest prompt ({longest} tokens)" if longest else "a prompt"
-        raise UserError(
-            f"{prompt} and rollout.max_new_tokens ({config.rollout.max_new_tokens}) do not fit in the "
-            f"model's {max_length + 1} positions; {remedy}"
+    if not config.supervised:
+        _check_lengths(
+            config, corpus.longest_train_prompt if reading.screens_rows else corpus.longest_prompt, max_length
         )
+    if teacher:
+        check_context(teacher, corpus.longest_train_prompt + config.rollout.max_new_tokens)
     if (
         placement.learners
         and config.advantage.name == "tracker"
@@ -180,8 +188,31 @@ def load_inputs(
         is_relative = config.behaviour.relative_success or not placement.learners
         decider = config.reward.deciding if is_relative else config.reward.heaviest.name
         log.info("Reward: %s; %s tells a success (reward.success)", weighted, decider)
-    log.info("Engine: %s in %s; %s", config.rollout.engine, config.model.dtype, placement.describe())
+    if placement.engines:
+        log.info("Engine: %s in %s; %s", config.rollout.engine, config.model.dtype, placement.describe())
+    else:
+        log.info("Workers: %s, in %s", placement.describe(), config.model.dtype)
     return inputs
+
+
+def _check_lengths(config: Config, longest: int, max_length: int | None) -> None:
+    if max_length and longest + config.rollout.max_new_tokens > max_length:
+        remedy = "lower that, or data.max_prompt_tokens" if longest else "lower that"
+        prompt = f"the longest prompt ({longest} tokens)" if longest else "a prompt"
+        raise UserError(
+            f"{prompt} and rollout.max_new_tokens ({config.rollout.max_new_tokens}) do not fit in the "
+            f"model's {max_length + 1} positions; {remedy}"
+        )
+
+
+def renderer_for(config: Config, tokenizer: Any, model: ModelFiles) -> PromptRenderer:
+    thinking, tools = config.model.thinking, tool_schemas(config.rollout)
+    if not config.supervised:
+        return PromptRenderer(tokenizer, thinking, config.data.prefill, tools)
+    limit = config.data.max_prompt_tokens + config.rollout.max_new_tokens
+    return ExampleRenderer(
+        tokenizer, thinking, tools, model.stop_ids, min(limit, _max_length(model) or limit)
+    )
 
 
 def _max_length(model: ModelFiles) -> int | None:

@@ -70,7 +70,7 @@ def run_job(config: Config) -> RunFolder:
         else:
             changed = folder.samples(0).exists() and find_changes(folder, config, info.inputs)
             checkpoint = _rewind(folder, changed=bool(changed))
-            log.info("%s", _describe(config))
+            log.info("%s", _describe(config, len(inputs.corpus.train)))
             with lifecycle.running(folder, config, info, asked):
                 with replacing(folder.tokenizer) as draft:
                     draft.mkdir()
@@ -84,9 +84,11 @@ def run_job(config: Config) -> RunFolder:
 def _preflight(inputs: Inputs, hardware: Hardware) -> Inputs:
     """Makes room in memory, at each start. config.yaml keeps what was asked."""
     model, corpus, placement = inputs.model.config, inputs.corpus, inputs.placement
-    config = fit_memory(inputs.config, placement, hardware, model, corpus.longest_train_prompt)
-    problems = sum(map(len, corpus.evals.values()))
-    responses = sum(len(prompts) * protocol(name, config)[0] for name, prompts in corpus.evals.items())
+    config, prompt = inputs.config, corpus.longest_train_prompt
+    prompt = max(1, prompt - config.rollout.max_new_tokens) if config.supervised else prompt
+    config = fit_memory(config, placement, hardware, model, prompt)
+    problems = sum(map(len, corpus.graded.values()))
+    responses = sum(len(prompts) * protocol(name, config)[0] for name, prompts in corpus.graded.items())
     announce_slowness(config, placement, hardware, model, problems, responses)
     return replace(inputs, config=config)
 
@@ -146,11 +148,18 @@ def _train(
         ).train()
 
 
-def _describe(config: Config) -> str:
-    rollout, credit = config.rollout, config.credit.function or config.credit.name
+def _describe(config: Config, rows: int) -> str:
+    rollout, steps, teacher = config.rollout, config.run.steps, config.teacher.path
+    if config.supervised:
+        return (
+            f"Training {config.model.path} on examples (recipe={config.recipe}): {steps} steps of "
+            f"{rollout.prompts_per_step} rows, which is {steps * rollout.prompts_per_step / rows:,.2f} epochs"
+        )
+    signals = [f"{config.credit.function or config.credit.name} credit"] if config.needs_reward else []
+    signals += [f"the teacher {teacher}"] if teacher else []
     return (
-        f"Training {config.model.path} with {credit} credit (recipe={config.recipe}): "
-        f"{config.run.steps} steps of {rollout.prompts_per_step} prompts × {rollout.group_size} responses, "
+        f"Training {config.model.path} with {' and '.join(signals)} (recipe={config.recipe}): "
+        f"{steps} steps of {rollout.prompts_per_step} prompts × {rollout.group_size} responses, "
         f"at most {rollout.max_new_tokens} tokens each"
     )
 
@@ -162,6 +171,7 @@ def _info(inputs: Inputs, functions: dict[str, str]) -> RunInfo:
             "architecture": inputs.model.architecture,
             "data": inputs.corpus.fingerprint,
             "reward": inputs.corpus.reward_fingerprint,
+            **({"teacher": inputs.teacher.fingerprint} if inputs.teacher else {}),
             **functions,
         },
         model_folder=str(inputs.model.folder),

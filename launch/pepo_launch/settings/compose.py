@@ -116,6 +116,10 @@ def unchecked_config(words: Sequence[str]) -> Config:
         setattr(getattr(config, section), field or "name", "custom")
     if config.loss.objective == "sapo" and "loss.denominator" not in keys:
         config.loss.denominator = "responses"
+    if config.supervised:
+        config.rollout.group_size = 1
+        if config.recipe == "general" and "learner.lr" not in keys:
+            config.learner.lr = 1e-4 if config.learner.lora_rank else 1e-5
     return config
 
 

@@ -11,7 +11,7 @@ from pepo_rl.rewards.math.extraction import last_boxes
 Messages: TypeAlias = list[dict[str, Any]]
 
 # The first tier that a row has is used. Within a tier no name is likelier, so its columns must agree.
-_PROMPT_COLUMNS: Tiers = (
+PROMPT_COLUMNS: Tiers = (
     ("prompt", "question", "problem", "question_content", "query"),
     ("messages", "context_messages", "conversations"),
     ("input", "instruction"),
@@ -28,7 +28,7 @@ _ID_COLUMNS: Tiers = (
 )
 KNOWN_COLUMNS = {
     name
-    for tier in (*_PROMPT_COLUMNS, *_ANSWER_COLUMNS, ("response", "test_list", "input_output"))
+    for tier in (*PROMPT_COLUMNS, *_ANSWER_COLUMNS, ("response", "completion", "test_list", "input_output"))
     for name in tier
 }
 
@@ -41,7 +41,7 @@ _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _PROSE = re.compile(r"(?<![\\\w])[A-Za-z]{2,}(\s+[A-Za-z]{2,}){2}|\n")
 
 
-def _named(row: Row, column: str | None, tiers: Tiers) -> list[Cell]:
+def named_cells(row: Row, column: str | None, tiers: Tiers) -> list[Cell]:
     if column is None:
         return find_cells(row, tiers)
     return [Cell(column, row[column])] if column in row else find_cells(row, ((column,),))
@@ -49,7 +49,7 @@ def _named(row: Row, column: str | None, tiers: Tiers) -> list[Cell]:
 
 def find_prompt(row: Row, prompt_column: str | None = None) -> Cell | None:
     """The prompt's column and its messages, which are none where the cell is empty."""
-    cells = _named(row, prompt_column, _PROMPT_COLUMNS)
+    cells = named_cells(row, prompt_column, PROMPT_COLUMNS)
     if len(cells) == 1:
         return Cell(cells[0].column, _messages(cells[0].value, cells[0].column))
     read = [Cell(column, _messages(value, column)) for column, value in cells]
@@ -80,16 +80,16 @@ def _messages(value: Any, column: str) -> Messages:
         return []
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         raise UserError(f"{column!r} must be text or a list of messages, not {repr(value)[:40]}")
-    messages = [_message(message, column, has_calls(value)) for message in value]
+    messages = [read_message(message, column, has_calls(value)) for message in value]
     if messages[-1]["role"] not in ("user", "tool"):
         raise UserError(
             f"{column!r} ends with a message of the role {messages[-1]['role']}, which could give the answer "
-            "away; a prompt must end with the user's"
+            "away; a prompt must end with the user's. To train on the assistant's turns, use method=sft"
         )
     return messages if messages[-1]["content"].strip() or has_calls(messages) else []
 
 
-def _message(message: dict[str, Any], column: str, in_tool_history: bool) -> dict[str, Any]:
+def read_message(message: dict[str, Any], column: str, in_tool_history: bool) -> dict[str, Any]:
     message = {key.casefold(): value for key, value in message.items()}
     fields = history_fields(message) if in_tool_history else {}
     role = message.get("role", message.get("from"))
@@ -114,7 +114,7 @@ def _text_of(part: Any, column: str) -> str:
 
 def find_answer(row: Row, answer_column: str | None = None) -> Cell | None:
     """The answer's column and its text, which is None where the cell holds no answer."""
-    cells = _named(row, answer_column, _ANSWER_COLUMNS)
+    cells = named_cells(row, answer_column, _ANSWER_COLUMNS)
     if len(cells) <= 1:
         return (
             Cell(cells[0].column, _final_answer(as_typed(cells[0].value), cells[0].column)) if cells else None

@@ -46,6 +46,7 @@ class Seen:
 
     prompt_columns: dict[str, None] = field(default_factory=dict)
     answer_columns: dict[str, None] = field(default_factory=dict)
+    response_columns: dict[str, None] = field(default_factory=dict)
     columns: dict[str, None] = field(default_factory=dict)
     used: set[str] = field(default_factory=set)
     left_out: dict[str, None] = field(default_factory=dict)  # these would belong in the prompt
@@ -53,13 +54,21 @@ class Seen:
 
 
 class QuestionReader:
-    """`rows` reads the source again from its start. `all_text` is for CSV, whose cells have no types."""
+    """`rows` reads the source again from its start. `all_text` is for CSV, whose cells have no types.
+
+    With `optional`, a column that the user did not name is an answer only if it reads as one.
+    """
 
     def __init__(
-        self, source: Source, reward: str, rows: Callable[[], Iterable[Row]], all_text: bool
+        self,
+        source: Source,
+        reward: str,
+        rows: Callable[[], Iterable[Row]],
+        all_text: bool,
+        optional: bool = False,
     ) -> None:
         self.source, self.reward, self.seen = source, reward, Seen()
-        self._rows, self._all_text = rows, all_text
+        self._rows, self._all_text, self._optional = rows, all_text, optional and not source.answer_column
         self._last_layout: object = None
 
     def read(self, row: Row, *, answer_required: bool, prompt_required: bool = True) -> Question:
@@ -73,7 +82,12 @@ class QuestionReader:
             prompt = None
         text = prompt.value[-1]["content"] if prompt and prompt.value else ""
         has_choices = bool(extras) and any(choice_columns(tuple(row))) and self.reward != "code"
-        answer = self._answer(row, has_choices, answer_required)
+        try:
+            answer = self._answer(row, has_choices, answer_required)
+        except UserError:
+            if not self._optional:
+                raise
+            answer = None
         choices = find_choices(row, text, answer and answer.value) if has_choices else None
         lettered = False
         adds = self.source.prompt_template or extras

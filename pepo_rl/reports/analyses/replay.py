@@ -32,7 +32,11 @@ def step_to_replay(folder: RunFolder, step: int | None) -> int:
 def changed_since(folder: RunFolder, step: int) -> dict[str, Any]:
     """The credit settings that `step` had and that the run's config.yaml no longer has, by dotted key."""
     later = [change for change in folder.info().changes if change.after_step >= step]
-    return {change.name: change.was for change in later[::-1] if change.name.startswith("credit.")}
+    return {
+        change.name: change.was
+        for change in later[::-1]
+        if change.name.startswith(("credit.", "teacher.weight"))
+    }
 
 
 def compare(saved: Sequence[SavedRollout], credit: Sequence[Floats]) -> list[Table]:

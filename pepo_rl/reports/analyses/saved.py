@@ -30,6 +30,8 @@ def saved_steps(folder: RunFolder, span: range | None) -> list[int]:
 def read_checked(path: Path) -> list[SavedRollout]:
     if not (saved := read_rollouts(path)):
         raise UserError(f"{path} holds no rollouts")
+    if saved[0].rollout.policy_version < 0:
+        raise UserError(f"{path} holds supervised examples, which have no entropies and no advantages")
     for row in saved:
         for values in (row.rollout.entropies, row.token_advantages):
             if not (len(values) and np.isfinite(values).all()):

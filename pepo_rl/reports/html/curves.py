@@ -9,6 +9,7 @@ Point = tuple[int, int, float, float | None, int]  # first step, last step, mean
 
 _CHARTS = {  # title, and whether it is a share
     "reward": ("Training reward", False),
+    "teacher_kl": ("KL to the teacher, nats per token", False),
     "entropy": ("Entropy, nats per token", False),
     "response_length": ("Response length, tokens", False),
     "truncated": ("Truncated responses", True),
@@ -30,6 +31,7 @@ _CHARTS = {  # title, and whether it is a share
     "peak_memory_gib": ("A learner's peak memory, GiB", False),
 }
 _FAMILIES = {
+    "eval_loss/": "Loss on {}",
     "reward/": "Reward on {}",
     "reward_part/": "Reward part: {}",
     "failures/": "Failed calls: {}",

@@ -38,6 +38,7 @@ def findings(run: History) -> list[Finding]:
         else Finding(title, "unknown", "This run did not record it.")
         for name, (title, check) in checks.items()
         if run.steps
+        and (name in run.metrics or run.settings.get("advantage.name") not in ("supervised", "none"))
     ]
 
 

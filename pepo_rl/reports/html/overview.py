@@ -63,7 +63,9 @@ def read_overview(
     repeats = [LeftOut(run.path, f"{run.reason}, so the curves leave it out too") for run in repeats]
     reasons = {run.path: run.reason for run in [*report.left_out, *repeats]}
     points = min(max(_POINTS_OVER_RUNS // len(runs), 5), _POINTS_PER_LINE)
-    saved = [run.folder.saved_steps() for run in runs]
+    saved = [
+        [] if run.settings.get("advantage.name") == "supervised" else run.folder.saved_steps() for run in runs
+    ]
     overview = Overview(
         name=top.resolve().name,
         made=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",

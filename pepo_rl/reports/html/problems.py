@@ -53,13 +53,13 @@ def pack(rows: Sequence[SavedRollout], tokenizer: Tokenizer, shown: int) -> Prob
     prompt = printable("".join(token_texts(tokenizer, first.prompt_ids)))
     responses = ",".join(_json(_response(row, tokenizer)) for row in kept)  # one at a time, as they are large
     answer = rows[0].answer and printable(rows[0].answer[:_LONGEST_LABEL])
-    rewards = [row.rollout.reward for row in rows if row.rollout.status != "unscored"]
+    rewards = [row.rollout.reward for row in rows if row.rollout.has_score]
     return Problem(
         group=first.group,
         id=str(first.problem_id)[:_LONGEST_LABEL],
         source=str(first.source)[:_LONGEST_LABEL],
         reward=fmean(rewards) if rewards else None,
-        signal=any(row.advantage for row in rows),
+        signal=any(row.advantage or row.rollout.teacher_logprobs is not None for row in rows),
         responses=len(rows),
         shown=shown,
         packed=deflated(f'{{"prompt":{_json(prompt)},"answer":{_json(answer)},"responses":[{responses}]}}'),

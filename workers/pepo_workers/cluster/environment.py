@@ -1,5 +1,6 @@
 """The environment of a worker's process."""
 
+import ctypes
 import json
 import os
 import shutil
@@ -15,6 +16,13 @@ _MALLOC = ("hugetlb=1", "mmap_max=0", "arena_max=1", f"trim_threshold={1 << 34}"
 CPU_WORKER = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in _MALLOC)}
 
 _LONGEST_TEMP_PATH = 20  # Ray adds about 70 characters, and a socket's path holds 107
+
+
+def keep_freed_memory() -> None:
+    """As much of `CPU_WORKER` as a running process can take."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(-4, 0)  # M_MMAP_MAX
+    mallopt(-1, -1)  # M_TRIM_THRESHOLD: never
 
 
 @contextmanager

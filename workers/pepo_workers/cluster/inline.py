@@ -11,7 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from pepo_rl.errors import RunError, UserError
-from pepo_workers.cluster.environment import environment, redirect_output, scratch_folder, worker_environment
+from pepo_workers.cluster.environment import (
+    environment,
+    keep_freed_memory,
+    redirect_output,
+    scratch_folder,
+    worker_environment,
+)
 from pepo_workers.cluster.workers import Role, Worker, WorkerHost, WorkerLost
 from pepo_workers.planning.placement import Placement
 
@@ -64,6 +70,8 @@ class InlineCluster:
 
 @contextmanager
 def inline_cluster(placement: Placement) -> Iterator[InlineCluster]:
+    if placement.device == "cpu":
+        keep_freed_memory()
     with ExitStack() as stack:
         scratch = stack.enter_context(scratch_folder())
         stack.enter_context(environment(worker_environment(placement.device, scratch)))

@@ -6,7 +6,7 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, Concatenate, TypeVar
 
-from pepo_rl.records import Floats, MicroBatch, PackedRow, Sums
+from pepo_rl.records import Floats, MicroBatch, PackedRow, Scorer, Sums
 from pepo_workers.cluster.workers import (
     GRACE_SECONDS,
     P,
@@ -34,11 +34,11 @@ class LearnerPool:
         return all(reply.done() and not reply.exception() for reply in self._latest)
 
     def score(
-        self, rounds: Sequence[Sequence[PackedRow]], temperature: float, reference: bool = False
+        self, rounds: Sequence[Sequence[PackedRow]], temperature: float, scorer: Scorer = "policy"
     ) -> list[list[Floats]]:
         return [
             list(scores)
-            for scores in zip(*self._deal(Learner.score, rounds, temperature, reference), strict=True)
+            for scores in zip(*self._deal(Learner.score, rounds, temperature, scorer), strict=True)
         ]
 
     def accumulate(self, rounds: Sequence[Sequence[MicroBatch]]) -> Sums:

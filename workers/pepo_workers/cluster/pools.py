@@ -73,9 +73,9 @@ class WorkerPools:
         )
         passes = sum(meter.response_passes for meter in meters)
         return Usage(
-            engine_seconds=fmean(meter.busy_seconds for meter in meters),
+            engine_seconds=fmean([meter.busy_seconds for meter in meters] or [0]),
             recomputed_tokens=sum(meter.recomputed_tokens for meter in meters),
-            kv_peak=max(meter.kv_peak for meter in meters),
+            kv_peak=max((meter.kv_peak for meter in meters), default=0),
             tokens_per_pass=sum(meter.tokens for meter in meters) / passes if passes else None,
             peak_memory=max(peaks),
         )

@@ -51,7 +51,8 @@ class WeightSync:
         self._version: int | None = None  # None while the engines hold the weights that they started with
         self._timed = False
         engines.prepare = self._restore
-        if not cluster.in_process:  # a transport that cannot work should say so before the first step
+        # A transport that cannot work should say so before the first step.
+        if engines.workers and not cluster.in_process:
             self._with_every_engine(self._connect)
 
     @property
@@ -59,6 +60,8 @@ class WeightSync:
         return self._backends[0]
 
     def publish(self, version: int) -> None:
+        if not self._engines.workers:
+            return
         if self._cluster.in_process:
             self._engines.run(Engine.load, results(self._learners.call(Learner.weights))[0], version)
             return

@@ -27,11 +27,11 @@ def sample(
     entropies, log_normalisers = token_stats(logits, temperatures, entropy_temperature)
     by_sampling = defaultdict(list)
     for row, sampling in enumerate(samplings):
-        by_sampling[sampling].append(row)
+        by_sampling[sampling.temperature, sampling.top_p, sampling.top_k].append(row)
     tokens = torch.empty(len(logits), dtype=torch.long, device=device)
-    for sampling, places in by_sampling.items():
+    for places in by_sampling.values():
         rows = slice(None) if len(places) == len(logits) else places
-        tokens[rows] = _tokens(logits[rows], log_normalisers[rows], draws[rows], sampling)
+        tokens[rows] = _tokens(logits[rows], log_normalisers[rows], draws[rows], samplings[places[0]])
     return tokens, logits.gather(1, tokens[:, None])[:, 0].float() / temperatures - log_normalisers, entropies
 
 

@@ -26,12 +26,12 @@ from pepo_rl.model.packing import filler_row
 from pepo_rl.model.policy import load_policy
 from pepo_rl.model.saved_weights import is_saved_as_trained
 from pepo_rl.model.write_weights import write_weights
-from pepo_rl.records import Floats, MicroBatch, PackedRow, Sums
+from pepo_rl.records import Floats, MicroBatch, PackedRow, Scorer, Sums
 from pepo_rl.system.startup import quick_imports
 from pepo_rl.user_code.loading import logged_numbers
 from pepo_workers.determinism import avoid_unsuitable_kernels, set_deterministic
+from pepo_workers.learner.frozen import WithFrozen
 from pepo_workers.learner.peak import matrix_peak, reduction_bandwidth
-from pepo_workers.learner.reference import WithReference
 from pepo_workers.learner.state import Writes, load_state, save_state
 from pepo_workers.learner.weights import Weights
 from pepo_workers.specs import Bucket, LearnerSpec, Link
@@ -53,7 +53,7 @@ class Learner:
         avoid_unsuitable_kernels()
         join_ranks(spec.store, spec.rank, spec.ranks, self._device)
         with chdir(spec.folder) if spec.config.loss.function else nullcontext():
-            self._objective = Objective(spec.config.loss)
+            self._objective = Objective(spec.config.loss, supervised=spec.config.supervised)
             self._loss_digest = self._objective.function.fingerprint
         self.policy = load_policy(
             spec.path,
@@ -63,8 +63,10 @@ class Learner:
             lora_alpha=settings.lora_alpha,
             seed=spec.config.seed,
         )
-        copied = (spec.reference or spec.config.loss.kl) and not settings.lora_rank
-        reference = load_policy(spec.path, dtype=DTYPES[dtype]) if copied else None
+        paths: dict[Scorer, str | None] = {"teacher": spec.config.teacher.path}
+        if (spec.reference or spec.config.loss.kl) and not settings.lora_rank:
+            paths["reference"] = spec.path
+        frozen = {name: load_policy(path, dtype=DTYPES[dtype]) for name, path in paths.items() if path}
         self._weights = Weights(self.policy.model, dtype, settings.lora_alpha)
         self.trainable = {name: p for name, p in self.policy.model.named_parameters() if p.requires_grad}
         self._model = ModelFiles(Path(spec.path))
@@ -73,7 +75,7 @@ class Learner:
         self._shards = plan_buckets(
             ((n, tuple(p.shape)) for n, p in self.trainable.items()), "fp32", SHARD_BYTES
         )
-        self.zero = Zero(WithReference(self.policy, reference), settings, dtype, self._device)
+        self.zero = Zero(WithFrozen(self.policy, frozen), settings, dtype, self._device)
         self._updates = 0
         self._writes: Writes = {}
         self._asleep = False
@@ -101,8 +103,8 @@ class Learner:
         return peak
 
     @torch.no_grad()
-    def score(self, rows: Sequence[PackedRow], temperature: float, reference: bool = False) -> list[Floats]:
-        return [self.zero.engine(row, temperature, reference=reference)[0].cpu().numpy() for row in rows]
+    def score(self, rows: Sequence[PackedRow], temperature: float, scorer: Scorer = "policy") -> list[Floats]:
+        return [self.zero.engine(row, temperature, scorer=scorer)[0].cpu().numpy() for row in rows]
 
     def accumulate(self, batches: Sequence[MicroBatch]) -> Sums:
         # Read once, to spare a GPU the syncs.
@@ -125,13 +127,13 @@ class Learner:
     def _backward(self, batch: MicroBatch) -> tuple[Tensor, list[tuple[str, Any]]]:
         config, temperature, needs = (
             self._config.loss,
-            self._config.rollout.temperature,
+            self._config.learner_temperature,
             self._objective.needs,
         )
         reference = None
         if config.kl or "reference_logprobs" in needs:
             with torch.no_grad():
-                reference, _ = self.zero.engine(batch.row, temperature, batch.selected, reference=True)
+                reference, _ = self.zero.engine(batch.row, temperature, batch.selected, scorer="reference")
         with_entropy = bool(config.entropy_bonus) or "current_entropies" in needs
         logprobs, entropies = self.zero.engine(batch.row, temperature, batch.selected, with_entropy)
         engine_logprobs = self._tensor(batch.engine_logprobs)
@@ -141,6 +143,9 @@ class Learner:
             "old_logprobs": anchor,
             "engine_logprobs": engine_logprobs,
             "reference_logprobs": reference,
+            "teacher_logprobs": None
+            if batch.teacher_logprobs is None
+            else self._tensor(batch.teacher_logprobs),
             "advantages": self._tensor(batch.advantages),
             "entropies": None if batch.entropies is None else self._tensor(batch.entropies),
             "current_entropies": entropies,

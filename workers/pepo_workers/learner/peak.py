@@ -7,6 +7,8 @@ from functools import cache
 import torch
 import torch.distributed as dist
 
+from pepo_rl.model.products import project
+
 _LONG_ENOUGH = 0.005  # seconds of one product, beside which its launch does not count
 _REDUCED = 1 << 24  # elements
 
@@ -19,11 +21,11 @@ def matrix_peak(
     if device.type == "cpu":  # most emulate bf16, slowly
         dtype = torch.float32
     for size in (1024, 2048, 4096, 8192):
-        a, b, product = torch.randn(3, size, size, dtype=dtype, device=device)
+        a, b = torch.randn(2, size, size, dtype=dtype, device=device)
         best = float("inf")
         for _ in range(40):
             began = clock()
-            torch.mm(a, b, out=product)[0, 0].item()  # reading a value waits for the device
+            project(a, b)[0, 0].item()  # reading a value waits for the device
             best = min(best, clock() - began)
         if best > _LONG_ENOUGH:
             break

@@ -59,8 +59,8 @@ class Workload:
     ) -> "Workload":
         """What is not given is as for a model that reasons at length, and gets half of its groups split."""
         if trained_share is None:
-            skips = not (config.loss.reaches_every_token or config.advantage.name == "tracker")
-            trained_share = 0.5 if skips else 1.0
+            dense = config.supervised or config.teacher.path or config.advantage.name == "tracker"
+            trained_share = 1.0 if dense or config.loss.reaches_every_token else 0.5
         mean_tokens = mean_tokens or max(1.0, 7 / 8 * config.rollout.max_new_tokens)
         rollout = config.rollout
         turns = (1 + rollout.max_turns) / 2 if rollout.tools or rollout.environment else 1
@@ -146,6 +146,8 @@ class CostModel:
         learner = self._config.learner
         recomputed = learner.recomputed_layers(self._shape.layers) / self._shape.layers
         passes = 3 - bool(learner.lora_rank) + recomputed + self._reference
+        if teacher := self._footprint.teacher:
+            passes += 2 * (teacher.products + teacher.embedding) / self._token_flops
         return passes * self.scoring_seconds(tokens, pairs)
 
     def scoring_seconds(self, tokens: float, pairs: float) -> float:
@@ -181,12 +183,15 @@ class CostModel:
 
     def generation_seconds(self, groups: int, group_size: float, work: Workload) -> float:
         """Until the last response ends, on the engine that has the most."""
-        return sum(self._generation(groups, group_size, work))
+        return sum(self._generation(groups, group_size, work)) if self._placement.engines else 0.0
 
     def step(self, work: Workload) -> StepTime:
         rollout, config = self._config.rollout, self._config
         ahead = 1 + config.run.max_staleness  # steps that the engines work on at once
         tokens = rollout.prompts_per_step * rollout.group_size * work.mean_tokens
+        if config.supervised:
+            train, driver = self._training(work), _DRIVER * tokens
+            return StepTime(0.0, train, 0.0, driver, train + driver)
         steady, tail = self._generation(rollout.prompts_per_step * ahead, rollout.group_size, work)
         generate, train = (steady + tail) / ahead, self._training(work)
         driver = _DRIVER * tokens

@@ -12,7 +12,8 @@ from pepo_rl.algorithm.objective import needs_reference
 from pepo_rl.config.schema import Config
 from pepo_rl.model.architecture import shape_of
 from pepo_rl.model.dtypes import DTYPES
-from pepo_rl.model.head import BUDGET_BYTES
+from pepo_rl.model.head import BLOCK_BYTES, BUDGET_BYTES
+from pepo_rl.model.teacher import teacher_config
 from pepo_workers.planning.hardware import GIB
 from pepo_workers.planning.placement import Placement
 from pepo_workers.specs import CHECKPOINT_SHARE, REDUCE_BUCKET, SLOT_CACHE_SHARE, state_leaves_device
@@ -73,7 +74,9 @@ class Footprint:
         self.parameters = self.shape.parameters
         self._adapters = config.learner.lora_rank * self.shape.adapter_sides
         self.trainable: int = self._adapters or self.parameters
-        self._copies_reference = needs_reference(config) and not self._adapters
+        self.teacher = shape_of(teacher_config(config.teacher.path)) if config.teacher.path else None
+        self._frozen = self.parameters if needs_reference(config) and not self._adapters else 0
+        self._frozen += self.teacher.parameters if self.teacher else 0
         self.longest = config.data.max_prompt_tokens + config.rollout.max_new_tokens
 
     @property
@@ -107,7 +110,8 @@ class Footprint:
         config, learner = self._config, self.learner()
         learners, engines = (
             config.learner.workers or 1,
-            (config.rollout.workers or 1) * config.rollout.tensor_parallel,
+            (1 if config.rollout.workers is None else config.rollout.workers)
+            * config.rollout.tensor_parallel,
         )
         held = learners * (learner.peak + learner.offloaded) + engines * self.engine(None).peak
         held += self.checkpoint_copy(learners, total) + (learners + engines) * PROCESS_OVERHEAD
@@ -134,7 +138,7 @@ class Footprint:
         asleep = learners * pinned + engines * weights // config.rollout.tensor_parallel
         # Disaggregated, the first learner keeps a copy of each sync for an engine that is replaced.
         working = learners * learner.offloaded + (asleep if shared else weights)
-        loading = learners * weights * (1 + self._copies_reference)  # each reads the whole model first
+        loading = learners * (weights + self._width * self._frozen)  # each reads the whole models first
         most = max(working + self.checkpoint_copy(learners, total), loading)
         return most + (learners + engines + 1) * PROCESS_OVERHEAD
 
@@ -151,7 +155,7 @@ class Footprint:
         stage, ranks, offloads = settings.zero_stage, settings.workers or 1, settings.offload_optimizer
         share = 4 * self.trainable // ranks  # one fp32 copy of this rank's partition
         largest = 0 if self._adapters else self.shape.largest
-        whole = self.parameters * (1 + self._copies_reference) + self._adapters
+        whole = self.parameters + self._frozen + self._adapters
         weights, activations = width * whole, self._activations()
         optimizer = 0 if offloads else 3 * share
         if stage == 1 and width == 2 and not offloads:  # whole gradients, and their fp32 sums, which stay
@@ -198,8 +202,23 @@ class Footprint:
         in_a_layer = max(kept, 1) * self.layer_activations + width * tokens * 2 * shape.inner
         head_gradient = 0 if self._adapters else width * shape.embedding
         return max(
-            inputs + max(at_the_head, in_a_layer) + head_gradient + self._bucket(), self._last_gradient()
+            inputs + max(at_the_head, in_a_layer) + head_gradient + self._bucket(),
+            self._last_gradient(),
+            self._teaching(),
         )
+
+    def _teaching(self) -> int:
+        """The teacher keeps nothing for a backward pass: one layer's tensors, or a block of its logits."""
+        if not (shape := self.teacher):
+            return 0
+        tokens = self.row_tokens
+        layer = (
+            self._width
+            * tokens
+            * (4 * shape.hidden + 3 * shape.inner + 2 * shape.experts_used * shape.hidden)
+        )
+        head = 2 * self._width * tokens * shape.hidden + min(BLOCK_BYTES, 4 * tokens * shape.vocabulary)
+        return max(layer, head) + self._bucket()
 
     def _last_gradient(self) -> int:
         """At the end of a backward pass: the head's and the embedding's, and an fp32 copy to reduce."""
@@ -214,6 +233,8 @@ class Footprint:
     def engine(self, gpu: int | None) -> EngineMemory:
         """`gpu` is the device's whole memory, or None on a CPU."""
         rollout, shape, width = self._config.rollout, self.shape, self._width
+        if rollout.workers == 0:
+            return EngineMemory(0, 0, 0, 1)
         weights = width * self.parameters // rollout.tensor_parallel
         sequence, read = self.cache_per_token * self.longest, self._config.data.max_prompt_tokens
         if gpu and rollout.engine == "vllm":  # the tokens of a pass, as it chooses them

@@ -15,6 +15,8 @@ class Placement:
 
     def describe(self) -> str:
         devices = "GPUs" if self.device == "cuda" else "cores"
+        if not self.engines:
+            return f"{self.learners} learner(s), and no engine"
         sharing = f"taking turns on the same {devices}" if self.shared else f"on {devices} of their own"
         return f"{self.engines} engine(s) and {self.learners} learner(s), {sharing}"
 

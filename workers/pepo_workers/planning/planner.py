@@ -54,6 +54,13 @@ def place(
     return settled(best), best
 
 
+def without_engines(config: Config, placement: Placement) -> tuple[Config, Placement]:
+    """For a supervised run that has nothing to generate."""
+    return replace(config, rollout=replace(config.rollout, workers=0)), replace(
+        placement, engines=0, shared=False
+    )
+
+
 def _allowed(config: Config, hardware: Hardware, earlier: Placement | None, trains: bool) -> list[Placement]:
     """Never empty. With no estimate to go by, the first is the one to take."""
     rollout, width, gpus = config.rollout, config.rollout.tensor_parallel, hardware.gpus
@@ -62,7 +69,7 @@ def _allowed(config: Config, hardware: Hardware, earlier: Placement | None, trai
         sharing = [False]
     elif config.cluster.share_devices is not None:
         sharing = [config.cluster.share_devices]
-    elif gpus == 1:
+    elif gpus == 1 or (config.supervised and not hardware.card.exclusive):
         sharing = [True]
     elif hardware.card.exclusive:
         sharing = [False]
@@ -86,7 +93,7 @@ def _allowed(config: Config, hardware: Hardware, earlier: Placement | None, trai
     if not earlier or earlier.shared not in sharing or earlier.device != fitting[0].device:
         return fitting
     one = 1 if config.cluster.mode == "inline" else None
-    asked = rollout.workers or one or earlier.engines, config.learner.workers or one or earlier.learners
+    asked = rollout.workers or one or earlier.engines or 1, config.learner.workers or one or earlier.learners
     if asked == (earlier.engines, earlier.learners) and earlier.gpus == gpus:
         return [_placement(hardware, width, *asked, earlier.shared)]
     return [option for option in fitting if option.shared == earlier.shared] or fitting

@@ -63,7 +63,8 @@ def memory_needs(config: Config, placement: Placement, hardware: Hardware, model
         cache_advice(config, placement, hardware, model)
         or "use more GPUs, or a higher rollout.tensor_parallel"
     )
-    yield Need(engines, generating, gpu, advice if generating > FULL * gpu else None)
+    if placement.engines:
+        yield Need(engines, generating, gpu, advice if generating > FULL * gpu else None)
     size = footprint.on_host(placement, hardware.node_gpus, ram)
     advice = "give the job more (Slurm's --mem, a container's limit), or set learner.lora_rank=32"
     yield Need("host RAM", size, ram, advice if 0 < ram < size else None)

@@ -13,7 +13,9 @@ from pepo_rl.errors import RunError
 from pepo_rl.model.dtypes import DTYPES
 from pepo_rl.model.head import Projection, fp32_logits
 from pepo_rl.model.loading import load_model
+from pepo_rl.model.norm import replace_norms
 from pepo_rl.model.probe import probe
+from pepo_rl.model.products import replace_linears
 from pepo_rl.model.token_stats import warm_up
 from pepo_rl.records import Completion, FinishReason, Floats, Ids, Request
 from pepo_workers.determinism import avoid_unsuitable_kernels
@@ -64,6 +66,8 @@ class TransformersEngine:
         support = probe(AutoConfig.from_pretrained(spec.path))
         self.model = load_model(spec.path, DTYPES[spec.dtype], support.attention)
         self.model.to(self._device).eval().requires_grad_(False)
+        replace_norms(self.model)
+        replace_linears(self.model)
         for module in self.model.modules():
             if type(module) is torch.nn.Linear and spec.device == "cpu":
                 module.__class__ = _WeightFirstLinear

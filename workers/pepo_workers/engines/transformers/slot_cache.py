@@ -1,7 +1,7 @@
 """The transformers engine's KV cache: one preallocated slot per running response, written in place."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -32,6 +32,13 @@ class Decode:
     layers: Layers
     positions: Tensor
     longest: int
+    masks: dict[int | None, Tensor] = field(default_factory=dict)  # additive, by window
+
+    def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
+        if window not in self.masks:
+            visible = _visible(self.positions, self.longest, window)[:, None, None]
+            self.masks[window] = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+        return self.masks[window]
 
 
 class SlotCache:
@@ -113,7 +120,7 @@ def _attend(
     keys, values = (cache[:batch, :, : phase.longest] for cache in next(phase.layers))
     rows = torch.arange(batch, device=query.device)
     keys[rows, :, phase.positions], values[rows, :, phase.positions] = key[:, :, 0], value[:, :, 0]
-    mask = _visible(phase.positions, phase.longest, sliding_window)[:, None, None]
+    mask = phase.mask(sliding_window, query.dtype)
     # Heads that share a key head pose as its queries, so the cache is read once and never repeated.
     grouped = query.reshape(batch, key.shape[1], -1, size)
     output = scaled_dot_product_attention(grouped, keys, values, mask, scale=scaling)
