@@ -38,6 +38,7 @@ from pepo_workers.specs import Bucket, LearnerSpec, Link
 from pepo_workers.sync.broadcast import LinkBroken
 from pepo_workers.sync.buckets import SHARD_BYTES, Weight, plan_buckets, sizes
 from pepo_workers.sync.channel import Channel
+from pepo_workers.threads import release_threads
 
 
 class Learner:
@@ -208,7 +209,9 @@ class Learner:
 
     def sleep(self) -> None:
         """Makes room for an engine on the same GPU. Scoring and sending still work."""
-        if self._device.type == "cuda" and not self._asleep:
+        if self._device.type == "cpu":
+            release_threads()
+        elif not self._asleep:
             self.zero.offload_state()
             torch.cuda.empty_cache()
             self._asleep = True

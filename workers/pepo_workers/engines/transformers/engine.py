@@ -27,6 +27,7 @@ from pepo_workers.engines.transformers.slot_cache import SlotCache
 from pepo_workers.specs import SLOT_CACHE_SHARE, EngineSpec, Link
 from pepo_workers.sync.buckets import Weight
 from pepo_workers.sync.channel import Channel
+from pepo_workers.threads import release_threads
 
 
 class _WeightFirstLinear(torch.nn.Linear):
@@ -148,6 +149,8 @@ class TransformersEngine:
             self.close()
             self.model.cpu()
             torch.cuda.empty_cache()
+        else:
+            release_threads()
 
     def wake(self) -> None:
         if not self._slots:
