@@ -1,6 +1,8 @@
 """Each folder of examples/, on a tiny model."""
 
+import json
 import os
+import random
 import runpy
 import subprocess
 import sys
@@ -8,7 +10,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from tokenizers import Tokenizer
 
 import pepo_launch
 from pepo_launch import api
@@ -71,6 +76,54 @@ def test_calculator(example, tmp_path, capsys, monkeypatch):
     assert [calculate(text) for text in ("(999 + 999) * 999", " -1 / 4")] == ["1996002", "-0.25"]
     with pytest.raises(ValueError):
         calculate("print(1)")
+
+
+def test_the_labs_checker_and_examples():
+    route, chance = SimpleNamespace(**runpy.run_path(str(EXAMPLES / "lab/route.py"))), random.Random(0)
+    for problem in chance.sample(route.problems(), 50):
+        right, sloppy = (
+            route.example(problem, chance, dict.fromkeys(route.MOVES, 0)),
+            route.example(problem, chance),
+        )
+        assert route.solved(right, problem) == 1 and len(right.split()) == len(sloppy.split())
+    problem = {"start": [0, 0], "goal": [1, 1]}
+    routes = {"east north": 1, "north east": 1, "east": 0, "east east": 0, "east north east west": 0}
+    texts = {moves: "".join(f"So go {move}. " for move in moves.split()) for moves in routes}
+    assert {moves: route.solved(text + "Done.", problem) for moves, text in texts.items()} == routes
+    assert route.solved(texts["east north"], problem) == 0
+
+
+def test_a_few_steps_of_each_stage_of_the_lab(monkeypatch, capsys):
+    monkeypatch.setattr(sweep, "_run", lambda cell, requests: main(["train", *cell.words]))
+    monkeypatch.syspath_prepend(EXAMPLES / "lab")
+    few = ["run.steps=2", "data.eval_limit=2", "rollout.prompts_per_step=2"]
+    script = (EXAMPLES / "lab/run.sh").read_text().replace("examples/", f"{EXAMPLES}/")
+    for program, *words in (line.split() for line in script.splitlines() if line.startswith("p")):
+        if program == "python":
+            if "decisions" in words[0]:  # so small a run never decides, so it is given a response that does
+                plant_an_example(next(Path("runs/lab/methods").glob("*pepo*")))
+                words[1] = str(next(Path("runs/lab/methods").glob("*pepo*")))
+            monkeypatch.setattr(sys, "argv", words)
+            runpy.run_path(words[0], run_name="__main__")
+        elif "-m" in words:
+            assert (
+                main([*words, *few, "method=grpo,pepo", "seed=0", "rollout.max_new_tokens=8", ALWAYS_UPDATES])
+                == 0
+            )
+        else:
+            assert main(words + few * (words[0] == "train")) == 0
+    assert "| H | 1.000 ± nan | 1.000 ± nan | 1.000 ± nan |" in capsys.readouterr().out
+
+
+def plant_an_example(run):
+    """Its decisions alone have entropy."""
+    tokenizer = Tokenizer.from_file(str(run / "tokenizer/tokenizer.json"))
+    text = json.loads(Path("runs/lab/test.jsonl").read_text().splitlines()[0])["response"]
+    encoded = tokenizer.encode(text)
+    assert 150 < len(encoded.ids) < 400
+    entropies = [float(text[:start].endswith(" go")) for start, _ in encoded.offsets]
+    row = {"problem_id": "a", "response_ids": encoded.ids, "entropies": entropies}
+    pq.write_table(pa.Table.from_pylist([row]), run / "rollouts/step-000001.parquet")
 
 
 @pytest.mark.long

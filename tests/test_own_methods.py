@@ -38,6 +38,17 @@ def sometimes(response, problem):
 def moved(rollout, advantage, reference_logprobs):
     return advantage + rollout.logprobs - reference_logprobs, {"tokens": len(rollout.logprobs)}
 
+def by_level(rewards, rollouts, problem, shift):
+    assert rewards.tolist() == [rollout.reward for rollout in rollouts]
+    rollouts[0].logprobs[:] = 0
+    return (rewards - shift) * problem.level
+
+def leveled(rollout, advantage, problem):
+    return np.full(len(rollout.logprobs), advantage + problem["level"])
+
+def infinite(rewards):
+    return rewards + np.inf
+
 def own(logprobs, advantages, entropies):
     return -advantages * logprobs, {"entropy": entropies.mean(), "never": float("nan")}
 
@@ -197,3 +208,33 @@ def test_a_custom_loss_that_never_has_a_gradient_is_no_update(train, tmp_path, c
     (tmp_path / "flat.py").write_text(source)
     train(f"reward.function={tmp_path}/flat.py:zero", f"loss.function={tmp_path}/flat.py:loss", status=1)
     assert "the run made no update, as each prompt's responses got the same reward" in capsys.readouterr().err
+
+
+def test_an_advantage_of_ones_own_is_saved_and_trained_on(train, tmp_path, capsys):
+    rows = [json.dumps({"id": i, "question": f"Say {i}.", "level": i}) + "\n" for i in range(1, 9)]
+    (tmp_path / "levels.jsonl").write_text("".join(rows))
+    words = ["data.train=levels.jsonl", "reward.function=my.py:sometimes", "reward.max_error_share=1"]
+    words += [
+        "advantage.function=my.py:by_level",
+        "advantage.args.shift=0.25",
+        "credit.function=my.py:leveled",
+    ]
+    run = train(*words)
+    assert {row["status"] for row in saved_rows(run, 1)} == {"ok", "unscored"}
+    for row in saved_rows(run, 1):
+        level, scored = int(row["problem_id"]), row["status"] == "ok"
+        assert row["advantage"] == scored * (row["reward"] - 0.25) * level
+        assert set(row["token_advantages"]) == {scored * (row["advantage"] + level)}
+    assert run.metrics()[0]["groups_without_signal"] == 0
+    assert_matches_plain_torch(run)
+    (tmp_path / "my.py").write_text(SOURCE + "# edited")
+    train(*words, "run.steps=2", status=2)
+    assert "the advantage has changed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("infinite", "not one finite number"), ("unknown", "'values'")]
+)
+def test_a_faulty_advantage_is_named(train, name, message, capsys):
+    train(f"advantage.function=my.py:{name}", status=2)
+    assert f"my.py:{name}" in (error := capsys.readouterr().err) and message in error

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pepo_rl.algorithm.estimator import Estimator
 from pepo_rl.algorithm.loss import OBJECTIVES, cross_entropy
 from pepo_rl.algorithm.rules import CreditRule
 from pepo_rl.config.schema import Config, LossConfig
@@ -90,12 +91,14 @@ def needs_reference(config: Config) -> bool:
 
 
 def function_digests(config: Config) -> dict[str, str]:
-    """The fingerprints of the credit rule, and of a custom loss. Both are checked."""
-    loss, credit = (
-        Objective(config.loss, supervised=config.supervised).function,
-        CreditRule(config.credit).function,
-    )
-    for function in (loss, credit):
-        if "teacher_logprobs" in function.parameters and not config.teacher.path:
+    """The fingerprints of the credit rule, and of a custom loss or advantage. All are checked."""
+    loss, credit = Objective(config.loss, supervised=config.supervised), CreditRule(config.credit)
+    for function, needs in ((loss.function, loss.needs), (credit.function, credit.needs)):
+        if "teacher_logprobs" in needs and not config.teacher.path:
             raise UserError(f"{function.spec} names teacher_logprobs, so it needs teacher.path")
-    return {"credit": credit.fingerprint} | ({"loss": loss.fingerprint} if loss.spec else {})
+    functions = {
+        "credit": credit.function,
+        "loss": loss.function,
+        "advantage": Estimator(config.advantage).function,
+    }
+    return {name: own.fingerprint for name, own in functions.items() if own and own.spec}

@@ -1,9 +1,8 @@
 """Gives built-in and users' credit rules one calling convention, and checks what they return."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,11 @@ import numpy as np
 from pepo_rl.algorithm import credit
 from pepo_rl.config.schema import CreditConfig
 from pepo_rl.errors import UserError
-from pepo_rl.records import Floats, Logged, Rollout
+from pepo_rl.records import Floats, Logged, Problem, Rollout
 from pepo_rl.user_code.function import UserFunction
 from pepo_rl.user_code.loading import logged_numbers, split_logged
 
+_INPUTS = ("reference_logprobs", "teacher_logprobs", "problem")
 _USAGE = ". It is called as rule(rollout, advantage): rollout.entropies is a NumPy array, advantage a float"
 
 
@@ -27,9 +27,8 @@ class CreditRule:
         self.function = rule = _load(config)
         self.needs_batch = next(iter(rule.parameters), None) == "rollouts"
         self.needs_reference = "reference_logprobs" in rule.parameters
-        self.needs_teacher = "teacher_logprobs" in rule.parameters
-        self._needs = [name for name in ("reference_logprobs", "teacher_logprobs") if name in rule.parameters]
-        if cause := rule.refusal(None, None, **{**self._args, **dict.fromkeys(self._needs)}):
+        self.needs = [name for name in _INPUTS if name in rule.parameters and name not in self._args]
+        if cause := rule.refusal(None, None, **{**self._args, **dict.fromkeys(self.needs)}):
             raise UserError(
                 f"credit.function {rule.spec} cannot be called as (rollout, advantage, **credit.args): "
                 f"{cause}"
@@ -43,16 +42,15 @@ class CreditRule:
         rollouts: Sequence[Rollout],
         advantages: Sequence[float],
         references: Mapping[Rollout, Floats] | None = None,
+        problems: Mapping[Rollout, Problem] | None = None,
     ) -> tuple[list[Floats], Logged]:
         """A rollout with no score is not shown to the rule, and gets 0."""
         scored = [(r, a) for r, a in zip(rollouts, advantages, strict=True) if r.status != "unscored"]
         shown = [self._with_threshold(rollout) for rollout, _ in scored]
+        teachers = {rollout: rollout.teacher_logprobs for rollout in rollouts}
+        inputs: dict[str, Any] = dict(zip(_INPUTS, (references, teachers, problems), strict=True))
         # Copies, which the rule may edit in place.
-        inputs: dict[str, Callable[[Rollout], Any]] = {
-            "reference_logprobs": (references or {}).get,
-            "teacher_logprobs": attrgetter("teacher_logprobs"),
-        }
-        more = [[np.array(inputs[name](rollout)) for rollout, _ in scored] for name in self._needs]
+        more = [[copy.deepcopy(inputs[name][rollout]) for rollout, _ in scored] for name in self.needs]
         numbers: list[tuple[str, Any]] = []
         if self.needs_batch and shown:
             results, logged = split_logged(self._apply(shown, [a for _, a in scored], *more))
@@ -70,7 +68,7 @@ class CreditRule:
         return values, logged_numbers(numbers, f"the credit rule {self._name}")
 
     def _apply(self, given: Any, advantage: Any, *more: Any) -> Any:
-        rule, named = self.function, {**self._args, **dict(zip(self._needs, more, strict=True))}
+        rule, named = self.function, {**self._args, **dict(zip(self.needs, more, strict=True))}
         if ":" not in rule.spec:
             return rule(given, advantage, **named)
         with rule.reporting("the credit rule", "" if self.needs_batch else _USAGE):

@@ -31,6 +31,8 @@ def _of_examples_and_teachers(config: Config) -> Iterator[str]:
     def in_use(keys: tuple[str, ...]) -> list[str]:
         return [key for key in keys if attrgetter(key)(config) != KEYS[key].value]
 
+    if config.advantage.function and config.method in ("sft", "distill"):
+        yield f"method={config.method} has no advantage to replace; use advantage.function with method=grpo"
     if config.supervised:
         idle = in_use(_OF_SAMPLES + _OF_REWARDS)
         idle += [f"credit={credit}"] if credit != "uniform" else []
@@ -62,7 +64,7 @@ def _conflicts(config: Config) -> Iterator[str]:
             yield "the tracker normalises over a step, so rollout.prompts_per_step must be at least 2"
         if rollout.refill_rounds:
             yield "rollout.refill_rounds replaces groups of equal scores, but the tracker has no groups"
-    elif rollout.group_size == 1 and config.needs_reward:
+    elif rollout.group_size == 1 and config.advantage.name in ("group", "dr_grpo", "rloo"):
         yield (
             "rollout.group_size=1 makes every group advantage 0, so nothing would be learned; "
             "raise it, or use a single-stream method such as method=pespo"
@@ -74,10 +76,11 @@ def _conflicts(config: Config) -> Iterator[str]:
             f"learner.updates_per_step ({learner.updates_per_step}) exceeds rollout.prompts_per_step "
             f"({rollout.prompts_per_step}), and each update needs a whole group"
         )
-    if credit.name == "custom" and not credit.function:
-        yield "credit=custom needs credit.function=file.py:name"
-    if credit.name != "custom" and (credit.function or credit.args):
-        yield "credit.function and credit.args are used only with credit=custom"
+    for name, section in (("advantage", config.advantage), ("credit", credit)):
+        if section.name == "custom" and not section.function:
+            yield f"{name}=custom needs {name}.function=file.py:name"
+        if section.name != "custom" and (section.function or section.args):
+            yield f"{name}.function and {name}.args are used only with {name}=custom"
     if loss.objective == "custom" and not loss.function:
         yield "loss.objective=custom needs loss.function=file.py:name"
     if loss.objective != "custom" and (loss.function or loss.args):

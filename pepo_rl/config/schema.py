@@ -33,6 +33,7 @@ BETAS = Bound("two numbers from 0 to below 1", lambda pair: len(pair) == 2 and a
 # vLLM refuses a higher one, and silently raises a lower one, which the learner would not follow.
 TEMPERATURE = between(0.01, 2)
 GREEDY_OR_TEMPERATURE = Bound(f"0, or {TEMPERATURE.wording}", lambda t: t == 0 or TEMPERATURE.holds(t))
+_ADVANTAGES = ("group", "dr_grpo", "rloo", "tracker", "custom", "none", "supervised")
 
 
 @dataclass
@@ -47,10 +48,12 @@ class ModelConfig:
 
 @dataclass
 class AdvantageConfig:
-    name: Annotated[str, one_of("group", "dr_grpo", "rloo", "tracker", "none", "supervised"), Role.METHOD] = (
-        "group"
-    )
-    """group, dr_grpo, rloo or tracker; distill has none, and sft supervised. Choose it with `advantage=`."""
+    name: Annotated[str, one_of(*_ADVANTAGES), Role.METHOD] = "group"
+    """group, dr_grpo, rloo, tracker or custom, chosen with `advantage=`; distill and sft have their own."""
+    function: Annotated[str | None, Role.PATH, Role.FUNCTION, Custom("advantage"), Input("advantage")] = None
+    """Custom: file.py:name or module:name of f(rewards), which gives a group one number per response."""
+    args: Annotated[dict[str, Any], Custom("advantage")] = field(default_factory=dict)
+    """Custom: keyword arguments for the function."""
     first_pass: Annotated[int, at_least(0), FEW] = 8
     """Tracker: rollouts of the initial policy per prompt that start the counts."""
     forgetting: Annotated[float | None, SHARE] = None

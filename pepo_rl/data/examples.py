@@ -1,8 +1,9 @@
 """Renders a supervised example: each assistant turn, in the context that the model would have had."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from pepo_rl.errors import UserError
 from pepo_rl.records import Demonstration, Example, Ids, Message, Problem, Prompt
 
 _MARK = "probe_mark"
+_SAID = {"role": "assistant", "content": _MARK}
+_OPENING = 16  # characters at a prompt's end, in which the template may open the reasoning
 
 
 class ExampleRenderer(PromptRenderer):
@@ -28,7 +31,7 @@ class ExampleRenderer(PromptRenderer):
             raise UserError("model.path declares no end-of-sequence token, so it could not learn to stop")
         self.limit: int = limit
         self._stops = [tokenizer.decode([stop], skip_special_tokens=False) for stop in stop_ids]
-        said = [QUESTION, {"role": "assistant", "content": _MARK}]
+        said = [QUESTION, _SAID]
         self._closing = self.text(said, add_generation_prompt=False).rpartition(_MARK)[2]
         # GLM's turn ends with the token that opens the next. A base model's template may use one that is
         # none of its stop tokens, and then its own takes that one's place.
@@ -47,11 +50,9 @@ class ExampleRenderer(PromptRenderer):
         return replace(prompt, demonstrations=sequences if _longest(sequences) <= self.limit else ())
 
     def tokens(self, problem: Problem) -> int:
-        return (
-            _longest(self.demonstrations(problem))
-            if isinstance(problem, Example)
-            else super().tokens(problem)
-        )
+        if isinstance(problem, Example):
+            return _longest(self.demonstrations(problem))
+        return super().tokens(problem)
 
     def history_tokens(self, problem: Problem) -> int:
         return self.tokens(problem) if isinstance(problem, Example) else super().history_tokens(problem)
@@ -74,76 +75,72 @@ class ExampleRenderer(PromptRenderer):
         return tuple(sequences)
 
     def _turns(self, example: Example) -> Iterator[tuple[Ids, Ids]]:
+        """The context of each turn that is trained, and the turn."""
         messages = [*example.messages, *example.continuation]
         options = {"tools": list(example.tool_schemas)} if example.tool_schemas else {}
-        if options and self.prompt_text(example.messages, **options) == self.prompt_text(
-            example.messages, tools=None
-        ):
+        render = partial(self.prompt_text, **options)
+        if options and render(example.messages) == render(example.messages, tools=None):
             raise UserError("the model's chat template leaves out the row's tools")
         for at in range(len(example.messages), len(messages)):
-            if not is_trained(messages[at]):
+            if not is_trained(turn := messages[at]):
                 continue
-            context = self.prompt_text(messages[:at], **options)
-            if messages[at - 1]["role"] == "tool":
-                marked = [*messages[: at - 1], messages[at - 1] | {"content": _MARK}]
-                if _MARK not in self.prompt_text(marked, **options):
-                    raise UserError(f"the model's chat template leaves out the tool result in message {at}")
-            turn = self._turn(context, messages[: at + 1], options)
-            before, whole = self._encode(context), self._encode(context + turn)
-            if np.array_equal(whole[: len(before)], before):
-                yield before, whole[len(before) :]
-            else:  # a token spans the two, which the model could not have written
-                yield before, np.array(self.tokenizer.encode(turn, add_special_tokens=False), np.int32)
+            *earlier, last = history = messages[:at]
+            if last["role"] == "tool" and _MARK not in render([*earlier, last | {"content": _MARK}]):
+                raise UserError(f"the model's chat template leaves out the tool result in message {at}")
+            context, templated = render(history), self.templated and not chat_marker(history)
+            text = self._by_template(render, history, context, turn) if templated else None
+            if text is None and turn.get("tool_calls"):
+                raise UserError(f"the model's chat template cannot write the tool call in message {at + 1}")
+            text = text or _as_written(context, turn)
+            # What comes before the turn's own words, such as Qwen3's empty reasoning, is the template's.
+            is_plain = not (turn.get("tool_calls") or _reasoning(turn))
+            lead = text.rpartition(turn["content"].strip())[0].rstrip(" ") if is_plain else ""
+            lead = lead if lead.strip() else ""
+            yield self._tokenized(context + lead, self._ended(text.removeprefix(lead)))
 
-    def _turn(self, context: str, messages: Messages, options: dict[str, Any]) -> str:
-        turn = messages[-1]
-        if self.templated and not chat_marker(messages[:-1]):
-            with suppress(ValueError):
-                return self._ended(self._as_templated(context, messages, options))
-        if turn.get("tool_calls"):
-            raise UserError(
-                f"the model's chat template cannot write the tool call in message {len(messages)}"
-            )
-        # The prompt ends otherwise than a past turn begins, or the template drops a part, as of reasoning.
-        text, reasoning = turn["content"], _reasoning(turn)
-        text = f"<think>\n{reasoning}\n</think>\n\n{text}" if reasoning else text
-        if inside_reasoning(context[-64:]):
-            text = text.lstrip().removeprefix("<think>").lstrip()
-            text = text if "</think>" in text else f"</think>\n\n{text}"
-        return self._ended(text)
-
-    def _as_templated(self, context: str, messages: Messages, options: dict[str, Any]) -> str:
-        turn = messages[-1]
-        whole = self.prompt_text(messages, add_generation_prompt=False, **options)
+    def _by_template(
+        self, render: Callable[..., str], history: Messages, context: str, turn: Message
+    ) -> str | None:
+        """None where the template drops a part of the turn, or begins it otherwise than its prompt does."""
+        whole, calls = render([*history, turn], add_generation_prompt=False), turn.get("tool_calls", ())
         if whole.startswith(context):
             text = whole[len(context) :]
-        elif turn.get("tool_calls"):  # only the template knows their form
-            opening = self.prompt_text(
-                [*messages[:-1], {"role": "assistant", "content": _MARK}],
-                add_generation_prompt=False,
-                **options,
-            ).rpartition(_MARK)[0]
-            text = whole[len(opening) :] if whole.startswith(opening) else ""
-            text = (
-                f"</think>\n\n{text}" if inside_reasoning(context[-64:]) and "</think>" not in text else text
-            )
+        elif calls:  # only the template knows their form
+            opening = render([*history, _SAID], add_generation_prompt=False).rpartition(_MARK)[0]
+            text = _after_reasoning(context, whole[len(opening) :] if whole.startswith(opening) else "")
         else:
-            raise ValueError
-        names = [call["function"]["name"] for call in turn.get("tool_calls", ())]
-        pieces = (
-            f"{_reasoning(turn)} {turn['content']}".replace("<think>", " ").replace("</think>", " ").split()
-        )
-        if not all(piece in text for piece in (*names, *pieces[:8], *pieces[-8:])):
-            raise ValueError
-        return text.removesuffix(self._closing)
+            return None
+        words = re.sub("</?think>", " ", f"{_reasoning(turn)} {turn['content']}").split()
+        wanted = (*(call["function"]["name"] for call in calls), *words[:8], *words[-8:])
+        return text.removesuffix(self._closing) if all(word in text for word in wanted) else None
 
     def _ended(self, text: str) -> str:
         """A response that was saved with its stop token gets no second one, nor does a call with its own."""
         return text.rstrip() if text.rstrip().endswith(tuple(self._stops)) else text + self._end
 
+    def _tokenized(self, context: str, turn: str) -> tuple[Ids, Ids]:
+        before, whole = self._encode(context), self._encode(context + turn)
+        if np.array_equal(whole[: len(before)], before):
+            return before, whole[len(before) :]
+        # A token spans the two, which the model could not have written.
+        return before, np.array(self.tokenizer.encode(turn, add_special_tokens=False), np.int32)
+
     def _through_stop(self, text: str) -> str:
         ends = [text.index(stop) + len(stop) for stop in self._stops if stop in text]
         return text[: min(ends, default=0)]
+
+
+def _as_written(context: str, turn: Message) -> str:
+    reasoning = f"<think>\n{_reasoning(turn)}\n</think>\n\n" if _reasoning(turn) else ""
+    return _after_reasoning(context, reasoning + turn["content"])
+
+
+def _after_reasoning(context: str, text: str) -> str:
+    """Where the prompt opens the reasoning, the turn goes on from there, and closes it."""
+    if not inside_reasoning(context[-_OPENING:]):
+        return text
+    text = text.lstrip().removeprefix("<think>").lstrip()
+    return text if "</think>" in text else f"</think>\n\n{text}"
 
 
 def _reasoning(turn: Message) -> str:

@@ -15,6 +15,7 @@ SetBy = Callable[[str], Mapping[str, Any]]  # the settings that a method implies
 
 _FIRST = ("run.name", "model.path", "method")
 _LABELS = ("run.name", "method")
+_FUNCTIONS = ("advantage.function", "credit.function", "loss.function")
 _RULES = ("advantage.", "credit.")
 
 
@@ -64,8 +65,7 @@ def group_runs(runs: Sequence[History], set_by: SetBy) -> tuple[list[str], list[
     for group in groups.values():  # or a method's name would hide the rule that took the place of its own
         replaced = [key for key in set_by(group.settings["method"]) if key.startswith(_RULES)]
         differing |= {key for key in replaced if group.chosen.get(key)}
-        differing |= {"credit.function"} if group.settings.get("credit.function") else set()
-        differing |= {"loss.function"} if group.settings.get("loss.function") else set()
+        differing |= {key for key in _FUNCTIONS if group.settings.get(key)}
     names = {key: _name(group) for key, group in groups.items()}
     if any(names.values()):
         differing.add("run.name")

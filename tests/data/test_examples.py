@@ -119,6 +119,11 @@ def test_text_that_only_the_prompt_has_is_context(load):
     ]
 
 
+def test_reasoning_that_only_the_template_has_is_context(load):
+    [text] = marked(load([{"messages": chat("Q", "think")}], trls("qwen3", "<|im_end|>")))
+    assert text.endswith("assistant\n<think>\n\n</think>\n\n«think<|im_end|>»")
+
+
 def test_reasoning_is_trained_where_the_template_would_drop_it(load):
     template = (
         "{% for m in messages %}{{ m.role[0] }}:{{ m.content.split('</think>')[-1] }}<|end|>{% endfor %}"

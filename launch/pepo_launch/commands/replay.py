@@ -44,7 +44,9 @@ def main(argv: list[str]) -> int:
 
     if (rule := CreditRule(config.credit)).needs_reference:
         raise UserError(f"{config.credit.function} needs reference_logprobs, and replay loads no model")
-    if rule.needs_teacher and saved[0].rollout.teacher_logprobs is None:
+    if "problem" in rule.needs:
+        raise UserError(f"{config.credit.function} needs the problem, and replay reads no data")
+    if "teacher_logprobs" in rule.needs and saved[0].rollout.teacher_logprobs is None:
         raise UserError(f"{config.credit.function} needs teacher_logprobs, and the run had no teacher")
     rollouts, weight = [row.rollout for row in saved], then.get("teacher.weight", config.teacher.weight)
     credit = rule(rollouts, [row.advantage for row in saved])

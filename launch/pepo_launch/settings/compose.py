@@ -66,7 +66,7 @@ def overridden(base: Config, words: Sequence[str]) -> Config:
     keys = {f"{key}.name" if key in GROUPS and key != "method" else key for key in keys}
     old, new = asdict(base), asdict(unchecked_config(words))
     # A function belongs to the custom option, and arguments to their function.
-    for group in ("credit", "reward"):
+    for group in ("advantage", "credit", "reward"):
         if f"{group}.name" in keys and new[group]["name"] != "custom":
             keys.add(f"{group}.function")
         if f"{group}.function" in keys and new[group]["function"] != old[group]["function"]:
