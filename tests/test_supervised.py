@@ -66,7 +66,8 @@ def test_the_loss_is_the_cross_entropy_of_the_assistants_tokens(train, sft, work
     assert main(["eval", str(run.path), f"run.dir={tmp_path / 'again'}"]) == 0
     assert score_lines(RunFolder(tmp_path / "again"))[0]["loss"] == pytest.approx(after, rel=1e-5)
     assert main(["report", str(run.path)]) == 0
-    assert f"{100 * after:.2f}" in capsys.readouterr().out
+    table = capsys.readouterr().out
+    assert f"{after:.4f}" in table and "holdout: loss in nats" in table and "Mean" not in table
     assert main(["replay", str(run.path)]) == 2
     assert "holds supervised examples" in capsys.readouterr().err
 

@@ -57,6 +57,10 @@ def test_it_needs_no_answers_and_the_kl_falls(train, teacher, unanswered, capsys
     assert all(line["reward"] is None and not line["verifier_errors"] for line in run.metrics())
     assert {row["status"] for row in saved_rows(run, 1)} == {"no_reward"}
     assert "teacher KL" in capsys.readouterr().err and (run.path / "report.html").exists()
+    assert main(["report", str(run.path)]) == 0 and f"{after['loss']:.4f}" in capsys.readouterr().out
+    assert main(["train", str(run.path), "run.steps=9"]) == 0
+    assert main(["eval", str(run.path), f"run.dir={run.path}-eval"]) == 2
+    assert "its KL needs the teacher" in capsys.readouterr().err
 
 
 def test_only_the_models_own_tokens_of_an_episode_are_taught(train, tmp_path):

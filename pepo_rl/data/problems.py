@@ -142,6 +142,7 @@ class SourceReader:
             and not first
         ):
             raise UserError(f"{asked[0]['content']!r} marks a row of totals, not a problem; remove it")
+        asked = [*parted.earlier, *asked] if parted and asked else asked
         others = dict(row)
         if not (self.reward == "code" and column == "prompt"):  # HumanEval's tests run after it
             others.pop(column, None)
@@ -168,7 +169,7 @@ class SourceReader:
         return Entry(file, number, problem, asked, others, flaw)
 
     def _parted(self, row: Row, first: bool) -> Parted | None:
-        parted = part_row(row, self.source.prompt_column, self.source.response_column)
+        parted = part_row(row, self.source)
         if parted:
             self.seen.response_columns[parted.column] = None
         elif first and self._role == "train":

@@ -49,7 +49,7 @@ def build_report(
     for group, own in scores.items():
         single_stream = group.settings.get("advantage.name") == "tracker"
         choice = baseline or ("method", "spo" if single_stream else "grpo")
-        other = _baseline(group, [g for g in groups if scores[g].keys() == own.keys()], keys, choice)
+        other = _baseline(group, [g for g in groups if own and scores[g].keys() == own.keys()], keys, choice)
         rows.append(
             Row(
                 settings={key: group.settings[key] for key in keys if key in group.settings},
@@ -64,7 +64,7 @@ def build_report(
             )
         )
     sets = dict.fromkeys(name for row in rows for name in row.scores if name != MEAN)
-    return Report(keys, [*sets, MEAN], rows, [*unscored, *damaged, *repeats])
+    return Report(keys, [*sets, MEAN] if sets or not rows else [], rows, [*unscored, *damaged, *repeats])
 
 
 def _scores(group: SeedGroup) -> dict[str, list[float]]:

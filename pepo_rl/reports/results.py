@@ -12,6 +12,8 @@ from pepo_rl.evaluation.published import MEAN
 from pepo_rl.reports.history import History, Series, read_history
 from pepo_rl.runs.folder import RunFolder
 
+LOSS = ": loss in nats"  # ends the name of such a column
+
 
 @dataclass(frozen=True)
 class LeftOut:
@@ -64,32 +66,34 @@ def why_unscored(run: History) -> str | None:
     scores = _at(last, run.accuracies)
     if missing := [name for name in run.sets or run.accuracies if name not in scores]:
         return f"{run.folder.scores_file} has no score of {missing[0]} at the last step"
-    if not (scores or _without_evaluation(run)):
+    if not (scores or _losses(run) or "reward" in _at(last, run.metrics)):
         return f"it has no evaluation, and {run.folder.metrics_file} has no reward at the last step"
     return None
 
 
 def final_scores(run: History) -> dict[str, float]:
-    """Times 100: by set, and their mean."""
+    """Times 100: by set, and their mean. A run that needs no reward may have none."""
     last = run.settings["run.steps"]
-    shares = _at(last, run.accuracies) or _without_evaluation(run)
+    shares, metrics = _at(last, run.accuracies), _at(last, run.metrics)
+    shares = shares or ({"last training reward": metrics["reward"]} if "reward" in metrics else {})
     scores = {name: 100 * share for name, share in shares.items()}
-    return scores | {MEAN: fmean(scores.values())}
+    return scores | ({MEAN: fmean(scores.values())} if scores else {})
 
 
-def _without_evaluation(run: History) -> dict[str, float]:
-    """What stands for the scores of a run that graded nothing."""
+def _losses(run: History) -> dict[str, float]:
+    """On each set that has one. With no evaluation, the last step's stands for them."""
     last = _at(run.settings["run.steps"], run.metrics)
-    if losses := {name: value for name, value in last.items() if name.startswith("eval_loss/")}:
-        return {f"loss on {name.partition('/')[2]}": value for name, value in losses.items()}
-    name = {"supervised": "loss", "none": "teacher_kl"}.get(run.settings.get("advantage.name", ""), "reward")
-    return {f"last training {name}": last[name]} if name in last else {}
+    losses = {name.partition("/")[2]: value for name, value in last.items() if name.startswith("eval_loss/")}
+    own = {"supervised": "loss", "none": "teacher_kl"}.get(run.settings.get("advantage.name", ""), "")
+    if own in last and not (losses or run.accuracies):
+        losses = {"last step": last[own]}
+    return {name + LOSS: value for name, value in losses.items()}
 
 
 def final_parts(run: History) -> dict[str, float]:
-    """Times 100, the mean of each part on each set that has no accuracy."""
+    """Times 100, the mean of each part on each set that has no accuracy; and any losses, as they are."""
     last = run.settings["run.steps"]
-    return {
+    return _losses(run) | {
         f"{name}: {part}": 100 * value
         for name in sorted(run.mean_rewards)
         for part, value in _at(last, run.parts[name]).items()

@@ -25,7 +25,8 @@ def summary_lines(scores: Sequence[Score], last_step: int, losses: Sequence[Held
     for name in dict.fromkeys(loss.name for loss in losses):
         curve = [loss for loss in losses if loss.name == name]
         figures = {moments.get(end.step, f"at step {end.step}"): end.loss for end in (curve[0], curve[-1])}
-        lines += [f"{name} ({curve[-1].loss_tokens:,} tokens)", _row("loss", "6.4f", figures)]
+        left_out = f"; {count} row(s) left out as too long" if (count := curve[-1].loss_left_out) else ""
+        lines += [f"{name} ({curve[-1].loss_tokens:,} tokens{left_out})", _row("loss", "6.4f", figures)]
     return lines
 
 

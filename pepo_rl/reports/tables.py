@@ -12,6 +12,7 @@ from pepo_rl.evaluation.published import MEAN
 from pepo_rl.reports.comparison import Report, Row
 from pepo_rl.reports.grouping import as_text
 from pepo_rl.reports.intervals import Spread
+from pepo_rl.reports.results import LOSS
 from pepo_rl.system.terminal import printable
 
 # An underscore inside a word is no markup, and a colon or a dot is only in what would become a link.
@@ -25,17 +26,15 @@ _LATEX = str.maketrans(
 
 
 def legend(report: Report) -> str:
-    if _is_mixed(report):
+    if report.rows and not report.sets:
+        measure = "Final loss, of which less is better"
+    elif _is_mixed(report):
         measure = "Final accuracy in percent, or 100 times the mean score where it says so"
     elif any(row.mean_scores for row in report.rows):
         measure = "100 times the final mean score"
     else:
         measure = "Final accuracy in percent"
     text = f"{measure}: mean ± sample standard deviation over seeds. Intervals are Welch's, at 95%."
-    if any(
-        name.startswith(("loss on", "last training loss", "last training teacher")) for name in report.sets
-    ):
-        text += " A loss or a KL is 100 times the nats per token, and lower is better."
     if any(row.failures for row in report.rows):
         text += " Failures are calls of the reward or of a tool that gave no result in those evaluations."
     return text
@@ -127,7 +126,7 @@ def _cells(report: Report, escaped: Callable[[str], str]) -> list[list[str]]:
             label = " (mean score)" if mixed and name in row.mean_scores else ""
             cells.append(escaped(_score(row.scores.get(name)) + label))
         cells += [_difference(row, escaped)] if compared else []
-        cells += [escaped(_score(row.parts.get(name))) for name in parts]
+        cells += [escaped(_score(row.parts.get(name), 4 if name.endswith(LOSS) else 2)) for name in parts]
         rows.append(cells + ([str(row.failures)] if failed else []))
     return rows
 
@@ -141,10 +140,10 @@ def _is_mixed(report: Report) -> bool:
     return len({name in row.mean_scores for row in report.rows for name in row.scores}) > 1
 
 
-def _score(score: Spread | None) -> str:
+def _score(score: Spread | None, digits: int = 2) -> str:
     if score is None:
         return ""
-    return f"{score.mean:.2f}" + ("" if score.sd is None else f" ± {score.sd:.2f}")
+    return f"{score.mean:.{digits}f}" + ("" if score.sd is None else f" ± {score.sd:.{digits}f}")
 
 
 def _difference(row: Row, escaped: Callable[[str], str]) -> str:

@@ -82,6 +82,12 @@ ONE = ["u:Q<|end|>a:«A<|end|>»"]
         ({"question": "Q", "answer": "A"}, {"response_column": "answer"}, ONE),
         ({"question": "Q", "worked": "A", "response": "B", "answer": 3}, {"response_column": "worked"}, ONE),
         ({"messages": chat("Q", "A"), "label": {"topic": 1, "level": 2}}, {}, ONE),
+        ({"prompt": "Q", "chosen": chat("Q", "A")}, {"response_column": "chosen"}, ONE),
+        (
+            {"system": "S", "history": [["P", "O"]], "instruction": "Q", "output": "A"},
+            {},
+            ["s:S<|end|>u:P<|end|>a:O<|end|>u:Q<|end|>a:«A<|end|>»"],
+        ),
         ({"question": "Q", "response": 12}, {}, ["u:Q<|end|>a:«12<|end|>»"]),
         ({"instruction": "Q", "input": "x", "output": "A"}, {}, ["u:Q\n\nx<|end|>a:«A<|end|>»"]),
         ({"prompt": "Q", "completion": "A"}, {"instruction": "Go."}, ["u:Q\n\nGo.<|end|>a:«A<|end|>»"]),
@@ -101,6 +107,26 @@ ONE = ["u:Q<|end|>a:«A<|end|>»"]
 )
 def test_each_layout_trains_on_the_assistants_words_and_the_end_of_its_turn(load, row, settings, expected):
     assert marked(load([row], **settings)) == expected
+
+
+@pytest.mark.parametrize(
+    "mark", [{"weight": "0"}, {"weight": 0.0}, {"train": False}, {"loss": False, "weight": 1}]
+)
+def test_other_marks_of_a_turn_that_is_only_context(load, mark):
+    question, answer = chat("Q", "A")
+    assert marked(load([{"messages": [question, answer | mark, question, answer | {"weight": 1}]}])) == [
+        "u:Q<|end|>a:A<|end|>u:Q<|end|>a:«A<|end|>»"
+    ]
+    with pytest.raises(UserError, match=r"row 1: a turn's weight must be 0 or 1, not 0.5"):
+        load([{"messages": [question, answer | {"weight": 0.5}]}])
+
+
+def test_a_worked_answer_is_both_trained_and_graded_by(load):
+    corpus = load([{"question": "Q", "answer": "So.\n#### 1,200"}], response_column="answer")
+    assert (
+        marked(corpus) == ["u:Q<|end|>a:«So.\n#### 1,200<|end|>»"]
+        and corpus.train[0].problem.answer == "1200"
+    )
 
 
 def test_a_turn_that_the_template_rewrites_is_trained_in_the_context_that_it_had(load):

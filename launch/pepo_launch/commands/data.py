@@ -54,7 +54,12 @@ def main(argv: list[str]) -> int:
         config.data.eval = None
     check_sources(config.data)
     reading = reading_of(config)
-    if reading.reward == "math" and "reward" not in typed and _holds_programs(config.data):
+    if (
+        reading.reward == "math"
+        and reading.needs_reward
+        and "reward" not in typed
+        and _holds_programs(config.data)
+    ):
         _say("the rows have tests and no answer, so they were read as with reward=code, which a run needs")
         reading = replace(reading, reward="code")
     if arguments.action == "show":

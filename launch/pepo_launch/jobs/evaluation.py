@@ -69,10 +69,6 @@ class Job:
     def score_model(self) -> list[Evaluation]:
         """On every set. It saves the graded samples, the scores and the loss of any examples."""
         inputs, folder, corpus = self.inputs, self.folder, self.inputs.corpus
-        if not self.config.supervised and (ungraded := corpus.evals.keys() - corpus.graded.keys()):
-            raise UserError(
-                f"{min(ungraded)} has no answers to grade by; name other problems with data.eval=FILE"
-            )
         with pools.open_engines(self.config, inputs.placement, inputs.engine_spec, folder.logs) as engines:
             evaluations = self.evaluate(engines, corpus.graded)
             losses = (
@@ -110,6 +106,12 @@ def open_job(kind: Kind, config: Config, subject: Subject) -> Iterator[Job]:
         converted = replace(config, model=replace(config.model, path=str(path)))
         inputs = load_inputs(converted, placement, resumed=subject.run)
         _check_holdout(config, subject, inputs)
+        ungraded = inputs.corpus.evals.keys() - inputs.corpus.graded.keys()
+        if ungraded and kind == "evaluation" and not config.supervised:
+            raise UserError(
+                f"{min(ungraded)} has no answers to grade by, and its KL needs the teacher, which only a run "
+                "loads; the run's eval/scores.jsonl has that. Name other problems with data.eval=FILE"
+            )
         rewards.check(inputs.rewards)
         with inputs.open_world() as world:
             yield Job(kind, config, inputs, folder, subject, rewards, world)

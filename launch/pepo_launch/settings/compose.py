@@ -53,7 +53,7 @@ def set_by(method: str) -> dict[str, Any]:
     """The settings that choosing this method implies."""
     if method not in options("method"):
         return {}
-    config = load_config([f"method={method}"])
+    config = unchecked_config([f"method={method}"])
     return {key: attrgetter(key)(config) for key in METHOD_KEYS}
 
 

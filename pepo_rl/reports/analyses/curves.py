@@ -51,8 +51,13 @@ def measure(runs: Sequence[History], set_by: SetBy) -> tuple[list[Point], list[L
             kind = "mean score" if name in graded or (name == MEAN and graded) else "accuracy"
             for at in over_seeds([own[name] for own in accuracies if name in own]):
                 points.append(Point(group.label(keys), name, at.first, at.runs, at.mean, at.sd, kind))
-    unevaluated = [LeftOut(run.path, "it has no evaluations") for run in finished if not run.accuracies]
+    unevaluated = [LeftOut(run.path, _why_no_curve(run)) for run in finished if not run.accuracies]
     return points, [*unfinished, *unevaluated, *repeats]
+
+
+def _why_no_curve(run: History) -> str:
+    losses = [name for name in run.metrics if name.startswith("eval_loss/")]
+    return f"it has only a loss, which --metric {losses[0]} draws" if losses else "it has no evaluations"
 
 
 def measure_metrics(
