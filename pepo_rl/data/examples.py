@@ -78,7 +78,7 @@ class ExampleRenderer(PromptRenderer):
         """The context of each turn that is trained, and the turn."""
         messages = [*example.messages, *example.continuation]
         options = {"tools": list(example.tool_schemas)} if example.tool_schemas else {}
-        render = partial(self.prompt_text, **options)
+        render: Callable[..., str] = partial(self.prompt_text, **options)
         if options and render(example.messages) == render(example.messages, tools=None):
             raise UserError("the model's chat template leaves out the row's tools")
         for at in range(len(example.messages), len(messages)):
