@@ -15,23 +15,29 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl.generation import vllm_generation
 
-from benchmarks.rewards import parity
+from pepo_rl.records import Problem
+from pepo_rl.user_code.loading import load_function
 
 folder, mode = Path(sys.argv[1]), sys.argv[2]
 task = json.loads((folder / "task.json").read_text())
+rollout, learner = task["rollout"], task["learner"]
+responses = rollout["prompts_per_step"] * rollout["group_size"]
 seconds: list[float] = []
 tokens: list[int] = []
 rewards: list[float] = []
 
 
-def last_number(response: str, answer: str) -> float:
+def last_number(response: str, problem: Any) -> float:
     numbers = re.findall(r"-?\d+(?:\.\d+)?", response.replace(",", ""))
-    return float(bool(numbers) and float(numbers[-1]) == float(answer))
+    return float(bool(numbers) and float(numbers[-1]) == float(problem.answer))
 
 
-def reward(completions: list[Any], completion_ids: list[Any], answer: list[str], **_: Any) -> list[float]:
-    score = {"last_number": last_number, "parity": parity}[task["reward"]]
-    scores = [float(score(turns[0]["content"], a)) for turns, a in zip(completions, answer, strict=True)]
+score = load_function(spec, "reward.function") if (spec := task["reward"]["function"]) else last_number
+
+
+def reward(completions: list[Any], completion_ids: list[Any], problem: list[str], **_: Any) -> list[float]:
+    pairs = zip(completions, problem, strict=True)
+    scores = [float(score(turns[0]["content"], Problem(**json.loads(own)))) for turns, own in pairs]
     tokens.append(sum(map(len, completion_ids)))
     rewards.append(fmean(scores))
     return scores
@@ -55,8 +61,8 @@ class Timer(TrainerCallback):
 
 
 gpu = torch.cuda.is_available()
-micro_batch = task["prompts"] * task["group"] if gpu else task["group"]  # a group has the least padding
-longest = task["new_tokens"] + 512
+micro_batch = responses if gpu else rollout["group_size"]  # a group has the least padding
+longest = rollout["max_new_tokens"] + task["longest_prompt"]
 generation = {
     "generate": {},
     "static": {"cache_implementation": "static"},
@@ -73,14 +79,18 @@ generation = {
 }[mode]
 arguments = trl.GRPOConfig(
     output_dir=str(folder / "trl"),
-    max_steps=task["steps"],
-    num_generations=task["group"],
+    seed=task["seed"],
+    max_steps=task["run"]["steps"],
+    num_generations=rollout["group_size"],
     per_device_train_batch_size=micro_batch,
-    gradient_accumulation_steps=task["prompts"] * task["group"] // micro_batch,
-    max_completion_length=task["new_tokens"],
-    temperature=task["temperature"],
-    top_p=task["top_p"],
-    learning_rate=task["rate"],
+    gradient_accumulation_steps=responses // micro_batch,
+    max_completion_length=rollout["max_new_tokens"],
+    temperature=rollout["temperature"],
+    top_p=rollout["top_p"],
+    learning_rate=learner["lr"],
+    lr_scheduler_type="constant_with_warmup",
+    warmup_steps=learner["warmup_updates"],
+    epsilon_high=0.28,
     shuffle_dataset=False,
     beta=0.0,  # no reference model
     gradient_checkpointing=False,  # on by default, and slower
@@ -88,7 +98,9 @@ arguments = trl.GRPOConfig(
     bf16=gpu,
     use_cpu=not gpu,
     model_init_kwargs={"dtype": "float32"},
-    save_strategy="no",
+    save_strategy="steps" if task["save_every"] else "no",
+    save_steps=task["save_every"] or 1,
+    save_only_model=True,
     report_to="none",
     disable_tqdm=True,
     **generation,
@@ -102,12 +114,5 @@ trainer = trl.GRPOTrainer(task["model"], reward, arguments, dataset, callbacks=[
 if mode == "vllm" and not gpu:
     trainer.vllm_generation.sync_weights = reload_weights
 trainer.train()
-result = {
-    "version": trl.__version__,
-    "step_seconds": fmean(seconds[1:]),
-    "each_step_seconds": seconds[1:],
-    "response_tokens": fmean(tokens[1:]),
-    "tokens_per_second": sum(tokens[1:]) / sum(seconds[1:]),
-    "reward": fmean(rewards[1:]),
-}
+result = {"version": trl.__version__, "steps": [*zip(tokens, seconds, strict=True)], "reward": fmean(rewards)}
 (folder / "trl.json").write_text(json.dumps(result))

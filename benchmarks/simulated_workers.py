@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr
 
-from pepo_rl.records import Completion, Floats, Ids, MicroBatch, PackedRow, Request, Sums
+from pepo_rl.records import Completion, FinishReason, Floats, Ids, MicroBatch, PackedRow, Request, Sums
 from pepo_workers.cluster.workers import Role, Worker, WorkerHost
 from pepo_workers.engines.protocol import Finished, Meter
 from pepo_workers.engines.runner import EngineRunner
@@ -84,8 +84,6 @@ class SimulatedEngine:
 
     def receive(self, version: int) -> list[list[int]]:
         time.sleep(self._cost.transfer_seconds())
-        while self._running:
-            self._preempt()
         self._version = version
         return [[0]] * self._devices
 
@@ -125,7 +123,11 @@ class SimulatedEngine:
         stopped = length < response.request.sampling.max_new_tokens
         random = np.random.default_rng(response.request.seeds[response.sample])
         ids, entropies = random.integers(32, 90, length, dtype=np.int32), random.random(length, np.float32)
-        completion = Completion(ids, -entropies, entropies, "stop" if stopped else "length", response.version)
+        versions = np.full(length, response.version, np.int32)
+        ending: FinishReason = "stop" if stopped else "length"
+        completion = Completion(
+            ids, -entropies, entropies, ending, response.version, policy_versions=versions
+        )
         self._open[key][response.sample] = completion
         return [(key, tuple(filter(None, self._open.pop(key))))] if all(self._open[key]) else []
 

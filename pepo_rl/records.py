@@ -22,6 +22,7 @@ NO_REWARD: Final = "no_reward"  # as a prompt's reward and its responses' status
 FAILED = ("error", "timeout")  # the reward itself failed
 UNGRADED = (*FAILED, "unscored")
 SUM = "(sum)"  # as `success_part`, where no one part tells a success
+LARGEST_SET = 512  # tokens in a sampling mask. A position that kept more is trained without one
 Logged: TypeAlias = tuple[tuple[str, float], ...]  # numbers that a user's function returned, with their names
 
 
@@ -161,6 +162,15 @@ class Request:
 
 
 @dataclass(frozen=True, eq=False)
+class SamplingMask:
+    """For each of T tokens, the set that top-p and top-k left for it to be drawn from."""
+
+    sizes: Ids  # [T]; 0 is the whole vocabulary
+    ids: Ids  # of the sets of two or more, one after another
+    logprobs: Floats  # [T], the engine's, within the set
+
+
+@dataclass(frozen=True, eq=False)
 class Completion:
     """One response as an engine returns it. Arrays are [T], and the stop token counts."""
 
@@ -169,6 +179,8 @@ class Completion:
     entropies: Floats  # nats, over the whole vocabulary
     finish_reason: FinishReason
     policy_version: int  # the oldest weights that sampled any of its tokens; −1 for an example
+    policy_versions: Ids | None = field(default=None, kw_only=True)  # of each token
+    mask: SamplingMask | None = field(default=None, kw_only=True)  # not kept in saved rollouts
 
 
 @dataclass(frozen=True, eq=False)
@@ -251,6 +263,7 @@ class Family:
 
     prompt_ids: Ids
     responses: tuple[Ids, ...]
+    masks: tuple[SamplingMask, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -264,6 +277,7 @@ class PackedRow:
     segments: Ids  # [S, 3]: length, then start and length of the prompt it also sees. They tile the row
     targets: Ids  # [R], the members' response tokens
     predictors: Ids  # [R], the place in the row that predicts each
+    mask: SamplingMask | None = None  # of the R tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -321,7 +335,7 @@ class Usage:
     """What the pools did over some time."""
 
     engine_seconds: float  # spent generating, as a mean over engines
-    recomputed_tokens: int  # of responses that lost their cache, to preemption or to a sync
+    recomputed_tokens: int  # of responses that lost their cache, to preemption or between turns
     kv_peak: float  # the largest share of an engine's cache in use
     tokens_per_pass: float | None  # per response: 1 without drafts, None if nothing ran
     peak_memory: int  # bytes, of the fullest learner

@@ -4,10 +4,14 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
 from pepo_rl.algorithm.rules import CreditRule
+from pepo_rl.algorithm.tracker import Tracker
 from pepo_rl.config.schema import Config
 from pepo_rl.data.corpus import Corpus
 from pepo_rl.errors import Stopped
@@ -36,6 +40,7 @@ from pepo_rl.system.timer import StepTimer
 from pepo_rl.training.credit_assignment import CreditAssigner
 from pepo_rl.training.mismatch import step_mismatch
 from pepo_rl.training.scoring import rollout_logprobs, with_teacher_logprobs
+from pepo_rl.training.selection import Selection
 from pepo_rl.training.single_stream import SingleStream
 from pepo_rl.training.updates import Updates
 
@@ -71,12 +76,12 @@ class Trainer:
                 pools.learners_turn()
                 pools.learners.restore(checkpoint.path)
                 pools.sync(version=checkpoint.step)
-            self.tracker = self._tracker(checkpoint) if config.advantage.name == "tracker" else None
+            self.selection, self.tracker = self._selection_and_tracker(checkpoint)
 
         self.timer = stack.enter_context(closing(StepTimer(folder.trace_file if config.run.trace else None)))
         self.assign_credit = CreditAssigner(config, CreditRule(config.credit), pools.learners, self.tracker)
         stream = streams(config, pools.shared, self.assign_credit.needs_batch)
-        draw = (self.tracker or corpus).draw
+        draw = (self.selection or corpus).draw
         self.source = (
             Examples(config, draw, self.timer)
             if config.supervised
@@ -90,7 +95,7 @@ class Trainer:
         self.recorder = Recorder(config, folder, self.writer, self.steps_done, pools.learners.peak_flops)
         stack.push(lambda _, error, __: self.recorder.close(failed=error is not None))
         stack.callback(pools.learners.close)  # before anything waits for a checkpoint that is being written
-        self.checkpointer = Checkpointer(config, folder, pools, self.tracker, self.writer)
+        self.checkpointer = Checkpointer(config, folder, pools, self._counts, self.writer)
 
     def train(self) -> None:
         with self._saving_if_interrupted():
@@ -124,6 +129,8 @@ class Trainer:
             with timer.span("probe"):
                 mismatch = step_mismatch(trained.sums, trained.rollouts, pools, self.config, step)
         self.recorder.step(trained, mismatch, pools.usage(), timer.end_step())
+        if self.selection:
+            self.selection.record(step, trained.groups)
         self.steps_done = step
         self.checkpointer.if_due(step)
         self._updates = None
@@ -166,12 +173,27 @@ class Trainer:
         ungraded = {name: prompts for name, prompts in corpus.evals.items() if name not in corpus.graded}
         return teacher_kls(ungraded, config, self.generator, partial(logprobs, "teacher"))
 
-    def _tracker(self, checkpoint: Checkpoint | None) -> SingleStream:
-        config, corpus, learners = self.config, self.corpus, self.pools.learners
-        if checkpoint:
-            return SingleStream.restored(config, corpus, learners, load_file(checkpoint.path / TRACKER_FILE))
-        counts = initial_tracker(config, corpus, self.generator, self.model.fingerprint)
-        return SingleStream(config, corpus, learners, counts)
+    def _selection_and_tracker(
+        self, checkpoint: Checkpoint | None
+    ) -> tuple[Selection | None, SingleStream | None]:
+        config, corpus, counts, tracker = self.config, self.corpus, None, None
+        if config.advantage.name == "tracker":
+            counts = (
+                Tracker.from_first_pass(np.zeros(len(corpus.train)), 0)  # until it is restored
+                if checkpoint
+                else initial_tracker(config, corpus, self.generator, self.model.fingerprint)
+            )
+            tracker = SingleStream(config, self.pools.learners, counts, self.steps_done)
+        selection = Selection(config, corpus, counts) if counts or config.data.selects else None
+        # A run that takes up data.selection at a resume has no history yet.
+        if checkpoint and selection and (tracker or (checkpoint.path / TRACKER_FILE).exists()):
+            selection.restore(state := load_file(checkpoint.path / TRACKER_FILE))
+            if tracker:
+                tracker.restore(state)
+        return selection, tracker
+
+    def _counts(self) -> dict[str, NDArray[Any]]:
+        return {k: v for part in (self.selection, self.tracker) if part for k, v in part.state().items()}
 
     @contextmanager
     def _saving_if_interrupted(self) -> Iterator[None]:
@@ -185,6 +207,7 @@ class Trainer:
             raise
         except Exception as failure:
             self.generator.close()
-            if not (self._updates and self._updates.begun()):
+            visited = self.tracker and self.tracker.visited > self.steps_done
+            if not (visited or (self._updates and self._updates.begun())):
                 self.checkpointer.rescue(self.steps_done, failure)
             raise

@@ -130,8 +130,45 @@ def scores_of(model, row, *temperatures):
     return tuple(values[row["kept"]] for values in both)
 
 
+def tempered(model, row, temperature):
+    """[sampled tokens, vocabulary] logprobs."""
+    ids, prompt = [*map(int, row["prompt_ids"]), *map(int, row["response_ids"])], len(row["prompt_ids"])
+    logits = model(torch.tensor([ids])).logits[0, prompt - 1 : -1].double()
+    return (logits / temperature).log_softmax(1)[row["kept"]]
+
+
+def nucleus(logprobs, top_p, top_k):
+    """Whether top-k, and then top-p, keep each word."""
+    ranked, order = logprobs.detach().exp().sort(descending=True)
+    ranked[:, top_k or ranked.shape[1] :] = 0
+    before = (ranked.cumsum(1) - ranked) / ranked.sum(1, keepdim=True)
+    return ((before < top_p) & (ranked > 0)).gather(1, order.argsort(1))
+
+
+def log_mass(logprobs, sets):
+    return logprobs.masked_fill(~sets, -math.inf).logsumexp(1)
+
+
+@torch.no_grad()
+def scores_across_versions(models, row, temperature, entropy_temperature=1.0):
+    """Logprobs and entropies, where each token's own version goes on from one cache."""
+    fed, cache, logits = [*map(int, row["prompt_ids"])], None, []
+    for token, version in zip(row["response_ids"], row["policy_versions"], strict=True):
+        output = models(version)(torch.tensor([fed]), past_key_values=cache, use_cache=True)
+        fed, cache = [int(token)], output.past_key_values
+        logits.append(output.logits[0, -1].double())
+    logits = torch.stack(logits)
+    logprobs = (logits / temperature).log_softmax(1)[range(len(logits)), [*map(int, row["response_ids"])]]
+    return np.stack(
+        [logprobs, torch.distributions.Categorical(logits=logits / entropy_temperature).entropy()]
+    )
+
+
 def plain_loss(model, rows, loss, temperature, max_length, start=None, initial=None, rounding=0.0):
-    """One update's loss, a response at a time. `loss` is the run's `loss` settings as a dict."""
+    """One update's loss, a response at a time. `loss` is the run's `loss` settings as a dict.
+
+    With `cut`, a top-p and a top-k, it is under the sampling mask, and `start` sampled the rows.
+    """
     rows = [sampled_only(row) for row in rows if row.get("status") != "unscored"]
     rows = [row for row in rows if not (loss["drop_truncated"] and row["finish_reason"] == "length")]
     low, high = (3e-4, 4e-4) if loss["objective"] == "gspo" else (0.2, 0.28)
@@ -139,11 +176,15 @@ def plain_loss(model, rows, loss, temperature, max_length, start=None, initial=N
     total = 0
     for row in rows:
         logprobs, entropies = scores_of(model, row, temperature, temperature)
-        logprobs = logprobs + rounding
+        logprobs = whole = logprobs + rounding
         advantages = torch.tensor(row["token_advantages"], dtype=torch.float64)
         old = engine = torch.tensor(row["logprobs"], dtype=torch.float64)
         if loss["anchor"] == "learner":
             old = scores_of(start, row, temperature)[0].detach()
+        if loss.get("cut"):
+            sets = nucleus(then := tempered(start, row, temperature).detach(), *loss["cut"])
+            old, engine = old - log_mass(then, sets), engine - log_mass(then, sets)
+            logprobs = logprobs - log_mass(tempered(model, row, temperature), sets)
         ratio = (logprobs - old).exp()
         if loss["objective"] == "gspo":
             ratio = (logprobs - old).mean().exp().detach() * logprobs.exp() / logprobs.exp().detach()
@@ -163,18 +204,18 @@ def plain_loss(model, rows, loss, temperature, max_length, start=None, initial=N
             wide, narrow = (ratio.clamp(1 - e, 1 + e) * advantages for e in (0.5, 0.2))
             gain = torch.minimum(ratio * advantages, torch.where(top, wide, narrow))
             gain = torch.where(advantages < 0, torch.maximum(gain, 10 * advantages), gain)
-            difference = scores_of(initial, row, temperature)[0].detach() - logprobs
+            difference = scores_of(initial, row, temperature)[0].detach() - whole
             gain = gain - torch.where(top, 0, 0.001 * (difference.exp() - difference - 1))
         if loss["objective"] == "custom":  # tests/workshop.py's `everything`
             reference = scores_of(initial, row, temperature)[0].detach()
             gain = advantages * ratio + loss["args"]["scale"] * entropies * entropies.mean()
-            gain = gain - 0.1 * torch.tensor(row["entropies"]) * (logprobs - reference + engine).square()
+            gain = gain - 0.1 * torch.tensor(row["entropies"]) * (whole - reference + engine).square()
         if loss["objective"] == "sft":
             gain = logprobs
         if loss["importance_cap"]:
             gain = gain * (old - engine).exp().clamp(max=loss["importance_cap"])
         if loss["kl"]:
-            difference = scores_of(initial, row, temperature)[0].detach() - logprobs
+            difference = scores_of(initial, row, temperature)[0].detach() - whole
             gain = gain - loss["kl"] * (difference.exp() - difference - 1)
         gain = gain + loss["entropy_bonus"] * entropies
         total = total - (gain.mean() if loss["denominator"] == "responses" else gain.sum())
@@ -194,6 +235,8 @@ class Replay:
         learner, loss, rollout = settings["learner"], settings["loss"], settings["rollout"]
         if settings["method"] == "sft":
             loss, rollout = loss | {"objective": "sft"}, rollout | {"temperature": 1.0}
+        if loss.get("sampling_mask") and (rollout["top_p"] < 1 or rollout["top_k"]):
+            loss = loss | {"cut": (rollout["top_p"], rollout["top_k"])}
         self.model, initial, start = (load(settings["model"]["path"]) for _ in range(3))
         self.lora = learner["lora_rank"], learner["lora_alpha"]
         if learner["lora_rank"]:

@@ -2,6 +2,8 @@
 
 import json
 import statistics
+from copy import deepcopy
+from functools import cache
 
 import numpy as np
 import pytest
@@ -201,18 +203,15 @@ def test_staleness_is_bounded_and_nothing_is_dropped(train, bound):
         f"run.max_staleness={bound}", "run.steps=5", "rollout.group_size=4", "rollout.max_sequences=12"
     )
     replay, lags = assert_matches_plain_torch(run), []
+    at_version = cache(lambda version: deepcopy(replay.at(version)))
     for step in range(1, 6):
         rows = saved_rows(run, step)
         assert len(rows) == 16 and run.metrics()[step - 1]["logprob_mismatch"] < 1e-4
         for row in rows:
             lags.append(step - 1 - row["policy_version"])
-            with torch.no_grad():
-                candidates = [
-                    plain_scores(replay.at(version), row["prompt_ids"], row["response_ids"], 0.9)[0].numpy()
-                    for version in range(row["policy_version"], step)
-                ]
-            errors = np.abs(np.array(candidates) - row["logprobs"])
-            assert errors[0, 0] < 1e-3 and errors.min(0).max() < 1e-3
+            assert row["policy_version"] == min(row["policy_versions"]) and max(row["policy_versions"]) < step
+            plain = reference.scores_across_versions(at_version, row, 0.9)
+            assert_allclose([row["logprobs"], row["entropies"]], plain, atol=1e-3)
     assert min(lags) == 0 and max(lags) == bound
 
 

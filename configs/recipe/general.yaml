@@ -1,6 +1,8 @@
 # @package _global_
 # For your own model or data. It is the default where either is named.
 recipe: general
+loss:
+  sampling_mask: true
 rollout:
   prompts_per_step: 32
   max_new_tokens: 1024

@@ -6,6 +6,8 @@ data:
   instruction: ""  # reasoning and a box would not fit in 48 tokens
 reward:
   last_number: true
+loss:
+  sampling_mask: true
 rollout:
   prompts_per_step: 8
   max_new_tokens: 48

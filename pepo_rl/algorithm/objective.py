@@ -9,6 +9,7 @@ from torch import Tensor
 from pepo_rl.algorithm.estimator import Estimator
 from pepo_rl.algorithm.loss import OBJECTIVES, cross_entropy
 from pepo_rl.algorithm.rules import CreditRule
+from pepo_rl.algorithm.weigher import Weigher
 from pepo_rl.config.schema import Config, LossConfig
 from pepo_rl.errors import UserError
 from pepo_rl.user_code.function import UserFunction
@@ -91,7 +92,7 @@ def needs_reference(config: Config) -> bool:
 
 
 def function_digests(config: Config) -> dict[str, str]:
-    """The fingerprints of the credit rule, and of a custom loss or advantage. All are checked."""
+    """The fingerprints of the credit rule, and of a custom loss, advantage or selection. All are checked."""
     loss, credit = Objective(config.loss, supervised=config.supervised), CreditRule(config.credit)
     for function, needs in ((loss.function, loss.needs), (credit.function, credit.needs)):
         if "teacher_logprobs" in needs and not config.teacher.path:
@@ -100,5 +101,6 @@ def function_digests(config: Config) -> dict[str, str]:
         "credit": credit.function,
         "loss": loss.function,
         "advantage": Estimator(config.advantage).function,
+        "selection": Weigher(spec).function if (spec := config.data.selection_function) else None,
     }
     return {name: own.fingerprint for name, own in functions.items() if own and own.spec}

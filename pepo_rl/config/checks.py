@@ -49,6 +49,8 @@ def _of_examples_and_teachers(config: Config) -> Iterator[str]:
         )
         if not teacher.weight and "custom" not in (credit, objective):
             yield "method=distill would learn nothing with teacher.weight=0"
+    if config.data.selection == "signal" and not config.needs_reward:
+        yield f"data.selection=signal goes by rewards, which method={config.method} does not train on"
     if in_use(("teacher.weight",)) and not teacher.path:
         yield "teacher.weight needs teacher.path"
 
@@ -69,6 +71,10 @@ def _conflicts(config: Config) -> Iterator[str]:
             "rollout.group_size=1 makes every group advantage 0, so nothing would be learned; "
             "raise it, or use a single-stream method such as method=pespo"
         )
+    elif rollout.group_size == 1 and config.data.selection == "signal":
+        yield "data.selection=signal seeks groups whose rewards differ, so rollout.group_size must be above 1"
+    if config.masks_sampling and rollout.top_k == 1:
+        yield "rollout.top_k=1 leaves each token no alternative, so nothing would be learned"
     if rollout.prompts_per_step * rollout.group_size > MOST_ITEMS:
         yield f"rollout.prompts_per_step × rollout.group_size must be at most {MOST_ITEMS:,}"
     if learner.updates_per_step > rollout.prompts_per_step:

@@ -15,6 +15,9 @@ Use = Literal["train", "eval"]
 
 _SHAPING = ("data.", "model.", "reward.", "rollout.tools", "rollout.environment")
 _COLUMN = Bound("a column's name, or null to have it detected", bool)
+_SELECTION = Bound(
+    "uniform, signal or file.py:name", lambda text: text in ("uniform", "signal") or ":" in text
+)
 _ADDRESS = re.compile(r"(?P<path>.+?)(@(?P<revision>[^:@]+))?((:(?P<config>[^:/]+))?:(?P<split>[^:/]+))?")
 
 
@@ -24,6 +27,15 @@ class DataConfig:
     """A file, folder, glob, hub id or built-in name; or a list of those, or of dicts, to mix."""
     eval: Annotated[Any, Role.PATH, Role.FUNCTION, Role.ROWS, Input("data.eval", _SHAPING)] = "auto"
     """One source or a list; `auto` holds problems out of `train`, and null turns evaluation off."""
+    selection: Annotated[
+        str | None,
+        _SELECTION,
+        Role.PATH,
+        Role.FUNCTION,
+        Role.TRAINING,
+        Input("selection", ("data.selection",)),
+    ] = None
+    """How to draw prompts: uniform, signal or file.py:name; null is uniform, or under the tracker signal."""
     holdout: Annotated[int, at_least(1)] = 256
     """How many problems `eval=auto` holds out; never more than a fifth of a source."""
     prompt_column: Annotated[str | None, _COLUMN] = None
@@ -44,6 +56,14 @@ class DataConfig:
     """Longer prompts are counted and left out of training, never cut. An evaluation keeps them."""
     eval_limit: Annotated[int | None, at_least(1)] = None
     """Evaluate on at most this many problems of each set, the same ones in every run."""
+
+    @property
+    def selection_function(self) -> str | None:
+        return self.selection if ":" in (self.selection or "") else None
+
+    @property
+    def selects(self) -> bool:
+        return self.selection not in (None, "uniform")
 
     def check(self) -> None:
         check_bounds(self, "data.")

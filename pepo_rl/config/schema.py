@@ -110,6 +110,8 @@ class LossConfig:
     """Whose logprobs the ratio starts from: engine or learner."""
     importance_cap: Annotated[float | None, at_least(1)] = None
     """With the learner's anchor, weight tokens by min(exp(anchor − engine's), this); usually 2."""
+    sampling_mask: bool = False
+    """Under top-p or top-k, take the ratio's logprobs over the tokens that the sampler kept."""
     kl: Annotated[float, at_least(0)] = 0.0
     """Weight of the k3 estimate of KL to the initial policy."""
     entropy_bonus: Annotated[float, FINITE] = 0.0
@@ -307,6 +309,7 @@ class Behaviour:
     whole_episodes: bool = True  # rewards get what verl and TRL give; the environment begins before any tool
     relative_success: bool = True  # and not a score above 0, by the heaviest part
     counts_missing_scores: bool = True  # a reward's None is a failure
+    recipes_mask: bool = True  # a recipe may set loss.sampling_mask
 
 
 @dataclass
@@ -346,6 +349,11 @@ class Config:
     @property
     def needs_reward(self) -> bool:
         return self.advantage.name not in ("none", "supervised")
+
+    @property
+    def masks_sampling(self) -> bool:
+        cuts = self.rollout.top_p < 1 or self.rollout.top_k > 0
+        return self.loss.sampling_mask and cuts and not self.supervised
 
     @property
     def learner_temperature(self) -> float:

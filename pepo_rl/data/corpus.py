@@ -16,8 +16,8 @@ from pepo_rl.data.identity import Facts, Hashes, all_hashes, as_text, from_text
 from pepo_rl.data.problems import Reading, SourceReader
 from pepo_rl.data.prompt_set import PromptSet
 from pepo_rl.data.prompts import PromptRenderer
-from pepo_rl.data.selection import fitting, held_out, measured, subset
 from pepo_rl.data.sources import check_sources, resolve_sources
+from pepo_rl.data.subsets import fitting, held_out, measured, subset
 from pepo_rl.data.summary import describe
 from pepo_rl.data.vetting import vet
 from pepo_rl.errors import UserError
@@ -28,7 +28,7 @@ from pepo_rl.user_code.loading import source_digest
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    train: Sequence[Prompt]
+    train: PromptSet
     evals: dict[str, PromptSet]
     notes: list[str]  # for the user, and safe to print
     counts: dict[str, Any]  # the same as data: {"train": {source: {...}}, "eval": {set: {...}}}

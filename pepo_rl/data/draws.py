@@ -4,7 +4,7 @@ import random
 from bisect import bisect_left
 from collections.abc import Sequence
 from fractions import Fraction
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,14 @@ class Draws:
             drawn += [self._starts[pool] + pick for pick in picks]
         # Updates take consecutive prompts, and each should see the whole mix.
         return [drawn[at] for at in self._shuffle(len(drawn), 0, step, refill)]
+
+    def quotas(self, step: int, count: int) -> list[tuple[range, int]]:
+        """The problems of each pool that has a part in this step, and how many that is."""
+        quotas = [
+            (range(*ends), self._taken(pool, step * count) - self._taken(pool, (step - 1) * count))
+            for pool, ends in enumerate(pairwise(self._starts))
+        ]
+        return [own for own in quotas if own[1]]
 
     def _taken(self, pool: int, total: int) -> int:
         """How many of the first `total` draws fall to this pool. It never decreases as `total` grows."""

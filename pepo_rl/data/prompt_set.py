@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
-from typing import overload
+from typing import Any, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pepo_rl.data.identity import Facts
 from pepo_rl.data.prompts import PromptRenderer
 from pepo_rl.data.store import ProblemStore
 from pepo_rl.data.vetting import Part
-from pepo_rl.records import NO_REWARD, Prompt
+from pepo_rl.records import NO_REWARD, Problem, Prompt
+
+_BANDS = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,13 +41,31 @@ class PromptSet(Sequence[Prompt]):
         index = range(len(self))[index]
         fact = self.facts[index]
         reader = self.parts[fact["part"]].reader
-        problem = self.store[fact["slot"]]
-        if reader.all_columns:
-            known = dict.fromkeys(name for part in self.parts for name in part.reader.seen.columns)
-            problem = replace(problem, absent=tuple(name for name in known if name not in problem.columns))
+        problem = self.problem(index)
         reward = reader.own_reward if reader.grades(problem) else NO_REWARD
         prompt = self.renderer.render(problem, index, reader.name, reward)
         return replace(prompt, room=max(self.max_length - len(prompt.ids), 0)) if self.max_length else prompt
+
+    def problem(self, index: int) -> Problem:
+        fact = self.facts[index]
+        problem = self.store[fact["slot"]]
+        if not self.parts[fact["part"]].reader.all_columns:
+            return problem
+        known = dict.fromkeys(name for part in self.parts for name in part.reader.seen.columns)
+        return replace(problem, absent=tuple(name for name in known if name not in problem.columns))
+
+    @property
+    def problems(self) -> Sequence[Problem]:
+        return _Problems(self)
+
+    def cohorts(self) -> NDArray[np.int64]:
+        """Numbers each problem by its source, and within that by its band of difficulty."""
+        cohorts = self.facts["part"] * _BANDS
+        for part in range(len(self.parts)):
+            own = self.facts["part"] == part
+            levels, ranks = np.unique(self.facts["difficulty"][own], return_inverse=True)
+            cohorts[own] += ranks * _BANDS // len(levels)
+        return cohorts
 
     def graded(self) -> "PromptSet":
         if self.parts[0].reader.reading.needs_reward:
@@ -65,3 +86,15 @@ class PromptSet(Sequence[Prompt]):
         digest = sha256(self.facts["content"].astype("<i8").tobytes())
         digest.update(repr([self.sizes(), [part.reader.source.weight for part in self.parts]]).encode())
         return digest.hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class _Problems(Sequence[Problem]):
+    _prompts: PromptSet
+
+    def __len__(self) -> int:
+        return len(self._prompts)
+
+    def __getitem__(self, index: Any) -> Any:
+        places = range(len(self))[index]
+        return self._prompts.problem(places) if isinstance(places, int) else [self[at] for at in places]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -83,7 +84,7 @@ def read_on(body: nn.Module, ids: Tensor, cache: dict[str, Any]) -> Tensor:
     return output.last_hidden_state[0]
 
 
-def indices(ids: Ids, device: torch.device) -> Tensor:
+def indices(ids: NDArray[np.integer[Any]], device: torch.device) -> Tensor:
     return torch.tensor(ids, dtype=torch.int64, device=device)
 
 

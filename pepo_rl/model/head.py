@@ -10,15 +10,19 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pepo_rl.model import token_stats
+from pepo_rl.model.backbone import indices
 from pepo_rl.model.products import project, uses_onednn
 from pepo_rl.model.self_check import noise, passes
+from pepo_rl.records import SamplingMask
 
 BUDGET_BYTES = 896 * 2**20  # leaves room under 1 GiB for scratch tiles and the matrix library's buffers
 BLOCK_BYTES = 256 * 2**20
+_OUTSIDE = -1e6  # the logit of a word outside the set. A block of −inf alone would have no normaliser
 
 
 def fp32_logits(hidden: Tensor, weight: Tensor) -> Tensor:
@@ -69,15 +73,61 @@ class Head(nn.Module):
         layer = model.get_output_embeddings()
         return cls(layer.weight, layer.bias, Projection.of(model.config))
 
-    def forward(self, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        """[N, H], [N] → fp32 logprobs and entropies of logits / temperature, both differentiable."""
+    def forward(
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        temperature: float,
+        mask: SamplingMask | None = None,
+        whole: bool = False,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """[N, H], [N] → logprobs within the mask, then entropies and logprobs over the whole vocabulary.
+
+        All are fp32, of logits / temperature, and differentiable. With a mask, the last two need `whole`.
+        """
         weight: Tensor = self.weight
         scale, cap = self._projection.scale, self._projection.cap
         if self.bias is not None:  # as one more column
             weight = torch.cat([weight, self.bias[:, None]], 1)
             hidden = nn.functional.pad(hidden, (0, 1), value=1.0)
-        training = torch.is_grad_enabled()
-        return _BlockedHead.apply(hidden, weight, targets, temperature / scale, cap and cap / scale, training)
+        settings, training = (temperature / scale, cap and cap / scale), torch.is_grad_enabled()
+        if mask is None:
+            logprobs, entropies = _BlockedHead.apply(hidden, weight, targets, *settings, training, None)
+            return logprobs, entropies, logprobs
+
+        unmasked, sets = mask.sizes == 0, _Sets(mask, hidden.device)
+        wanted = unmasked | whole
+        wanted[0] |= not len(sets.tokens)  # the result must lead back through the weight
+        logprobs = entropies = within = hidden.new_zeros(len(targets), dtype=torch.float32)
+        if len(rows := indices(np.flatnonzero(wanted), hidden.device)):
+            scores = _BlockedHead.apply(hidden[rows], weight, targets[rows], *settings, training, None)
+            logprobs, entropies = (within.index_put((rows,), values) for values in scores)
+        if len(rows := sets.tokens):  # a token that was alone in its set keeps a logprob of 0
+            places = torch.searchsorted(sets.words, targets[rows])
+            values, _ = _BlockedHead.apply(hidden[rows], weight, places, *settings, False, sets)
+            within = within.index_put((rows,), values)
+        return (
+            torch.where(torch.tensor(unmasked, device=hidden.device), logprobs, within),
+            entropies,
+            logprobs,
+        )
+
+
+class _Sets:
+    """A mask's sets of two or more, as places in a table of their `tokens` by the `words` in any of them."""
+
+    def __init__(self, mask: SamplingMask, device: torch.device) -> None:
+        tokens = np.flatnonzero(mask.sizes > 1)
+        words, columns = np.unique(mask.ids, return_inverse=True)
+        rows, order = np.repeat(np.arange(len(tokens)), mask.sizes[tokens]), np.argsort(columns)
+        self.tokens, self.words = indices(tokens, device), indices(words, device)
+        self._columns, self._places = columns[order], indices(np.stack([rows, columns])[:, order], device)
+
+    def keep_only_(self, logits: Tensor, block: slice) -> Tensor:
+        first, last = np.searchsorted(self._columns, [block.start, block.stop])
+        places = self._places[0, first:last], self._places[1, first:last] - block.start
+        kept = logits[places]
+        return logits.fill_(_OUTSIDE).index_put_(places, kept)
 
 
 class _BlockedHead(torch.autograd.Function):
@@ -90,6 +140,7 @@ class _BlockedHead(torch.autograd.Function):
         temperature: float,
         cap: float | None,
         training: bool,
+        sets: _Sets | None,
     ) -> tuple[Tensor, Tensor]:
         block_stats, _ = _passes_for(hidden)
         room = BUDGET_BYTES - BLOCK_BYTES - 8 * hidden.numel()  # the last is for the hidden states' gradient
@@ -97,8 +148,8 @@ class _BlockedHead(torch.autograd.Function):
         room -= BLOCK_BYTES * bool(cap)  # its derivative
         ctx.kept, stats = {}, []
         chosen = hidden.new_full(targets.shape, torch.nan, dtype=torch.float32)  # unless the target is a word
-        for block in _blocks(hidden, weight):
-            logits = _capped(fp32_logits(hidden, weight[block]), cap)
+        for block, words in _blocks(hidden, weight, sets):
+            logits = _block_logits(hidden, weight[words], cap, sets, block)
             stats.append(torch.stack(block_stats(logits, None, temperature)))
             places, inside = _locate(targets - block.start, logits)
             chosen = torch.where(inside, logits.gather(1, places)[:, 0], chosen)
@@ -111,7 +162,7 @@ class _BlockedHead(torch.autograd.Function):
         log_normalisers, log_shares = block_normalisers.logsumexp(0), block_normalisers.log_softmax(0)
         entropies = (log_shares.exp() * (block_entropies - log_shares)).sum(0)
         ctx.save_for_backward(hidden, weight, targets, log_normalisers, entropies)
-        ctx.temperature, ctx.cap = temperature, cap
+        ctx.temperature, ctx.cap, ctx.sets = temperature, cap, sets
         return chosen / temperature - log_normalisers, entropies
 
     @staticmethod
@@ -123,23 +174,25 @@ class _BlockedHead(torch.autograd.Function):
         hit, slope = d_logprobs / ctx.temperature, -d_entropies / ctx.temperature
         terms = torch.stack([log_normalisers, hit, slope * entropies - hit, slope], 1)
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        for block in _blocks(hidden, weight):
+        allocate = torch.zeros_like if ctx.sets else torch.empty_like
+        d_weight = allocate(weight) if ctx.needs_input_grad[1] else None
+        for block, words in _blocks(hidden, weight, ctx.sets):
+            part = weight[words]
             # Popped because it is overwritten: a second backward pass must compute it again.
             if (logits := ctx.kept.pop(block.start, None)) is None:
-                logits = _capped(fp32_logits(hidden, weight[block]), ctx.cap)
+                logits = _block_logits(hidden, part, ctx.cap, ctx.sets, block)
             flatness = (logits / ctx.cap).square_() if ctx.cap else None  # tanh′ = 1 − tanh²
             logit_gradient_(logits, targets - block.start, terms, ctx.temperature)
             if flatness is not None:
                 logits.addcmul_(logits, flatness, value=-1)
             logits = logits.to(hidden.dtype)
-            d_hidden += project(logits, weight[block].T)
-            if d_weight is not None and uses_onednn(hidden):
-                d_weight[block] = project(hidden.T, logits.T).T
+            d_hidden += project(logits, part.T)
+            if d_weight is not None and (ctx.sets or uses_onednn(hidden)):
+                d_weight[words] = project(hidden.T, logits.T).T
             elif d_weight is not None:
                 torch.mm(logits.T, hidden, out=d_weight[block])
-            del logits, flatness
-        return d_hidden.to(hidden.dtype), d_weight, None, None, None, None
+            del logits, flatness, part
+        return d_hidden.to(hidden.dtype), d_weight, None, None, None, None, None
 
 
 def plain_logit_gradient_(logits: Tensor, targets: Tensor, terms: Tensor, temperature: float) -> None:
@@ -162,9 +215,19 @@ def plain_logit_gradient_(logits: Tensor, targets: Tensor, terms: Tensor, temper
         tile.copy_(gradient.scatter_add_(1, places[rows], hits[rows]))  # 1 − p is taken before rounding
 
 
-def _blocks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    words = max(1, BLOCK_BYTES // (len(hidden) * 4 * 128)) * 128  # aligned for a GPU
-    return [slice(start, start + words) for start in range(0, len(weight), words)]
+def _blocks(hidden: Tensor, weight: Tensor, sets: _Sets | None) -> list[tuple[slice, slice | Tensor]]:
+    """Each block's columns, and its rows of the weight. With `sets` those are copies, and take room."""
+    height = len(hidden) + 2 * weight.shape[1] * bool(sets)
+    width = max(1, BLOCK_BYTES // (height * 4 * 128)) * 128  # aligned for a GPU
+    blocks = [slice(start, start + width) for start in range(0, len(sets.words if sets else weight), width)]
+    return [(block, sets.words[block] if sets else block) for block in blocks]
+
+
+def _block_logits(
+    hidden: Tensor, part: Tensor, cap: float | None, sets: _Sets | None, block: slice
+) -> Tensor:
+    logits = _capped(fp32_logits(hidden, part), cap)
+    return sets.keep_only_(logits, block) if sets else logits
 
 
 def _locate(targets: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pepo_rl.model.masks import joined
 from pepo_rl.records import Family, Ids, Member, PackedRow
 
 PAIRS_PER_TOKEN = 8192  # query-key pairs that cost as much as one token's linear layers, near 1B parameters
@@ -141,6 +142,7 @@ def _lay_out(families: Sequence[Family], members: list[Member]) -> PackedRow:
         segments=_ids(segments),
         targets=_ids(np.concatenate(targets)),
         predictors=_ids(np.concatenate(predictors)),
+        mask=joined([families[f].masks[r] for f, r in members if families[f].masks]),
     )
 
 

@@ -11,6 +11,7 @@ from pepo_rl.model.backbone import Backbone, indices
 from pepo_rl.model.head import Head
 from pepo_rl.model.loading import load_model
 from pepo_rl.model.lora import add_adapters
+from pepo_rl.model.masks import of_tokens
 from pepo_rl.model.norm import replace_norms
 from pepo_rl.model.packing import filler_row
 from pepo_rl.model.probe import probe
@@ -38,27 +39,28 @@ class Policy(nn.Module):
         row: PackedRow,
         temperature: float,
         selected: np.ndarray | None = None,
-        with_entropy: bool = False,
-    ) -> tuple[Tensor, Tensor | None]:
-        """fp32 logprobs, and entropies if asked, of logits / temperature at the selected response tokens.
+        whole: bool = False,
+    ) -> tuple[Tensor, ...]:
+        """The head's logprobs at the selected response tokens, and with `whole` its other two results.
 
         With no such token the results are empty, but still lead back through every parameter.
         """
         if not temperature > 0:
             raise ValueError(f"the temperature must be above 0, not {temperature}")
-        predictors, targets = row.predictors, row.targets
+        predictors, targets, mask = row.predictors, row.targets, row.mask
         if selected is not None:
             if selected.dtype != bool or selected.shape != targets.shape:
                 raise ValueError(f"`selected` must be a bool mask over {len(targets)} response tokens")
             predictors, targets = predictors[selected], targets[selected]
+            mask = mask and of_tokens(mask, selected)
         count = len(targets)
         if count == 0:  # ZeRO communicates per parameter, so an idle rank scores one token and drops it
             row = filler_row()
-            predictors, targets = row.positions[-1:], row.input_ids[-1:]
+            predictors, targets, mask = row.positions[-1:], row.input_ids[-1:], None
         device = self.head.weight.device
         hidden = self.backbone(row, predictors, device)
-        logprobs, entropies = self.head(hidden, indices(targets, device), temperature)
-        return logprobs[:count], entropies[:count] if with_entropy else None
+        results = self.head(hidden, indices(targets, device), temperature, mask, whole)
+        return tuple(values[:count] for values in (results if whole else results[:1]))
 
 
 def load_policy(

@@ -19,6 +19,10 @@ from pepo_rl.runs.folder import RunFolder
 from pepo_rl.runs.migrations import success_as_settings
 from pepo_rl.runs.records import RunInfo, Score
 
+SELECTED = (
+    "Under data.selection, the training reward follows the choice of prompts, and does not show progress."
+)
+
 _Entry = tuple[str, int, float]  # a name, a step and a value
 
 
@@ -75,11 +79,19 @@ class History:
     def is_evaluation(self) -> bool:
         return self.settings["command"] == "eval"
 
+    @property
+    def selects(self) -> bool:
+        return self.settings.get("data.selection") not in (None, "uniform")
+
     def without_accuracy(self, sets: set[str]) -> "History":
         """With the mean score of these sets, at every step."""
         sets = sets & self.accuracies.keys()
         means = {name: self.mean_scores[name] for name in sets}
         return replace(self, accuracies=self.accuracies | means, mean_rewards=self.mean_rewards | sets)
+
+
+def is_reward(metric: str) -> bool:
+    return metric.partition("/")[0] in ("reward", "score", "reward_part")
 
 
 def read_history(folder: RunFolder) -> History:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from pepo_rl.model.masks import joined
 from pepo_rl.records import Completion, Episode, Ids, Message, Prompt
 from pepo_rl.rollout.session import Ending, Session
 
@@ -39,6 +40,8 @@ class Transcript:
             entropies=np.concatenate([turn.entropies for turn in self.turns]),
             finish_reason="length" if self.out_of_room else "stop",
             policy_version=self.policy_version,
+            policy_versions=np.concatenate([turn.policy_versions for turn in self.turns]),
+            mask=joined([turn.mask for turn in self.turns]),
         )
 
     def episode(self, session: Session) -> Episode:

@@ -21,5 +21,7 @@ def reading_of(config: Config) -> Reading:
 
 
 def _a_rule_reads_problem(config: Config) -> bool:
+    if config.data.selection_function:
+        return True
     specs = {"advantage.function": config.advantage.function, "credit.function": config.credit.function}
     return any("problem" in UserFunction.load(spec, key).parameters for key, spec in specs.items() if spec)

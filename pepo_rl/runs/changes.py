@@ -86,6 +86,8 @@ def obstacle(changes: Sequence[Change], config: Config) -> str | None:
             return f"{change}, and a run is supervised throughout or not at all"
         if change.name == "data" and config.advantage.name == "tracker":
             return f"{change}, and the tracker's counts belong to the old problems"
+        if change.name == "data" and config.data.selects:
+            return f"{change}, and the history that data.selection goes by belongs to the old problems"
         holds_out_more = (change.name, change.now) == ("data.eval", "auto") or (
             change.name == "data.holdout" and config.data.eval == "auto" and change.now > change.was
         )

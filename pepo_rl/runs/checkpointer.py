@@ -3,12 +3,14 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
+from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
 from pepo_rl.config.schema import Config
@@ -17,7 +19,6 @@ from pepo_rl.runs.checkpoints import TRACKER_FILE, saved_checkpoints, seal
 from pepo_rl.runs.files import discard, replacing
 from pepo_rl.runs.folder import RunFolder, step_name
 from pepo_rl.runs.writer import Writer
-from pepo_rl.training.single_stream import SingleStream
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +33,11 @@ class Checkpointer:
         config: Config,
         folder: RunFolder,
         pools: Pools,
-        single_stream: SingleStream | None,
+        counts: Callable[[], dict[str, NDArray[Any]]],
         writer: Writer,
     ) -> None:
         self._config, self._folder, self._pools = config, folder, pools
-        self._single_stream, self._writer = single_stream, writer
+        self._counts, self._writer = counts, writer
         self._saved_at = time.monotonic()
         self._prune()  # a kill can fall between a save and its pruning
 
@@ -66,8 +67,8 @@ class Checkpointer:
             self._pools.learners_turn()
             self._pools.learners.save(draft)
             self._pools.engines_turn()
-            if self._single_stream:
-                save_file(self._single_stream.state(), draft / TRACKER_FILE)
+            if counts := self._counts():
+                save_file(counts, draft / TRACKER_FILE)
             # The writer seals it after the step's metrics, so no checkpoint is ever ahead of them.
             self._writer.submit(self._seal, step, draft, stack.pop_all())
         self._saved_at = time.monotonic()
@@ -75,7 +76,7 @@ class Checkpointer:
     def rescue(self, step: int, failure: Exception) -> None:
         """After a failure, saves that step if the learners and the disk still work."""
         saved = not step or (self._folder.checkpoints / step_name(step)).exists()
-        if saved or self._writer.failed or (self._single_stream and self._single_stream.visited > step):
+        if saved or self._writer.failed:
             return
         try:
             if self._pools.retire_engines(failure):

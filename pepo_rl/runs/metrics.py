@@ -81,6 +81,9 @@ def step_metrics(
     }
     if gaps := [r.logprobs - r.teacher_logprobs for r in rollouts if r.teacher_logprobs is not None]:
         metrics["teacher_kl"] = sum(float(own.sum()) for own in gaps) / tokens
+    if sizes := [rollout.mask.sizes for rollout in rollouts if rollout.mask]:
+        metrics["tokens_alone"] = sum(int((own == 1).sum()) for own in sizes) / tokens
+        metrics["tokens_unmasked"] = sum(int((own == 0).sum()) for own in sizes) / tokens
     if not config.needs_reward:
         del metrics["groups_without_signal"]
     return {name: value for name, value in metrics.items() if not (config.supervised and name in _OF_SAMPLES)}

@@ -23,7 +23,10 @@ BEHAVIOURS = {FIRST_EDITION: Behaviour(*(False for _ in fields(Behaviour))), EDI
 LATER_SECTIONS = ("teacher",)  # that a config.yaml may lack
 # Of saved rollouts: the columns that a file may lack, and what stands for each.
 LATER_COLUMNS: dict[str, Any] = {"detail": "", "parts": {}} | dict.fromkeys(
-    ("success_part", "sampled", "tool_calls", "tool_errors", "answer", "success_above", "teacher_logprobs")
+    (
+        *("success_part", "sampled", "tool_calls", "tool_errors", "answer", "success_above"),
+        *("teacher_logprobs", "policy_versions"),
+    )
 )
 
 

@@ -44,9 +44,10 @@ SCHEMA = pa.schema(
         "answer": pa.string(),
         "success_above": pa.float64(),
         "teacher_logprobs": pa.list_(pa.float32()),
+        "policy_versions": pa.list_(pa.int32()),
     }
 )
-_PER_TOKEN = ("logprobs", "entropies", "token_advantages", "teacher_logprobs")
+_PER_TOKEN = ("logprobs", "entropies", "token_advantages", "teacher_logprobs", "policy_versions")
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +112,7 @@ def _reading(path: Path) -> Iterator[pq.ParquetFile]:
 
 
 def _per_token(row: dict[str, Any]) -> list[str]:
-    return [name for name in _PER_TOKEN if name != "teacher_logprobs" or row[name] is not None]
+    return [name for name in _PER_TOKEN if name not in LATER_COLUMNS or row[name] is not None]
 
 
 def _spread(row: dict[str, Any]) -> dict[str, Any]:
@@ -119,7 +120,7 @@ def _spread(row: dict[str, Any]) -> dict[str, Any]:
     if not (episode := row["episode"]):
         return row | {"sampled": np.ones(len(row["response_ids"]), bool)}
     for name in _per_token(row):
-        values, row[name] = row[name], np.zeros(len(episode.ids), np.float32)
+        values, row[name] = row[name], np.zeros(len(episode.ids), row[name].dtype)
         row[name][episode.sampled] = values
     return row | vars(episode) | {"response_ids": episode.ids}
 

@@ -62,7 +62,7 @@ def _micro_batch(
     advantages = _joined([credit for _, credit in members])
     needs_all = config.reaches_every_token or config.objective == "gspo"  # whose ratio is the response's mean
     selected = (advantages != 0) | needs_all
-    engine = _joined([rollout.logprobs for rollout in rollouts])[selected]
+    engine = _joined([(rollout.mask or rollout).logprobs for rollout in rollouts])[selected]
     if config.anchor == "engine":
         anchor = engine
     else:

@@ -8,6 +8,7 @@ import numpy as np
 
 from pepo_rl.config.schema import Config
 from pepo_rl.errors import RunError
+from pepo_rl.model.masks import over_episode
 from pepo_rl.model.packing import pack
 from pepo_rl.protocols import Learners
 from pepo_rl.records import Family, Floats, Group, Mask, Rollout, Scorer
@@ -23,7 +24,8 @@ def by_prompt(rollouts: Sequence[Rollout]) -> list[list[Rollout]]:
 
 def family(rollouts: Sequence[Rollout]) -> Family:
     """Of rollouts with one prompt."""
-    return Family(rollouts[0].prompt_ids, tuple(rollout.episode_ids for rollout in rollouts))
+    masks = tuple(over_episode(rollout.mask, sampled_mask(rollout)) for rollout in rollouts if rollout.mask)
+    return Family(rollouts[0].prompt_ids, tuple(rollout.episode_ids for rollout in rollouts), masks)
 
 
 def sampled_mask(rollout: Rollout) -> Mask:
@@ -34,7 +36,7 @@ def sampled_mask(rollout: Rollout) -> Mask:
 def rollout_logprobs(
     learners: Learners, groups: Sequence[Sequence[Rollout]], config: Config, scorer: Scorer = "policy"
 ) -> dict[Rollout, Floats]:
-    """The learners' logprobs of each rollout's sampled tokens."""
+    """The learners' logprobs of each rollout's sampled tokens. The policy's are within their masks."""
     temperature, tokens = config.learner_temperature, config.learner.max_tokens_per_micro_batch
     groups = [same for group in groups for same in by_prompt(group)]
     logprobs = learner_logprobs(learners, list(map(family, groups)), temperature, tokens, scorer)

@@ -1,8 +1,8 @@
-"""Runs the value tracker through a job: which prompts to draw, and what each visit changes."""
+"""Runs the value tracker through a job: the advantages, and what each visit changes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 from pepo_rl.algorithm.success import judged
 from pepo_rl.algorithm.tracker import Tracker, adaptive_forgetting
 from pepo_rl.config.schema import Config
-from pepo_rl.data.corpus import Corpus
 from pepo_rl.errors import UserError
 from pepo_rl.protocols import Learners
-from pepo_rl.records import Family, Floats, Group, Ids, Prompt, Rollout
-from pepo_rl.seeds import derive_seed
+from pepo_rl.records import Family, Floats, Group, Ids, Rollout
 from pepo_rl.training.scoring import learner_logprobs, sampled_mask
+from pepo_rl.training.selection import numbered
 
 
 def tracked_score(rollout: Rollout) -> float:
@@ -27,18 +26,11 @@ def tracked_score(rollout: Rollout) -> float:
 
 
 class SingleStream:
-    def __init__(self, config: Config, corpus: Corpus, learners: Learners, tracker: Tracker) -> None:
-        self._config, self._corpus, self._learners, self._tracker = config, corpus, learners, tracker
+    def __init__(self, config: Config, learners: Learners, tracker: Tracker, step: int) -> None:
+        self._config, self._learners, self._tracker = config, learners, tracker
         self._previous: dict[int, tuple[Ids, Floats]] = {}  # each visited prompt's last response and logprobs
         self._own_prompts: dict[int, Ids] = {}  # of those responses, where an environment added to the prompt
-        self._drawn: dict[int, NDArray[np.int64]] = {}  # steps that the engines have started, until visited
-        self.visited = 0  # the latest step that the counts have taken in since the start
-
-    def draw(self, step: int, count: int, refill: int) -> list[Prompt]:
-        if len(self._drawn.get(step, ())) != count:  # a resume may have changed the count
-            seed = derive_seed(self._config.seed, "draw", step)
-            self._drawn[step] = self._tracker.draw(count, seed, self._corpus.source_weights)
-        return [self._corpus.train[index] for index in self._drawn[step].tolist()]
+        self.visited = step  # the latest that the counts have taken in
 
     def judged(self, groups: Sequence[Group]) -> list[Group]:
         """With v in place of each group's mean, as what a success must beat. Call it before `visit`."""
@@ -61,7 +53,7 @@ class SingleStream:
             advantages[scored] = self._tracker.advantages(prompts[scored], rewards[scored])
         forgetting = self._config.advantage.forgetting
         rates = forgetting or adaptive_forgetting(self._drift(groups))[scored]
-        self.visited = min(self._drawn)
+        self.visited += 1
         self._tracker.update(prompts[scored], scores[scored], rates)
         if forgetting is None:
             for group, rollout in zip(groups, rollouts, strict=True):
@@ -72,7 +64,6 @@ class SingleStream:
                 self._own_prompts.pop(index, None)
                 if not np.array_equal(rollout.prompt_ids, group.prompt.ids):
                     self._own_prompts[index] = rollout.prompt_ids
-        del self._drawn[self.visited]
         return advantages
 
     def _drift(self, groups: Sequence[Group]) -> Floats:
@@ -94,27 +85,15 @@ class SingleStream:
     def state(self) -> dict[str, NDArray[Any]]:
         responses = [ids for ids, _ in self._previous.values()]
         return {
-            "alpha": self._tracker.alpha,
-            "beta": self._tracker.beta,
             "prompts": np.array(list(self._previous), np.int64),
             "lengths": np.array([len(ids) for ids in responses], np.int64),
             "responses": np.concatenate([np.empty(0, np.int32), *responses]),
             "logprobs": np.concatenate([np.empty(0, np.float32), *(lp for _, lp in self._previous.values())]),
-            **{f"drawn.{step}": indices for step, indices in self._drawn.items()},
             **{f"prompt.{index}": ids for index, ids in self._own_prompts.items()},
         }
 
-    @classmethod
-    def restored(
-        cls, config: Config, corpus: Corpus, learners: Learners, state: Mapping[str, NDArray[Any]]
-    ) -> Self:
-        stream = cls(config, corpus, learners, Tracker(state["alpha"].copy(), state["beta"].copy()))
+    def restore(self, state: Mapping[str, NDArray[Any]]) -> None:
         ends = np.cumsum(state["lengths"])
         pieces = zip(np.split(state["responses"], ends), np.split(state["logprobs"], ends), strict=True)
-        stream._previous = dict(zip(state["prompts"].tolist(), pieces, strict=False))
-        stream._drawn, stream._own_prompts = _numbered(state, "drawn."), _numbered(state, "prompt.")
-        return stream
-
-
-def _numbered(state: Mapping[str, NDArray[Any]], prefix: str) -> dict[int, NDArray[Any]]:
-    return {int(key.removeprefix(prefix)): state[key] for key in state if key.startswith(prefix)}
+        self._previous = dict(zip(state["prompts"].tolist(), pieces, strict=False))
+        self._own_prompts = numbered(state, "prompt.")

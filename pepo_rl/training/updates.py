@@ -9,7 +9,7 @@ from pepo_rl.algorithm.schedule import decay
 from pepo_rl.config.schema import Config
 from pepo_rl.errors import RunError
 from pepo_rl.protocols import Learners
-from pepo_rl.records import CreditedGroup, PackedRow, Sums, TrainedStep, Update
+from pepo_rl.records import CreditedGroup, MicroBatch, PackedRow, Sums, TrainedStep, Update
 from pepo_rl.rollout.sampler import update_of
 from pepo_rl.system.timer import StepTimer
 from pepo_rl.training.batching import Anchors, in_loss, micro_batches, trained
@@ -80,7 +80,7 @@ class Updates:
                 version=None if self._moved else self._step - 1,
             )
             batches = [batch for batches in rounds for batch in batches if batch.row.members]
-            self._flops += sum(self._count_flops(batch.row, len(batch.advantages)) for batch in batches)
+            self._flops += sum(self._count_flops(batch.row, _at_head(batch)) for batch in batches)
         if rounds:
             with self._timer.span("train"):
                 self._current += self._learners.accumulate(rounds)
@@ -102,3 +102,9 @@ class Updates:
         with self._timer.span("apply"):
             grad_norm, lr = self._learners.apply(count, decay(self._step, len(self._done) + 1, config))
         return Update(sums.loss / count, grad_norm, lr)
+
+
+def _at_head(batch: MicroBatch) -> int:
+    """The tokens that meet the whole vocabulary."""
+    mask = batch.row.mask
+    return int((batch.selected & (mask.sizes == 0 if mask else True)).sum())

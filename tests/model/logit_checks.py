@@ -40,7 +40,7 @@ def check_head(dtype, tokens, words, device="cpu"):
 
     states = hidden.to(device, dtype, copy=True).requires_grad_()
     head = Head(torch.nn.Parameter(weight.to(device, dtype)))
-    actual = head(states, targets.to(device), 0.6)
+    actual = head(states, targets.to(device), 0.6)[:2]
     actual += torch.autograd.grad(actual, (states, head.weight), tuple(upstream.to(device)))
     for got, rounded, exact in zip(actual, whole(dtype), whole(torch.float64), strict=True):
         unavoidable = (rounded - exact).norm()  # what this dtype's matrix products lose anyway

@@ -62,7 +62,7 @@ def unpacked(model, row=ROW, families=FAMILIES):
 
 def assert_matches(policy, reference, selected=None, tolerance=1e-4):
     expected = [x if selected is None else x[selected] for x in unpacked(reference)]
-    actual = policy(ROW, 0.6, selected, with_entropy=True)
+    actual = policy(ROW, 0.6, selected, whole=True)[:2]
     weights = torch.randn(2, len(expected[0]), generator=torch.Generator().manual_seed(0))
     for scores in (actual, expected):
         (torch.stack(list(scores)).cpu() * weights).sum().backward()
@@ -205,9 +205,8 @@ def test_an_idle_rank_runs_every_module_in_order_and_adds_nothing(tmp_path, sett
     def run(row, selected=None):
         events.clear()
         policy.zero_grad()
-        logprobs, entropies = policy(row, 0.6, selected)
+        [logprobs] = policy(row, 0.6, selected)
         logprobs.sum().backward()
-        assert entropies is None
         return len(logprobs), events.copy()
 
     _, real = run(ROW)

@@ -55,7 +55,7 @@ def test_tools(train, with_tools, capsys):
     texts = [pieces(run, row) for row in rows]
     assert line["turns"] == np.mean([len(own) // 2 + 1 for own in texts]) and max(map(len, texts)) == 5
     assert line["response_tokens"] == sum(sum(row["sampled"]) for row in rows)
-    assert 0 < line["tool_errors"] < line["tool_calls"]
+    assert 0 < line["tool_errors"] < line["tool_calls"] and line["recomputed_tokens"] == 0
     answered = [pair for own in texts for pair in zip(own[::2], own[1::2], strict=False)]
     sums = [(re.findall(r'"a": (\d+)', said), answer) for said, answer in answered if "Error" not in answer]
     sums = [(terms, answer) for terms, answer in sums if len(terms) == answer.count("t:")]
@@ -79,6 +79,7 @@ def test_tools(train, with_tools, capsys):
         "loss.objective=custom loss.function={workshop}/losses.py:everything loss.args.scale=0.1 loss.kl=0.1",
         "method=pespo rollout.prompts_per_step=32 advantage.first_pass=1 run.steps=2",
         "run.max_staleness=1 run.steps=3",
+        "rollout.top_p=0.98 loss.anchor=learner learner.updates_per_step=2",
     ],
 )
 def test_other_losses_and_schedules_see_the_sampled_tokens_alone(train, with_tools, workshop, words):

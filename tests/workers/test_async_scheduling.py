@@ -81,6 +81,7 @@ def test_chunked_prompts_are_exact_and_stop_strings_end_them_beside_an_abort(ben
     assert sorted(finished) == keys
     for key, (prompt, _, sampling) in zip(keys, work, strict=True):
         assert bench.error(prompt, finished[key], sampling.temperature) < 1e-4
+        bench.assert_masks(prompt, finished[key], sampling)
     completions = [completion for key in keys for completion in finished[key]]
     for completion in completions:
         *earlier, last = (t in (EOS, END) or decode([t]) in STOPS for t in completion.response_ids)
@@ -96,7 +97,8 @@ def test_a_seed_repeats_across_sleep_and_with_its_siblings_tokens_as_drafts(benc
     bench.do("sleep"), bench.do("wake")
     before = bench.do("meter")
     bench.worker.call(_run_at_once, 1).result()
-    assert_same(bench.generate(request[0], [1, 1], request[2]), 2 * first)
+    assert_same(again := bench.generate(request[0], [1, 1], request[2]), 2 * first)
+    bench.assert_masks(request[0], again, request[2])
     bench.worker.call(_run_at_once, 4).result()
     after = bench.do("meter")
     saved = (after.tokens - before.tokens) - (after.response_passes - before.response_passes)
@@ -123,21 +125,10 @@ def test_a_preempted_response_is_exact(bench):
 
 
 def test_a_sync_with_a_batch_in_flight_keeps_each_tokens_own_numbers(bench):
-    prompt, old = PROMPT[:35], bench.model
+    prompt = PROMPT[:35]
     key = bench.submit(prompt, [1, 5], Sampling(6, 0.7))
     step_until_generated(bench, 2)
     bench.sync()
     probe = bench.do("score", PROMPT[:30], PROMPT[30:40])
     assert_allclose(probe, plain_scores(bench.model, PROMPT[:30], PROMPT[30:40])[0].detach(), atol=1e-4)
-    straddling = 0
-    for completion in bench.drain()[key]:
-        ours = np.stack([completion.logprobs, completion.entropies])
-        both = [
-            torch.stack(plain_scores(m, prompt, completion.response_ids, 0.7, 0.8))
-            for m in (old, bench.model)
-        ]
-        is_old, is_new = (np.abs(plain.detach().numpy() - ours).max(0) < 1e-4 for plain in both)
-        assert is_old[: is_old.sum()].all() and is_new[is_old.sum() :].all()
-        assert completion.policy_version == bench.version - is_old.any()
-        straddling += is_old.any() and is_new.any()
-    assert straddling
+    bench.assert_straddle(prompt, bench.drain()[key], 0.7)

@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -22,7 +22,15 @@ from pepo_workers.sync.buckets import plan_buckets
 from pepo_workers.sync.channel import Channel
 from tests.devices import ALSO_ON_A_GPU, DEVICE, LONG_IF_PRETEND
 from tests.processes import ProcessWorker
-from tests.reference import load, sampling_error
+from tests.reference import (
+    load,
+    log_mass,
+    nucleus,
+    sampled_only,
+    sampling_error,
+    scores_across_versions,
+    tempered,
+)
 from tests.tiny import END, EOS, plain_scores, save_tiny, tiny_model, tiny_tokenizer
 
 pytestmark = [pytest.mark.slow, LONG_IF_PRETEND, *ALSO_ON_A_GPU]
@@ -47,8 +55,9 @@ class Bench:
         (path / "generation_config.json").write_text(json.dumps(ODD_DEFAULTS | {"eos_token_id": [EOS, END]}))
         self.model, stop_ids = load(path), ModelFiles(path).stop_ids
         spec = EngineSpec(kind, str(path), "fp32", DEVICE, stop_ids, 200, 0.8, 24, 1, 0.3, 0.05, sleeps=True)
+        self.masks, self.models = settings.setdefault("masks", tied), {0: self.model}
         worker.call(_start, replace(spec, **settings)).result()
-        self.runs_ahead = (kind, DEVICE) == ("vllm", "cuda")  # by one step, whose tokens a sync drops
+        self.runs_ahead = (kind, DEVICE) == ("vllm", "cuda")  # by one step
         assert not self.runs_ahead or self.do("model_runner") == "V2"
         # One tensor per bucket, so that q, k and v arrive apart.
         buckets = plan_buckets(((n, tuple(p.shape)) for n, p in self.model.named_parameters()), "fp32", 1)
@@ -77,6 +86,7 @@ class Bench:
         self.model = tiny_model(self.architecture, tied=self.tied, seed=self.version, **SHAPE)
         for parameter in self.model.parameters():
             parameter.data += 0.05 * torch.randn_like(parameter)
+        self.models[self.version] = self.model
         received = self.worker.call(_do, "receive", self.version)
         self.channel.send([parameter.detach()] for parameter in self.model.parameters())
         assert received.result() == [self.channel.checksums()]
@@ -84,6 +94,33 @@ class Bench:
     def error(self, prompt, completions, temperature):
         rows = [vars(completion) | {"prompt_ids": prompt} for completion in completions]
         return sampling_error(self.model, rows, temperature or 1.0, 0.8).max()
+
+    def assert_masks(self, prompt, completions, sampling):
+        for completion in completions:
+            mask = completion.mask
+            assert bool(mask) == self.masks
+            if mask and sampling.temperature and (sampling.top_p < 1 or sampling.top_k):
+                row = sampled_only(vars(completion) | {"prompt_ids": prompt})
+                sets = nucleus(
+                    whole := tempered(self.model, row, sampling.temperature), *astuple(sampling)[2:]
+                )
+                assert mask.sizes.tolist() == sets.sum(1).tolist()
+                listed = np.split(mask.ids, np.cumsum(mask.sizes[mask.sizes > 1]))[:-1]
+                assert list(map(sorted, listed)) == [
+                    np.flatnonzero(own).tolist() for own in sets if own.sum() > 1
+                ]
+                assert_allclose(
+                    mask.logprobs, completion.logprobs - log_mass(whole, sets).detach().numpy(), atol=1e-3
+                )
+
+    def assert_straddle(self, prompt, completions, temperature):
+        """Some began before the last sync, and went on after it with the cache that they had."""
+        for completion in completions:
+            row = vars(completion) | {"prompt_ids": prompt}
+            plain = scores_across_versions(self.models.get, row, temperature, 0.8)
+            assert_allclose([completion.logprobs, completion.entropies], plain, atol=1e-3)
+            assert completion.policy_version == completion.policy_versions.min()
+        assert any(set(own.policy_versions) == {self.version - 1, self.version} for own in completions)
 
 
 _engine, _aside = None, []
@@ -174,6 +211,7 @@ def test_logprobs_and_entropies_are_exact_under_any_sampler_in_one_batch(bench):
     finished = bench.drain()
     for key, prompt, sampling in zip(keys, prompts, samplers, strict=True):
         assert len(finished[key]) == 8 and bench.error(prompt, finished[key], sampling.temperature) < 1e-3
+        bench.assert_masks(prompt, finished[key], sampling)
 
 
 @pytest.mark.parametrize(("top_p", "top_k"), [(1.0, 0), (0.6, 0), (1.0, 6)])
@@ -226,8 +264,8 @@ def test_after_a_sync_a_cached_prompt_scores_as_on_a_fresh_engine(bench):
 
 def test_a_sync_in_mid_response_keeps_each_tokens_own_numbers(bench):
     running = bench.submit(PROMPT[:40], range(24), Sampling(12, 0.7))
-    queued = bench.submit(PROMPT[:9], [0], Sampling(4, 0.7))
-    old = bench.model
+    queued = bench.submit(PROMPT[:45], [0], Sampling(4, 0.7))  # it must not read their prompt's blocks
+    recomputed = bench.do("meter").recomputed_tokens
     for _ in range(1 + bench.runs_ahead):
         assert bench.do("step") == []
     bench.sync()
@@ -235,18 +273,9 @@ def test_a_sync_in_mid_response_keeps_each_tokens_own_numbers(bench):
     assert_allclose(probe, plain_scores(bench.model, PROMPT[:20], PROMPT[20:30])[0].detach(), atol=1e-3)
     finished = bench.drain()
     assert finished[queued][0].policy_version == bench.version
-    straddling = 0
-    for completion in finished[running]:
-        ours = np.stack([completion.logprobs, completion.entropies])
-        both = [
-            torch.stack(plain_scores(m, PROMPT[:40], completion.response_ids, 0.7, 0.8))
-            for m in (old, bench.model)
-        ]
-        is_old, is_new = (np.abs(plain.detach().numpy() - ours).max(0) < 1e-3 for plain in both)
-        assert is_old[: is_old.sum()].all() and is_new[is_old.sum() :].all()
-        assert completion.policy_version == bench.version - is_old.any()
-        straddling += is_old.any() and is_new.any()
-    assert straddling and bench.do("meter").recomputed_tokens >= straddling
+    assert bench.error(PROMPT[:45], finished[queued], 0.7) < 1e-3
+    bench.assert_straddle(PROMPT[:40], finished[running], 0.7)
+    assert bench.do("meter").recomputed_tokens == recomputed
 
 
 def test_an_aborted_request_never_finishes(bench):
@@ -330,13 +359,13 @@ def test_vllm_and_triton_know_the_settings_for_a_gpu(worker, workshop):
 
 
 @contextmanager
-def own_bench(worker, folder, kind="vllm", **settings):
+def own_bench(worker, folder, kind="vllm", architecture="qwen3", **settings):
     """On a CPU it has the module's worker, which keeps the `bench` fixture's engine for later."""
     folder.mkdir()
     if DEVICE == "cuda":
         worker = ProcessWorker("engine", 0, folder)
     worker.call(_put_aside).result()
-    bench = Bench(worker, kind, "qwen3", True, folder, **settings)
+    bench = Bench(worker, kind, architecture, True, folder, **settings)
     try:
         yield bench
     finally:
@@ -353,6 +382,21 @@ def _head_dtype(_, spec):
 def test_vllm_keeps_a_gpus_logits_in_fp32(worker, workshop):
     spec = EngineSpec("vllm", str(workshop / "model"), "bf16", "cuda", (), 200, 1.0, 8, 1, 0.6, 0, False)
     assert worker.call(_head_dtype, spec).result() == torch.float32
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "mistral"])  # whose window is shorter than the prompt
+def test_the_transformers_engine_keeps_a_turns_cache_until_a_sync(worker, tmp_path, architecture):
+    stops = tuple(range(0, 256, 3))
+    with own_bench(
+        worker, tmp_path / "turns", "transformers", architecture, several_turns=True, stop_ids=stops
+    ) as bench:
+        [first] = bench.generate(PROMPT[:40], [1], Sampling(30, 1.0))
+        prompt = np.concatenate([PROMPT[:40], first.response_ids, PROMPT[50:60]])
+        for again in (0, seen := len(prompt) - 11):
+            bench.do("submit", [Request(key := next(_keys), prompt, (2,), Sampling(9, 1.0), 0, seen)])
+            assert bench.error(prompt, bench.drain()[key], 1.0) < 1e-3
+            assert bench.do("meter").recomputed_tokens == again
+            bench.sync()
 
 
 def test_the_transformers_engine_keeps_its_logits_in_fp32(workshop):
@@ -396,6 +440,7 @@ def test_a_seed_gives_the_same_with_drafts_as_without(worker, tmp_path):
             finished = bench.drain()
             for key, sampling in zip(keys, samplers, strict=True):
                 assert bench.error(PROMPT[:30], finished[key], sampling.temperature) < 1e-3
+                bench.assert_masks(PROMPT[:30], finished[key], sampling)
             meter, key = bench.do("meter"), bench.submit(PROMPT[:30], 9 * [1], samplers[1])
             bench.do("step"), bench.do("step"), bench.sync()
             assert bench.error(PROMPT[:30], bench.drain()[key][5:], 0.0) < 1e-3

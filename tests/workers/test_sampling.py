@@ -2,8 +2,14 @@ import numpy as np
 import pytest
 import torch
 
-from pepo_rl.records import Sampling
+from pepo_rl.records import LARGEST_SET, Sampling
 from pepo_workers.engines.sampling import sample
+from pepo_workers.specs import EngineSpec
+from tests.reference import nucleus
+
+
+def spec(**settings):
+    return EngineSpec("transformers", "", "fp32", "cpu", (), 1, 0.8, 1, 1, 0, 0, False, **settings)
 
 
 def plain_token(logits, sampling, uniform):
@@ -28,7 +34,20 @@ def test_a_mixed_batch_gives_each_row_what_a_full_sort_gives_it(words, spread):
     logits = torch.tensor(spread * random.normal(size=(200, words)), dtype=torch.float32)
     logits[:, -3:] = -torch.inf
     uniforms, before = random.random(200), logits.clone()
-    tokens, logprobs, entropies = sample(logits, samplings, uniforms.tolist(), 0.8)
+    tokens, (floats, integers) = sample(logits, samplings, uniforms.tolist(), spec(masks=True), 3)
+    (logprobs, entropies, within), (versions, sizes) = floats.T, integers[:, :2].T
+    assert (versions == 3).all() and (sizes == 0).any() and sizes.max() <= LARGEST_SET
+    for at, sampling in enumerate(samplings):
+        own, cuts = (
+            (logits[at, None].double() / (sampling.temperature or 1)).log_softmax(1),
+            sampling.top_p < 1,
+        )
+        kept = nucleus(own, sampling.top_p, sampling.top_k)[0].nonzero()[:, 0]
+        if (cuts or sampling.top_k) and len(kept) <= LARGEST_SET:
+            assert sorted(integers[at, 2:][: sizes[at]].tolist()) == kept.tolist()
+            assert abs(within[at] - (own[0, tokens[at]] - own[0, kept].logsumexp(0))) < 1e-3
+        else:
+            assert sizes[at] == 0 and within[at] == logprobs[at]
     assert logits.equal(before)
     expected, margins = np.array(
         [plain_token(*row) for row in zip(logits, samplings, uniforms, strict=True)]
@@ -46,5 +65,5 @@ def test_a_mixed_batch_gives_each_row_what_a_full_sort_gives_it(words, spread):
 def test_the_extreme_draws_never_give_an_impossible_token(top_p, uniform):
     logits = torch.full((50, 300), -torch.inf)
     logits[:, 130:140] = torch.randn(50, 10, generator=torch.manual_seed(0))
-    tokens, *_ = sample(logits, 50 * [Sampling(1, 0.7, top_p)], 50 * [uniform], 1.0)
+    tokens, *_ = sample(logits, 50 * [Sampling(1, 0.7, top_p)], 50 * [uniform], spec(), 0)
     assert ((tokens >= 130) & (tokens < 140)).all()

@@ -36,6 +36,8 @@ class EngineSpec:
     recurrent: bool = False  # some of the model's layers carry state
     beside_learner: bool = False  # in one process
     stop_strings: tuple[str, ...] = ()
+    masks: bool = False  # it returns each token's sampling mask
+    several_turns: bool = False
 
 
 @dataclass(frozen=True)

@@ -195,6 +195,7 @@ def _curves(asked: _Asked) -> None:
         raise UserError("curves takes the folders of runs or sweeps, and no settings")
 
     from pepo_rl.reports.analyses import curves
+    from pepo_rl.reports.history import SELECTED, is_reward
     from pepo_rl.reports.results import read_runs
 
     runs, damaged = read_runs(asked.paths)
@@ -203,6 +204,8 @@ def _curves(asked: _Asked) -> None:
     )
     for run in [*damaged, *unused]:
         log.warning("%s is left out: %s", run.path, run.reason)
+    if any(run.selects for run in runs) and any(map(is_reward, asked.metrics or ())):
+        log.info("%s", SELECTED)
     if not points:
         raise UserError("no finished training run there has evaluations (data.eval, eval.every)")
     _save(_stem(asked, Path(asked.paths[0])), points, lambda: [curves.draw(points)])

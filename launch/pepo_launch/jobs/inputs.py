@@ -75,6 +75,8 @@ class Inputs:
             recurrent=shape_of(self.model.config).state > 0,
             beside_learner=self.config.cluster.mode == "inline" and self.placement.learners > 0,
             stop_strings=tuple(rollout.stop),
+            masks=self.config.masks_sampling and self.placement.learners > 0,
+            several_turns=self.chat is not None,
         )
 
 

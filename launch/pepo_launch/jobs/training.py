@@ -22,6 +22,7 @@ from pepo_rl.config.schema import Config
 from pepo_rl.config.secrets import check_secrets
 from pepo_rl.errors import RunError
 from pepo_rl.evaluation.evaluator import protocol
+from pepo_rl.reports.history import SELECTED
 from pepo_rl.rewards.pool import RewardPool
 from pepo_rl.rollout.tools import episode_digests
 from pepo_rl.runs import lifecycle, resume
@@ -71,6 +72,8 @@ def run_job(config: Config) -> RunFolder:
             changed = folder.samples(0).exists() and find_changes(folder, config, info.inputs)
             checkpoint = _rewind(folder, changed=bool(changed))
             log.info("%s", _describe(config, len(inputs.corpus.train)))
+            if config.data.selects and config.needs_reward:
+                log.info("%s", SELECTED)
             with lifecycle.running(folder, config, info, asked):
                 with replacing(folder.tokenizer) as draft:
                     draft.mkdir()

@@ -116,6 +116,8 @@ def unchecked_config(words: Sequence[str]) -> Config:
         setattr(getattr(config, section), field or "name", "custom")
     if config.loss.objective == "sapo" and "loss.denominator" not in keys:
         config.loss.denominator = "responses"
+    if not config.behaviour.recipes_mask and "loss.sampling_mask" not in keys:
+        config.loss.sampling_mask = False
     if config.supervised:
         config.rollout.group_size = 1
         if config.recipe == "general" and "learner.lr" not in keys:

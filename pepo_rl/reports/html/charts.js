@@ -1,4 +1,5 @@
 // Line charts. A point is [first step, last step, mean, standard deviation or null, runs].
+// Where a chart has another axis, that takes the place of the steps.
 
 const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "currentColor"]; // Okabe and Ito's
 const DASHES = ["none", "7 3", "2 2", "8 3 2 3"];
@@ -28,7 +29,8 @@ function ticks(low, high, least = 0) {
   return Array.from({ length: last - first + 1 }, (_, index) => (first + index) * gap);
 }
 
-const lastStepOf = (charts) => Math.max(1, ...charts.flatMap(({ lines }) => lines.map((line) => line.at(-1)?.[1] ?? 0)));
+const lastStepOf = (charts, axis = "step") =>
+  Math.max(0, ...charts.flatMap((chart) => (chart.axis === axis ? chart.lines.map((line) => line.at(-1)?.[1] ?? 0) : []))) || 1;
 
 function drawChart(chart, labels, lastStep, isShown = () => true) {
   const lines = chart.lines
@@ -53,7 +55,7 @@ function drawChart(chart, labels, lastStep, isShown = () => true) {
     class: "plot",
     viewBox: `0 0 ${FRAME.width} ${FRAME.height}`,
     role: "img",
-    "aria-label": `${chart.title}, by step. The arrow keys read its values.`,
+    "aria-label": `${chart.title}, against ${chart.axis}. The arrow keys read its values.`,
   });
   for (const level of levels) {
     plot.append(
@@ -61,10 +63,10 @@ function drawChart(chart, labels, lastStep, isShown = () => true) {
       svg("text", { x: FRAME.left - 5, y: y(level) + 4, "text-anchor": "end" }, spelt(level, 5)),
     );
   }
-  for (const step of ticks(0, lastStep, 1).filter((step) => step <= lastStep)) {
+  for (const step of ticks(0, lastStep, chart.axis === "step" ? 1 : 0).filter((step) => step <= lastStep)) {
     plot.append(svg("text", { x: x(step), y: FRAME.bottom + 15, "text-anchor": "middle" }, number(step, 6)));
   }
-  plot.append(svg("text", { x: x(lastStep / 2), y: FRAME.height - 5, "text-anchor": "middle" }, "step"));
+  plot.append(svg("text", { x: x(lastStep / 2), y: FRAME.height - 5, "text-anchor": "middle" }, chart.axis));
   for (const { points, index } of lines) {
     const several = points.filter((point) => point[3] !== null);
     if (!several.length) continue;
@@ -80,6 +82,8 @@ function drawChart(chart, labels, lastStep, isShown = () => true) {
     }
   }
 
+  const where = (first, last) =>
+    chart.axis !== "step" ? `${number(last)} ${chart.axis}` : first < last ? `steps ${first}–${last}` : `step ${last}`;
   const cursor = svg("path", { class: "cursor" });
   const nearest = (event) => {
     const box = plot.getBoundingClientRect();
@@ -94,11 +98,11 @@ function drawChart(chart, labels, lastStep, isShown = () => true) {
         .map(([first, last, mean, sd, runs]) => [
           html("span", {}, swatch(index), labels[index]),
           spelt(mean) + (sd === null ? "" : ` ± ${spelt(sd, 2)}`),
-          (first < last ? `steps ${first}–${last}` : `step ${last}`) + (runs > 1 ? `, ${runs} seeds` : ""),
+          where(first, last) + (runs > 1 ? `, ${runs} seeds` : ""),
         ]),
     );
     tip.show(() => plot.getBoundingClientRect(), () => cursor.remove(), table(null, rows, (column) => column === 1));
     plot.append(filled(cursor, { d: `M${x(step)} ${FRAME.top}V${FRAME.bottom}` }, []));
   });
-  return html("figure", {}, caption, plot);
+  return html("figure", {}, caption, plot, ...(chart.note ? [html("p", { class: "note" }, chart.note)] : []));
 }

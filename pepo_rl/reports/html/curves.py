@@ -1,11 +1,16 @@
 """Metrics over steps, as the mean and spread of each group of seeds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
-from pepo_rl.reports.history import History, Series, over_seeds
+import numpy as np
 
-Point = tuple[int, int, float, float | None, int]  # first step, last step, mean, its spread, runs
+from pepo_rl.records import Floats
+from pepo_rl.reports.history import SELECTED, History, Series, is_reward, over_seeds
+
+Cost = Callable[[Floats, Floats], Floats]  # of each step, from its seconds and its tokens a second
+Point = tuple[float, float, float, float | None, int]  # first step, last step, mean, its spread, runs
 
 _CHARTS = {  # title, and whether it is a share
     "reward": ("Training reward", False),
@@ -17,6 +22,8 @@ _CHARTS = {  # title, and whether it is a share
     "tool_calls": ("Tool calls in a step", False),
     "tool_errors": ("Tool errors in a step", False),
     "groups_without_signal": ("Groups with no signal", True),
+    "tokens_alone": ("Tokens that the sampler left no alternative", True),
+    "tokens_unmasked": ("Tokens trained without their sampling mask", True),
     "clipped": ("Clipped tokens", True),
     "logprob_mismatch": ("Logprob mismatch, nats per token", False),
     "verifier_failures": ("Verifier errors, timeouts and missing scores", True),
@@ -29,6 +36,10 @@ _CHARTS = {  # title, and whether it is a share
     "recomputed_tokens": ("Tokens computed twice", False),
     "tokens_per_pass": ("Tokens a response gains in a pass", False),
     "peak_memory_gib": ("A learner's peak memory, GiB", False),
+}
+_COSTS: dict[str, tuple[str, Cost]] = {
+    "tokens": ("million tokens generated", lambda seconds, rate: seconds * rate / 1e6),
+    "time": ("hours of training", lambda seconds, _: seconds / 3600),
 }
 _FAMILIES = {
     "eval_loss/": "Loss on {}",
@@ -44,6 +55,8 @@ class Chart:
     title: str
     share: bool  # shown in percent
     lines: list[list[Point]]  # one per group; empty where the group lacks this metric
+    axis: str = "step"  # what a point's first two numbers are
+    note: str = ""
 
 
 def charts(groups: Sequence[Sequence[History]], points: int) -> list[Chart]:
@@ -61,21 +74,24 @@ def charts(groups: Sequence[Sequence[History]], points: int) -> list[Chart]:
         if name.startswith(prefix)
     }
     rewarded = {name for runs in groups for run in runs for name in run.mean_rewards}
-    made = [
-        Chart(
-            f"{'Mean score' if name in rewarded else 'Accuracy'} on {name}",
-            name not in rewarded,
-            lines(name, accuracies),
-        )
-        for name in sets
-    ]
+    made = []
+    for name in sets:
+        title, share = f"{'Mean score' if name in rewarded else 'Accuracy'} on {name}", name not in rewarded
+        made.append(Chart(title, share, by_step := lines(name, accuracies)))
+        for by, (axis, cost) in _COSTS.items():
+            moved = [_against(cost, own, runs) for own, runs in zip(by_step, groups, strict=True)]
+            made.append(Chart(f"{title}, by {by}", share, moved, axis))
     for name in sets:
         parts: list[list[Mapping[str, Series]]] = [
             [run.parts.get(name, {}) for run in runs] for runs in groups
         ]
         own = dict.fromkeys(part for runs in parts for run in runs for part in run)
         made += [Chart(f"Part {part} on {name}", False, lines(part, parts)) for part in own]
-    made += [Chart(title, share, lines(name, metrics)) for name, (title, share) in shown.items()]
+    selects = any(run.selects for runs in groups for run in runs)
+    made += [
+        Chart(title, share, lines(name, metrics), note=SELECTED if selects and is_reward(name) else "")
+        for name, (title, share) in shown.items()
+    ]
     return [chart for chart in made if any(chart.lines)]
 
 
@@ -83,6 +99,16 @@ def line(runs: Sequence[Series], points: int) -> list[Point]:
     return [
         (first, last, _rounded(mean), None if sd is None else _rounded(sd), seeds)
         for first, last, mean, sd, seeds in over_seeds(runs, points)
+    ]
+
+
+def _against(cost: Cost, points: Sequence[Point], runs: Sequence[History]) -> list[Point]:
+    """Each point, at the mean of what the runs that reached its step had spent by then."""
+    timed = [run.metrics for run in runs if {"step_seconds", "tokens_per_second"} <= run.metrics.keys()]
+    totals = [np.cumsum([0, *cost(m["step_seconds"].values, m["tokens_per_second"].values)]) for m in timed]
+    spent = [[own[int(point[1])] for own in totals if point[1] < len(own)] for point in points]
+    return [
+        (at := _rounded(fmean(own)), at, *point[2:]) for own, point in zip(spent, points, strict=True) if own
     ]
 
 

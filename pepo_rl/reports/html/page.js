@@ -59,7 +59,7 @@ function showCurves() {
   const boxes = labels.map(() => html("input", { type: "checkbox", checked: "" }));
   const draw = () => {
     tip.hide();
-    const drawn = (chart) => drawChart(chart, labels, lastStepOf(overview.charts), (i) => boxes[i].checked);
+    const drawn = (chart) => drawChart(chart, labels, lastStepOf(overview.charts, chart.axis), (i) => boxes[i].checked);
     byId("charts").replaceChildren(...overview.charts.map(drawn));
   };
   const entry = ([label, seeds], i) => html("label", {}, boxes[i], " ", swatch(i), `${label} (${counted(seeds, "seed")})`);

@@ -73,6 +73,21 @@ def test_curves_average_steps_and_then_the_seeds_that_have_reached_them(tmp_path
     assert len(line) == 100 and "Loss" not in charts
 
 
+def test_scores_are_drawn_against_what_each_run_spent(train):
+    run = train(
+        "data.eval=auto", "data.selection=signal", "rollout.refill_rounds=1", "run.steps=2", "eval.every=1"
+    )
+    charts = {chart["title"]: chart for chart in contents(run.path)[0]["charts"]}
+    [by_step], lines = charts["Accuracy on holdout"]["lines"], run.metrics()
+    seconds = np.array([0, *(line["step_seconds"] for line in lines)])
+    tokens = np.array([0, *(line["tokens_per_second"] for line in lines)]) * seconds
+    for by, spent in (("tokens", tokens / 1e6), ("time", seconds / 3600)):
+        [line] = charts[f"Accuracy on holdout, by {by}"]["lines"]
+        assert [point[1] for point in line] == pytest.approx(spent.cumsum(), rel=1e-4)
+        assert [point[2] for point in line] == [point[2] for point in by_step]
+    assert [title for title, chart in charts.items() if chart["note"]] == ["Training reward"]
+
+
 def test_a_failed_try_does_not_take_the_place_of_the_run_that_finished(tmp_path):
     save_run(tmp_path / "a", steps=1, status="failed", settings={"run.steps": 2})
     save_run(tmp_path / "b", metrics=lambda step: {"reward": 0.9})

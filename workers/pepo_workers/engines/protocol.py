@@ -17,7 +17,7 @@ class Meter:
 
     tokens: int = 0
     response_passes: int = 0  # each pass counts once for every response that it extended
-    recomputed_tokens: int = 0  # of responses that lost their cache, to preemption or to a sync
+    recomputed_tokens: int = 0  # of responses that lost their cache, to preemption or between turns
     kv_peak: float = 0.0  # the largest share of the cache in use
     busy_seconds: float = 0.0
 
@@ -43,7 +43,10 @@ class Engine(Protocol):
         """Returns why the link cannot be used, where another kind may be tried."""
 
     def receive(self, version: int) -> list[list[int]]:
-        """Loads weights from the link, for running requests too. Returns each device's checksums."""
+        """Loads weights from the link, and returns each device's checksums.
+
+        A response that has begun goes on under them, with the cache that it has. No other reuses that cache.
+        """
 
     def load(self, weights: Iterable[Weight], version: int) -> None:
         """As `receive`, from a learner in the same process."""

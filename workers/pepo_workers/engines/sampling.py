@@ -11,35 +11,41 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pepo_rl.model.token_stats import BITS_PER_NAT, token_stats
-from pepo_rl.records import Sampling
+from pepo_rl.records import LARGEST_SET, Sampling
+from pepo_workers.engines.trace import Report, report
+from pepo_workers.specs import EngineSpec
 
 _BLOCK = 128  # words
 _FIRST_CANDIDATES = 32  # nearly always reach top-p in a trained model, and cost far less than a sort
 
 
 def sample(
-    logits: Tensor, samplings: Sequence[Sampling], uniforms: Sequence[float], entropy_temperature: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's token, with its logprob and the row's entropy. The logits are left as they are."""
+    logits: Tensor, samplings: Sequence[Sampling], uniforms: Sequence[float], spec: EngineSpec, version: int
+) -> tuple[Tensor, Report]:
+    """Each row's token. The logits are left as they are."""
     device = logits.device
     temperatures = torch.tensor([s.temperature or 1.0 for s in samplings], dtype=torch.float32, device=device)
     draws = torch.tensor(uniforms, dtype=torch.float64, device=device)
-    entropies, log_normalisers = token_stats(logits, temperatures, entropy_temperature)
+    stats = _, log_normalisers = token_stats(logits, temperatures, spec.entropy_temperature)
     by_sampling = defaultdict(list)
     for row, sampling in enumerate(samplings):
         by_sampling[sampling.temperature, sampling.top_p, sampling.top_k].append(row)
-    tokens = torch.empty(len(logits), dtype=torch.long, device=device)
+    # For each row: its token, the size of its set, and the set.
+    drawn = torch.zeros(len(logits), 2 + LARGEST_SET * spec.masks, dtype=torch.long, device=device)
     for places in by_sampling.values():
-        rows = slice(None) if len(places) == len(logits) else places
-        tokens[rows] = _tokens(logits[rows], log_normalisers[rows], draws[rows], samplings[places[0]])
-    return tokens, logits.gather(1, tokens[:, None])[:, 0].float() / temperatures - log_normalisers, entropies
+        rows, sampling = slice(None) if len(places) == len(logits) else places, samplings[places[0]]
+        given = logits[rows], log_normalisers[rows], draws[rows], sampling
+        if sampling.temperature and (sampling.top_k or sampling.top_p < 1):
+            drawn[rows] = _from_the_top(*given, sampling.top_k or _FIRST_CANDIDATES, drawn.shape[1])
+        else:
+            drawn[rows, 0] = _from_all(*given)
+    sets = (drawn[:, 1], drawn[:, 2:]) if spec.masks else None
+    return drawn[:, 0], report(logits, temperatures, stats, drawn[:, 0], sets, version)
 
 
-def _tokens(logits: Tensor, log_normalisers: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
+def _from_all(logits: Tensor, log_normalisers: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
     if sampling.temperature == 0:
         return logits.argmax(1)
-    if sampling.top_k or sampling.top_p < 1:
-        return _from_the_top(logits, log_normalisers, uniforms, sampling, sampling.top_k or _FIRST_CANDIDATES)
     # A block of words first and then a word in it, as a running sum over the vocabulary is slow.
     probabilities = _probabilities(logits, log_normalisers, sampling)
     if spare := -logits.shape[1] % _BLOCK:
@@ -51,7 +57,7 @@ def _tokens(logits: Tensor, log_normalisers: Tensor, uniforms: Tensor, sampling:
 
 
 def _from_the_top(
-    logits: Tensor, log_normalisers: Tensor, uniforms: Tensor, sampling: Sampling, count: int
+    logits: Tensor, log_normalisers: Tensor, uniforms: Tensor, sampling: Sampling, count: int, width: int
 ) -> Tensor:
     """Among the fewest tokens that reach top-p of what top-k leaves, looking at the best `count` first."""
     top, candidates = logits.topk(min(count, logits.shape[1]))
@@ -59,12 +65,14 @@ def _from_the_top(
     reached = ranked.cumsum(1)
     if sampling.top_p < 1:
         ranked *= reached - ranked < sampling.top_p * (reached[:, -1:] if sampling.top_k else 1)
-    tokens = candidates.gather(1, _invert(ranked, uniforms)[0][:, None])[:, 0]
+    tokens = candidates.gather(1, _invert(ranked, uniforms)[0][:, None])
+    drawn = torch.cat([tokens, (ranked > 0).sum(1, keepdim=True), candidates[:, : width - 2]], 1)
+    drawn = pad(drawn, (0, width - drawn.shape[1]))
     if not sampling.top_k and count < logits.shape[1] and (short := reached[:, -1] < sampling.top_p).any():
-        tokens[short] = _from_the_top(
-            logits[short], log_normalisers[short], uniforms[short], sampling, _FIRST_CANDIDATES * count
+        drawn[short] = _from_the_top(
+            logits[short], log_normalisers[short], uniforms[short], sampling, _FIRST_CANDIDATES * count, width
         )
-    return tokens
+    return drawn
 
 
 def _probabilities(logits: Tensor, log_normalisers: Tensor, sampling: Sampling) -> Tensor:

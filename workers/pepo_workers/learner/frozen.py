@@ -26,17 +26,18 @@ class WithFrozen(nn.Module):
         row: PackedRow,
         temperature: float,
         selected: np.ndarray | None = None,
-        with_entropy: bool = False,
+        whole: bool = False,
         scorer: Scorer = "policy",
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor, ...]:
         if scorer == "policy":
-            return self.policy(row, temperature, selected, with_entropy)
+            return self.policy(row, temperature, selected, whole)
+        row = replace(row, mask=None)
         if scorer not in self.frozen:
             with lora.disabled(self.policy):
                 return self.policy(row, temperature, selected)
         # A student whose head has more padding than its teacher's can sample an id that the teacher lacks.
         last = self._words[scorer] - 1
         known = replace(row, input_ids=np.minimum(row.input_ids, last), targets=np.minimum(row.targets, last))
-        logprobs, _ = self.frozen[scorer](known, temperature, selected)
+        [logprobs] = self.frozen[scorer](known, temperature, selected)
         unknown = (row.targets if selected is None else row.targets[selected]) > last
-        return logprobs.masked_fill(torch.tensor(unknown, device=logprobs.device), _NO_SUCH_TOKEN), None
+        return (logprobs.masked_fill(torch.tensor(unknown, device=logprobs.device), _NO_SUCH_TOKEN),)

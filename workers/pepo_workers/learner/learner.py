@@ -126,27 +126,26 @@ class Learner:
         )
 
     def _backward(self, batch: MicroBatch) -> tuple[Tensor, list[tuple[str, Any]]]:
-        config, temperature, needs = (
-            self._config.loss,
-            self._config.learner_temperature,
-            self._objective.needs,
-        )
-        reference = None
+        config, needs = self._config.loss, self._objective.needs
+        tokens = batch.row, self._config.learner_temperature, batch.selected
+        others = {}  # other models' logprobs
         if config.kl or "reference_logprobs" in needs:
             with torch.no_grad():
-                reference, _ = self.zero.engine(batch.row, temperature, batch.selected, scorer="reference")
-        with_entropy = bool(config.entropy_bonus) or "current_entropies" in needs
-        logprobs, entropies = self.zero.engine(batch.row, temperature, batch.selected, with_entropy)
+                [others["reference_logprobs"]] = self.zero.engine(*tokens, scorer="reference")
+        if "teacher_logprobs" in needs and batch.teacher_logprobs is not None:
+            others["teacher_logprobs"] = self._tensor(batch.teacher_logprobs)
+        if others or config.entropy_bonus or "current_entropies" in needs:
+            logprobs, entropies, unmasked = self.zero.engine(*tokens, whole=True)
+            if batch.row.mask:  # so that their difference from `logprobs` stays the whole vocabulary's
+                others = {name: values + (logprobs - unmasked) for name, values in others.items()}
+        else:
+            [logprobs], entropies = self.zero.engine(*tokens), None
         engine_logprobs = self._tensor(batch.engine_logprobs)
         anchor = logprobs.detach() if batch.anchor_logprobs is None else self._tensor(batch.anchor_logprobs)
-        inputs: dict[str, Any] = {
+        inputs: dict[str, Any] = others | {
             "logprobs": logprobs,
             "old_logprobs": anchor,
             "engine_logprobs": engine_logprobs,
-            "reference_logprobs": reference,
-            "teacher_logprobs": None
-            if batch.teacher_logprobs is None
-            else self._tensor(batch.teacher_logprobs),
             "advantages": self._tensor(batch.advantages),
             "entropies": None if batch.entropies is None else self._tensor(batch.entropies),
             "current_entropies": entropies,

@@ -22,12 +22,16 @@ from pepo_workers.determinism import avoid_unsuitable_kernels
 from pepo_workers.engines.protocol import Finished, Meter, check_fits
 from pepo_workers.engines.sampling import sample
 from pepo_workers.engines.stop_strings import StopStrings
+from pepo_workers.engines.trace import Trace
 from pepo_workers.engines.transformers.sequence_caches import SequenceCaches
+from pepo_workers.engines.transformers.shelf import Shelf
 from pepo_workers.engines.transformers.slot_cache import SlotCache
 from pepo_workers.specs import SLOT_CACHE_SHARE, EngineSpec, Link
 from pepo_workers.sync.buckets import Weight
 from pepo_workers.sync.channel import Channel
 from pepo_workers.threads import release_threads
+
+_SHELF_SHARE = 0.25  # of the cache, where episodes have several turns
 
 
 class _WeightFirstLinear(torch.nn.Linear):
@@ -43,9 +47,8 @@ class _Response:
     request: Request
     random: np.random.Generator
     tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    entropies: list[float] = field(default_factory=list)
-    version: int = 0
+    trace: Trace = field(default_factory=Trace)
+    syncs: int = 0  # before its cache was begun
     finish_reason: FinishReason | None = None
 
     @property
@@ -54,15 +57,12 @@ class _Response:
 
     def completion(self) -> Completion:
         assert self.finish_reason is not None
-        logprobs, entropies = np.array([self.logprobs, self.entropies], np.float32)
-        return Completion(
-            np.array(self.tokens, np.int32), logprobs, entropies, self.finish_reason, self.version
-        )
+        return self.trace.completion(self.tokens, self.finish_reason)
 
 
 class TransformersEngine:
     def __init__(self, spec: EngineSpec) -> None:
-        self._spec, self._device, self._version = spec, torch.device(spec.device), 0
+        self._spec, self._device, self._version, self._syncs = spec, torch.device(spec.device), 0, 0
         avoid_unsuitable_kernels()
         support = probe(AutoConfig.from_pretrained(spec.path))
         self.model = load_model(spec.path, DTYPES[spec.dtype], support.attention)
@@ -98,9 +98,8 @@ class TransformersEngine:
             ]
             if request.follows is None:
                 self._waiting += self._open[request.key]
-            else:  # a later turn goes first, and reads its whole episode again
+            else:  # a later turn goes first, while its episode is still on the shelf
                 self._waiting.extendleft(self._open[request.key])
-                self.meter.recomputed_tokens += request.seen
 
     def step(self) -> list[Finished]:
         hidden = [self._decode()] if self._running else []
@@ -108,6 +107,7 @@ class TransformersEngine:
             hidden.append(self._prefill())
         self._extend(self._logits(torch.cat(hidden)))
         ended = [response for response in self._running if response.finish_reason]
+        self._shelve(ended)
         self._release(ended)
         keys = sorted({response.request.key for response in ended})
         whole = [key for key in keys if all(response.finish_reason for response in self._open[key])]
@@ -139,10 +139,8 @@ class TransformersEngine:
             raise RunError(
                 f"the sync left {len(stale)} of the engine's weights as they were, such as {min(stale)}"
             )
-        self._version = version
-        self.meter.recomputed_tokens += sum(len(response.tokens) for response in self._running)
-        self._waiting.extendleft(reversed(self._running))  # they recompute their cache under the new weights
-        self._running = []
+        self._version, self._syncs = version, self._syncs + 1
+        self._shelf.clear()
 
     def sleep(self) -> None:
         if self._device.type == "cuda":
@@ -160,6 +158,7 @@ class TransformersEngine:
     def close(self) -> None:
         self._slots = 0
         self._cache.allocate(0)
+        self._shelf.clear()
 
     def _allocate(self) -> int:
         spec = self._spec
@@ -167,6 +166,8 @@ class TransformersEngine:
         if self._device.type == "cuda":
             share = spec.gpu_memory * torch.cuda.mem_get_info()[1]
             budget = SLOT_CACHE_SHARE * (share - self.model.get_memory_footprint())
+        self._shelf = Shelf(_SHELF_SHARE * budget * spec.several_turns)
+        budget -= self._shelf.budget
         slots = max(1, min(spec.max_sequences, int(budget // max(self._cache.slot_bytes, 1))))
         self._cache.allocate(slots)
         return slots
@@ -176,13 +177,24 @@ class TransformersEngine:
         first, start = self._waiting[0], len(self._running)
         self._running.append(self._waiting.popleft())
         while self._waiting and len(self._running) < self._slots:
-            if (self._waiting[0].request, self._waiting[0].tokens) != (first.request, first.tokens):
+            if self._waiting[0].request is not first.request:
                 break
             self._running.append(self._waiting.popleft())
-        ids = self._tensor(first.request.prompt_ids.tolist() + first.tokens)
-        return self._cache.prefill(ids, slice(start, len(self._running))).expand(
-            len(self._running) - start, -1
-        )
+        for response in self._running[start:]:
+            response.syncs = self._syncs
+        ids, seen = first.request.prompt_ids.tolist(), first.request.seen
+        past = self._shelf.get(ids[:seen])
+        self.meter.recomputed_tokens += 0 if past else seen
+        slots = slice(start, len(self._running))
+        hidden = self._cache.prefill(self._tensor(ids[seen:] if past else ids), slots, past)
+        return hidden.expand(len(self._running) - start, -1)
+
+    def _shelve(self, ended: Sequence[_Response]) -> None:
+        """Keeps the caches that a later turn may go on from."""
+        for response in ended if self._shelf.budget else ():
+            if response.finish_reason == "stop" and response.syncs == self._syncs:
+                ids = response.request.prompt_ids.tolist() + response.tokens[:-1]
+                self._shelf.put(ids, self._cache.copy(self._running.index(response), len(ids)))
 
     def _logits(self, hidden: Tensor) -> Tensor:
         head = self.model.get_output_embeddings()
@@ -200,20 +212,18 @@ class TransformersEngine:
         responses, meter = self._running, self.meter
         samplings = [response.request.sampling for response in responses]
         uniforms = [response.random.random() for response in responses]
-        columns = sample(logits, samplings, uniforms, self._spec.entropy_temperature)
-        for response, *values in zip(responses, *(column.tolist() for column in columns), strict=True):
-            self._append(response, *values)
+        tokens, reported = sample(logits, samplings, uniforms, self._spec, self._version)
+        rows = zip(responses, tokens.tolist(), *(own.cpu().numpy() for own in reported), strict=True)
+        for response, token, floats, integers in rows:
+            response.trace.append(floats, integers)
+            self._append(response, token)
         meter.tokens += len(responses)
         meter.response_passes += len(responses)
         meter.kv_peak = max(meter.kv_peak, len(responses) / self._slots)
 
-    def _append(self, response: _Response, token: int, logprob: float, entropy: float) -> None:
-        if not response.tokens:
-            response.version = self._version
+    def _append(self, response: _Response, token: int) -> None:
         stops = token in self._spec.stop_ids or self._stop_strings.completed(response.tokens, [token])
         response.tokens.append(token)
-        response.logprobs.append(logprob)
-        response.entropies.append(entropy)
         if stops:
             response.finish_reason = "stop"
         elif len(response.tokens) == response.request.sampling.max_new_tokens:

@@ -9,6 +9,7 @@ from torch import Tensor
 from pepo_rl.model.architecture import shape_of
 from pepo_rl.model.backbone import read, read_on
 from pepo_rl.model.loading import body_of
+from pepo_workers.engines.transformers.shelf import Past
 
 
 class SequenceCaches:
@@ -27,11 +28,15 @@ class SequenceCaches:
     def read(self, ids: Tensor) -> Tensor:
         return read(self._body, ids)
 
-    def prefill(self, ids: Tensor, slots: slice) -> Tensor:
+    def prefill(self, ids: Tensor, slots: slice, past: Past) -> Tensor:
         hidden = self._extend(slots.start, ids, ids[:0], {})
         for slot in range(slots.start + 1, slots.stop):
             self._held[slot] = copy.deepcopy(self._held[slots.start])
         return hidden
+
+    def copy(self, slot: int, length: int) -> Past:
+        """Nothing, as a recurrent layer's cache goes on by only one token at a time."""
+        return []
 
     def decode(self, ids: Tensor, places: list[int]) -> Tensor:
         return torch.stack(

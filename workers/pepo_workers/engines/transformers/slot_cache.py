@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from pepo_rl.model.loading import body_of
+from pepo_workers.engines.transformers.shelf import Past
 
 _ATTENTION = "pepo_slots"
 
@@ -20,9 +21,9 @@ Layers = Iterator[tuple[Tensor, Tensor]]
 
 @dataclass(frozen=True)
 class Prefill:
-    """One sequence. `keep` is given each layer's keys and values."""
+    """One sequence. `keep` is given each layer's keys and values, and may put earlier ones before them."""
 
-    keep: Callable[[Tensor, Tensor], object]
+    keep: Callable[[Tensor, Tensor], tuple[Tensor, Tensor] | None]
 
 
 @dataclass(frozen=True)
@@ -62,15 +63,21 @@ class SlotCache:
         """Every token's final hidden state. Nothing is kept."""
         return self._run(ids, lambda *_: None)
 
-    def prefill(self, ids: Tensor, slots: slice) -> Tensor:
-        """The last token's hidden state. Each of these slots gets the sequence."""
-        layers = iter(self._layers)
+    def prefill(self, ids: Tensor, slots: slice, past: Past) -> Tensor:
+        """The last token's hidden state. Each of these slots gets `past`, and then the sequence."""
+        layers, earlier = iter(self._layers), iter(past)
 
-        def keep(key: Tensor, value: Tensor) -> None:
+        def keep(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+            if past:
+                key, value = torch.cat([next(earlier), key], 2), torch.cat([next(earlier), value], 2)
             keys, values = next(layers)
-            keys[slots, :, : len(ids)], values[slots, :, : len(ids)] = key, value
+            keys[slots, :, : key.shape[2]], values[slots, :, : key.shape[2]] = key, value
+            return key, value
 
-        return self._run(ids, keep)[-1]
+        return self._run(ids, keep, past[0].shape[2] if past else 0)[-1]
+
+    def copy(self, slot: int, length: int) -> Past:
+        return [cache[slot : slot + 1, :, :length].clone() for cache in chain.from_iterable(self._layers)]
 
     def decode(self, ids: Tensor, places: list[int]) -> Tensor:
         """Takes one more token for each of the first slots, and gives their hidden states."""
@@ -85,8 +92,8 @@ class SlotCache:
         for cache in chain.from_iterable(self._layers):
             cache[target, :, :length] = cache[source, :, :length]
 
-    def _run(self, ids: Tensor, keep: Callable[[Tensor, Tensor], object]) -> Tensor:
-        positions = torch.arange(len(ids), device=ids.device)
+    def _run(self, ids: Tensor, keep: Callable[..., Any], start: int = 0) -> Tensor:
+        positions = torch.arange(start, start + len(ids), device=ids.device)
         output = self._body(
             input_ids=ids[None], position_ids=positions[None], use_cache=False, phase=Prefill(keep)
         )
@@ -106,11 +113,10 @@ def _attend(
     **_: Any,
 ) -> tuple[Tensor, None]:
     if isinstance(phase, Prefill):
-        length = query.shape[2]
-        phase.keep(key, value)
-        mask = None
-        if sliding_window and length > sliding_window:
-            mask = _visible(torch.arange(length, device=query.device), length, sliding_window)
+        key, value = phase.keep(key, value) or (key, value)
+        length, start, mask = key.shape[2], key.shape[2] - query.shape[2], None
+        if start or (sliding_window and length > sliding_window):
+            mask = _visible(torch.arange(start, length, device=query.device), length, sliding_window)
         output = scaled_dot_product_attention(
             query, key, value, mask, is_causal=mask is None, scale=scaling, enable_gqa=True
         )

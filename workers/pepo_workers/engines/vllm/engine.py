@@ -34,8 +34,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.triton_utils import HAS_TRITON
 from vllm.usage.usage_lib import UsageContext
 
-from pepo_workers.engines.vllm.sampler import read_columns
-from pepo_workers.engines.vllm.worker import watch_scheduler
+from pepo_workers.engines.vllm.worker import take_traces, watch_scheduler
 
 _PROBE = "probe"
 
@@ -56,8 +55,9 @@ class VllmEngine:
             )
         # Only with a usage context does it choose the tokens of a pass by the card. Nothing is reported.
         self.llm = LLMEngine.from_engine_args(engine_args(spec), UsageContext.LLM_CLASS)
-        [self.model_runner, *_] = self.llm.collective_rpc("pepo_install", args=(spec.entropy_temperature,))
+        [self.model_runner, *_] = self.llm.collective_rpc("pepo_install", args=(spec,))
         watch_scheduler(self.llm, self.meter, StopStrings(spec))
+        self._traces, self._syncs = take_traces(self.llm), 0
         self._open: dict[int, tuple[Request, list[Completion | None]]] = {}
         self._held: list[Any] = []  # outputs that arrived while `score` was stepping
 
@@ -71,7 +71,7 @@ class VllmEngine:
         for request in requests:
             check_fits(request, self._spec)
             self._open[request.key] = request, [None] * len(request.seeds)
-            self._add(request)
+            self._add(request, range(len(request.seeds)))
 
     def step(self) -> list[Finished]:
         outputs, self._held = self._held or self._advance(), []
@@ -80,7 +80,7 @@ class VllmEngine:
             key, sample = map(int, output.request_id.split("/"))
             request, completions = self._open[key]
             self.meter.recomputed_tokens += max(request.seen - (output.num_cached_tokens or 0), 0)
-            completions[sample] = _completion(output.outputs[0])
+            completions[sample] = self._completion(output.request_id, output.outputs[0])
             if len(done := tuple(filter(None, completions))) == len(completions):
                 del self._open[key]
                 finished.append((key, done))
@@ -91,6 +91,8 @@ class VllmEngine:
         names = {f"{request.key}/{sample}" for request in requests for sample in range(len(request.seeds))}
         self.llm.abort_request(list(names))
         self._held = [output for output in self._held if output.request_id not in names]
+        for name in names:
+            self._traces.pop(name, None)
 
     def score(self, prompt_ids: Ids, response_ids: Ids) -> Floats:
         prompt = {"prompt_token_ids": [*prompt_ids.tolist(), *response_ids.tolist()]}
@@ -121,18 +123,18 @@ class VllmEngine:
     def close(self) -> None:
         self.llm.engine_core.shutdown()
 
-    def _add(self, request: Request) -> None:
+    def _add(self, request: Request, samples: Iterable[int]) -> None:
         """One per sample: vLLM would seed the children of one request with consecutive numbers."""
-        for sample, seed in enumerate(request.seeds):
+        for sample in samples:
             params = self._params(
                 max_tokens=request.sampling.max_new_tokens,
                 temperature=request.sampling.temperature,
                 top_p=request.sampling.top_p,
                 top_k=request.sampling.top_k,
-                seed=seed,
+                seed=request.seeds[sample],
                 logprobs=1,
             )
-            prompt = {"prompt_token_ids": request.prompt_ids.tolist()}
+            prompt = {"prompt_token_ids": request.prompt_ids.tolist(), "cache_salt": f"sync {self._syncs}"}
             # A later turn keeps its episode's place, so it starts while its cache is still there.
             self.llm.add_request(f"{request.key}/{sample}", prompt, params, priority=1 + request.origin)
 
@@ -143,10 +145,22 @@ class VllmEngine:
 
     def _reload(self, method: str, *args: Any) -> Any:
         result = self.llm.collective_rpc(method, args=args)
-        # Running requests keep their tokens, and recompute their cache under the new weights.
-        if not self.llm.reset_prefix_cache(reset_running_requests=True):
-            raise RunError("vLLM did not clear its prefix cache after a sync")
+        self._syncs += 1
+        # Those with no token yet start again with the new salt, or they would read an old prompt's blocks.
+        for key, (request, completions) in self._open.items():
+            unbegun = [n for n, done in enumerate(completions) if not (done or f"{key}/{n}" in self._traces)]
+            self.llm.abort_request([f"{key}/{sample}" for sample in unbegun])
+            self._add(request, unbegun)
         return result
+
+    def _completion(self, name: str, output: Any) -> Completion:
+        if output.finish_reason not in ("stop", "length"):
+            raise RunError(f"vLLM ended a response with {output.finish_reason!r}")
+        if len(self._traces[name]) != len(output.token_ids):
+            raise RunError(
+                "vLLM's sampler ran without the entropy hook; this version of vLLM is not supported"
+            )
+        return self._traces.pop(name).completion(output.token_ids, output.finish_reason)
 
     def _params(self, **values: Any) -> SamplingParams:
         return SamplingParams(
@@ -157,15 +171,6 @@ class VllmEngine:
             output_kind=RequestOutputKind.FINAL_ONLY,
             **values,
         )
-
-
-def _completion(output: Any) -> Completion:
-    if output.finish_reason not in ("stop", "length"):
-        raise RunError(f"vLLM ended a response with {output.finish_reason!r}")
-    logprobs, entropies, version = read_columns(output.logprobs, len(output.token_ids))
-    return Completion(
-        np.array(output.token_ids, np.int32), logprobs, entropies, output.finish_reason, version
-    )
 
 
 def engine_args(spec: EngineSpec) -> EngineArgs:

@@ -1,9 +1,9 @@
 """What takes the place of vLLM's sampler, its verifier of drafts and its drafter, in either model runner.
 
 vLLM returns no entropy, and with top-p none of its logprob modes is the tempered whole-vocabulary one. So
-requests ask for `logprobs=1`, which makes two columns travel with each token, and the sampler here fills
-them: the tempered logprob under the token's id, and the entropy under the impossible id −1 − version.
-Riding with the token keeps both right under preemption and asynchronous scheduling, with no device sync.
+requests ask for `logprobs=1`, which makes a row of ids and a row of floats travel with each token, and the
+sampler here fills those with its `Report`. Riding with the token keeps it right under preemption and
+asynchronous scheduling, with no device sync.
 
 vLLM's own verifiers would bypass that, and would change what a seed gives.
 """
@@ -18,47 +18,37 @@ import torch
 from torch import Tensor
 from vllm.v1.outputs import LogprobsTensors, SamplerOutput
 from vllm.v1.worker.gpu.input_batch import get_num_sampled_and_rejected
+from vllm.v1.worker.gpu.sample.output import SamplingMaskTensors
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import gather_draft_sampled
 
-from pepo_rl.errors import RunError
 from pepo_rl.model.token_stats import token_stats
-from pepo_rl.records import Floats, Sampling
+from pepo_rl.records import LARGEST_SET, Floats, Sampling
 from pepo_workers.engines.sampling import sample
+from pepo_workers.engines.trace import Report, report
 from pepo_workers.engines.vllm.drafts import Drafter, verify
+from pepo_workers.specs import EngineSpec
 
 _LEAST_MATCH = 2  # a draft that rests on less is seldom right, and the first model runner can leave it out
 
 
-def read_columns(logprobs: Any, length: int) -> tuple[Floats, Floats, int]:
-    """A response's logprobs, entropies and oldest policy version, from its `FlatLogprobs`."""
-    marks = np.array(logprobs.token_ids[1::2])
-    if len(logprobs.token_ids) != 2 * length or (marks >= 0).any():
-        raise RunError("vLLM's sampler ran without the entropy hook; this version of vLLM is not supported")
-    values = np.array(logprobs.logprobs, dtype=np.float32)
-    return values[0::2].copy(), values[1::2].copy(), int(-1 - marks.max())
-
-
 class _Sampler:
-    def __init__(self, runner: Any, entropy_temperature: float) -> None:
-        self.runner, self.inner = runner, runner.sampler
-        self.entropy_temperature, self.version = entropy_temperature, 0
+    def __init__(self, runner: Any, spec: EngineSpec) -> None:
+        self.runner, self.inner, self.spec, self.version = runner, runner.sampler, spec, 0
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.inner, name)
 
-    def _columns(self, tokens: Tensor, logprobs: Tensor, entropies: Tensor) -> LogprobsTensors:
-        marks = torch.full_like(tokens, -1 - self.version)
-        return LogprobsTensors(
-            torch.stack([tokens, marks], 1), torch.stack([logprobs, entropies], 1), torch.ones_like(tokens)
-        )
+
+def _as_logprobs(floats: Tensor, integers: Tensor) -> LogprobsTensors:
+    return LogprobsTensors(integers, floats, integers.new_ones(len(integers)))
 
 
 class SamplerV1(_Sampler):
     """For the first model runner, which a CPU gets. vLLM's sampler would sort every row for top-p."""
 
     def __call__(self, logits: Tensor, sampling_metadata: Any) -> SamplerOutput:
-        tokens, logprobs, entropies = self._sample(logits, [1] * len(logits))
-        return SamplerOutput(tokens[:, None], self._columns(tokens, logprobs, entropies))
+        tokens, reported = self._sample(logits, [1] * len(logits))
+        return SamplerOutput(tokens[:, None], _as_logprobs(*reported))
 
     def gather_logprobs(self, logprobs: Tensor, count: int, token_ids: Tensor) -> LogprobsTensors:
         """For `prompt_logprobs=0`. vLLM's own also ranks each token, with a kernel that it compiles first."""
@@ -69,7 +59,7 @@ class SamplerV1(_Sampler):
         self._drafter = drafter
         self.runner.rejection_sampler, self.runner.drafter.propose = self._verify, self._propose
 
-    def _sample(self, logits: Tensor, rows: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+    def _sample(self, logits: Tensor, rows: Sequence[int]) -> tuple[Tensor, Report]:
         """A response's nth token takes its seed's nth number, as in the transformers engine."""
         samplings, uniforms = [], []
         for name, count in zip(self.runner.input_batch.req_ids, rows, strict=True):
@@ -79,19 +69,19 @@ class SamplerV1(_Sampler):
             numbers = _uniforms(params.seed or 0, params.max_tokens)
             samplings += count * [sampling]
             uniforms += [numbers[min(generated + row, len(numbers) - 1)] for row in range(count)]
-        tokens, logprobs, entropies = sample(logits, samplings, uniforms, self.entropy_temperature)
-        return tokens.int(), logprobs, entropies
+        tokens, reported = sample(logits, samplings, uniforms, self.spec, self.version)
+        return tokens.int(), reported
 
     def _verify(
         self, drafts: Any, draft_probs: None, logits: Tensor, sampling_metadata: Any
     ) -> SamplerOutput:
         counts = [count + 1 for count in drafts.num_draft_tokens]
-        tokens, logprobs, entropies = self._sample(logits, counts)
+        tokens, reported = self._sample(logits, counts)
         fed = torch.full_like(tokens, -1)
         fed[drafts.target_logits_indices.long() + 1] = drafts.draft_token_ids.int()
         edges = torch.tensor([0, *accumulate(counts)], device=logits.device)
         rows, kept = verify(tokens, fed, edges, max(counts))
-        columns = self._columns(*(values[rows.flatten()] for values in (tokens, logprobs, entropies)))
+        columns = _as_logprobs(*(values[rows.flatten()] for values in reported))
         return SamplerOutput(tokens[rows].masked_fill(~kept, -1), columns)
 
     def _propose(
@@ -112,21 +102,32 @@ class SamplerV1(_Sampler):
 class SamplerV2(_Sampler):
     """For the second model runner, which a GPU gets. Its noise depends on the seed and the position alone."""
 
-    def __init__(self, runner: Any, entropy_temperature: float) -> None:
-        super().__init__(runner, entropy_temperature)
+    def __init__(self, runner: Any, spec: EngineSpec) -> None:
+        super().__init__(runner, spec)
         assert callable(self.inner.get_logprobs_dims)
         self.inner.get_logprobs_dims = lambda *args, **kwargs: None  # its own would be work thrown away
+        self._sets: tuple[Tensor, Tensor] | None = None
+        if spec.masks:
+            self._draw, self.inner.sample = self.inner.sample, self._draw_noting_sets
 
     def __call__(self, logits: Tensor, input_batch: Any) -> Any:
         output = self.inner(logits, input_batch)  # it works on a copy of the logits
-        tokens = output.sampled_token_ids.view(-1)
         temperatures = self.inner.sampling_states.temperature.gpu[input_batch.expanded_idx_mapping]
-        entropies, log_normalisers = token_stats(logits, temperatures, self.entropy_temperature)
+        stats = token_stats(logits, temperatures, self.spec.entropy_temperature)
         # Rows still in prefill are sampled too, and dropped later; their ids need not be valid.
-        chosen = logits.gather(1, tokens.long().clamp(0, logits.shape[1] - 1)[:, None])[:, 0].float()
-        logprobs = chosen / torch.where(temperatures > 0, temperatures, 1.0) - log_normalisers
-        output.logprobs_tensors = self._columns(tokens, logprobs, entropies)
+        tokens = output.sampled_token_ids.view(-1).long().clamp(0, logits.shape[1] - 1)
+        temperatures = torch.where(temperatures > 0, temperatures, 1.0)
+        reported = report(logits, temperatures, stats, tokens, self._sets, self.version)
+        output.logprobs_tensors = _as_logprobs(*reported)
         return output
+
+    def _draw_noting_sets(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """vLLM's own `return_sampling_mask` needs top-k, and its own verifier of drafts."""
+        tokens, processed = self._draw(*args, **kwargs)
+        edges = torch.arange(len(tokens) + 1, dtype=torch.int32, device=tokens.device)
+        finite = SamplingMaskTensors.from_logits(processed, edges, torch.ones_like(edges[1:]), LARGEST_SET)
+        self._sets = finite.counts, finite.token_ids
+        return tokens, processed
 
     def use_drafts(self, drafter: Drafter) -> None:
         self._drafter = drafter

@@ -1,8 +1,9 @@
 """The code that runs inside vLLM's workers and scheduler.
 
-This module and `vllm_sampler` are the only ones that touch vLLM's private names.
+This module and `sampler` are the only ones that touch vLLM's private names.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,9 +17,10 @@ from pepo_rl.model.saved_weights import SavedWeights
 from pepo_rl.model.token_stats import warm_up
 from pepo_workers.engines.protocol import Meter
 from pepo_workers.engines.stop_strings import StopStrings
+from pepo_workers.engines.trace import Trace
 from pepo_workers.engines.vllm.drafts import Drafter
 from pepo_workers.engines.vllm.sampler import SamplerV1, SamplerV2
-from pepo_workers.specs import Link
+from pepo_workers.specs import EngineSpec, Link
 from pepo_workers.sync.buckets import Weight
 from pepo_workers.sync.channel import Channel
 from pepo_workers.sync.rendezvous import connecting
@@ -59,6 +61,25 @@ def watch_scheduler(llm: Any, meter: Meter, stop_strings: StopStrings) -> None:
     scheduler._preempt_request, scheduler._update_request_with_output = preempting, extending
 
 
+def take_traces(llm: Any) -> dict[str, Trace]:
+    """By request, from its first token on. vLLM would keep each reported number as a Python object."""
+    scheduler = llm.engine_core.engine_core.scheduler
+    update = scheduler.update_from_output
+    traces: dict[str, Trace] = defaultdict(Trace)
+
+    def updating(*args: Any) -> Any:
+        results = update(*args)
+        for output in (own for result in results.values() for own in result.outputs):
+            if output.new_logprobs and "/" in (name := output.request_id.partition("-")[0]):
+                (integers, floats, *_), output.new_logprobs = output.new_logprobs, None
+                for row in zip(floats, integers, strict=True):
+                    traces[name].append(*row)
+        return results
+
+    scheduler.update_from_output = updating
+    return traces
+
+
 class WorkerExtension:
     """vLLM mixes this into its worker class, which has the attributes below; `collective_rpc` calls it."""
 
@@ -67,10 +88,10 @@ class WorkerExtension:
     device: torch.device
     rank: int
 
-    def pepo_install(self, entropy_temperature: float) -> str:
+    def pepo_install(self, spec: EngineSpec) -> str:
         warm_up(self.device)
         config, second = self.vllm_config, self.vllm_config.use_v2_model_runner
-        sampler = (SamplerV2 if second else SamplerV1)(self.model_runner, entropy_temperature)
+        sampler = (SamplerV2 if second else SamplerV1)(self.model_runner, spec)
         self.model_runner.sampler = sampler
         if drafts := config.num_speculative_tokens:
             if not second and self.device.type != "cpu":
