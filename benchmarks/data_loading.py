@@ -8,6 +8,10 @@ import resource
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
 
 STORY = (
     "A warehouse starts the week with {a} crates. On each of the next three days a lorry brings {b} more, "
@@ -40,6 +44,29 @@ def measure(path: Path, rows: int, model: str, start: str) -> None:
         f"{start} start, {rows:,} rows, {path.stat().st_size >> 20} MiB: {cpu:.1f} s of CPU, "
         f"{wall:.1f} s elapsed, peak {peak_mib()} MiB ({before} MiB before loading)"
     )
+    if start == "second":
+        for selection in ("signal", "benchmarks.data_loading:easy_first"):
+            print(f"data.selection={selection}: {1000 * selection_seconds(corpus, selection):.1f} ms a step")
+
+
+def easy_first(history: Any) -> Any:
+    return np.where(history.visits > 0, history.mean_score + 0.1, 1.0)
+
+
+def selection_seconds(corpus: Any, selection: str) -> float:
+    """The median, to draw and record the paper's 64 prompts. It includes rendering them."""
+    from pepo_launch.settings.compose import load_config
+    from pepo_rl.training.selection import Selection
+
+    chooser, seconds = Selection(load_config([f"data.selection={selection}"]), corpus, None), []
+    rollouts = [SimpleNamespace(score=n % 2, reward=n % 2, has_score=True) for n in range(8)]
+    for step in range(1, 51):
+        began = time.perf_counter()
+        prompts = chooser.draw(step, 64, 0)
+        groups: Any = [SimpleNamespace(prompt=prompt, rollouts=rollouts, replaced=()) for prompt in prompts]
+        chooser.record(step, groups)
+        seconds.append(time.perf_counter() - began)
+    return float(np.median(seconds))
 
 
 def peak_mib() -> int:

@@ -1,6 +1,7 @@
 """The two benchmarks that must work when they are needed. No time is asserted."""
 
 import json
+import math
 import subprocess
 import sys
 import warnings
@@ -9,6 +10,7 @@ import pytest
 
 from benchmarks import gpu
 from benchmarks.cluster import simulate
+from benchmarks.time_to_score import Point, reached
 from pepo_rl.model.self_check import passes
 from tests.jobs import ROOT
 
@@ -29,6 +31,17 @@ def test_the_gpu_benchmark_runs_at_a_tiny_size_with_neither_ray_nor_vllm(tmp_pat
     assert parts["tiny/hand_over"]["transport"] == ("ipc" if "kernels" in parts else "memory")
     assert parts["tiny/step"]["response_tokens"] > 64 and parts["tiny/step"]["logprob_mismatch"] < 0.05
     assert "vLLM" in parts["summary"]["left_out"][0] and parts["summary"]["fell_back"] == []
+
+
+def test_a_score_is_reached_where_its_curve_first_crosses_it():
+    curve = [
+        Point(0, 0, 0.3),
+        Point(100, 10, 0.5),
+        Point(300, 20, 0.7),
+        Point(400, 30, 0.5),
+        Point(500, 40, 0.8),
+    ]
+    assert reached(curve, 0.6) == pytest.approx((200, 15)) and reached(curve, 0.9) == (math.inf, math.inf)
 
 
 def test_it_fails_if_a_kernel_fell_back(tmp_path, monkeypatch, capsys):
