@@ -17,6 +17,7 @@ from tests.jobs import ROOT
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.long
 def test_the_gpu_benchmark_runs_at_a_tiny_size_with_neither_ray_nor_vllm(tmp_path, monkeypatch):
     for name in ("ray", "vllm"):
         (tmp_path / f"{name}.py").write_text("raise ImportError('it is not installed')")

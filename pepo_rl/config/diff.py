@@ -21,9 +21,11 @@ DEFAULTS = flatten({name: key.value for name, key in KEYS.items()})
 
 
 def decisive(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """By dotted key. `run.steps` is among them only where the rate's schedule depends on it."""
+    """By dotted key. `run.steps` counts only under a falling rate, and the mask only if the sampler cuts."""
     flat = flatten(settings)
     decays = flat.get("learner.schedule") not in (None, "constant")
+    if flat.get("rollout.top_p") == 1 and not flat.get("rollout.top_k"):
+        flat.pop("loss.sampling_mask", None)
     return {
         key: value
         for key, value in flat.items()

@@ -49,7 +49,7 @@ class ModelConfig:
 @dataclass
 class AdvantageConfig:
     name: Annotated[str, one_of(*_ADVANTAGES), Role.METHOD] = "group"
-    """group, dr_grpo, rloo, tracker or custom, chosen with `advantage=`; distill and sft have their own."""
+    """group, dr_grpo, rloo, tracker or custom, chosen with `advantage=`; distill has none, sft supervised."""
     function: Annotated[str | None, Role.PATH, Role.FUNCTION, Custom("advantage"), Input("advantage")] = None
     """Custom: file.py:name or module:name of f(rewards), which gives a group one number per response."""
     args: Annotated[dict[str, Any], Custom("advantage")] = field(default_factory=dict)

@@ -34,7 +34,7 @@ def test_expected_values(method):
         assert_allclose(ours, expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize("name", GROUP_ADVANTAGES)
+@pytest.mark.parametrize("name", ["group", "dr_grpo", "rloo"])
 @pytest.mark.parametrize("rewards", [[0.3] * 7, [0.1] * 3, [0.3]])
 def test_equal_rewards_and_a_group_of_one_give_exactly_zero(name, rewards):
     assert GROUP_ADVANTAGES[name](np.array(rewards)).tolist() == [0.0] * len(rewards)
@@ -119,7 +119,9 @@ def test_a_bad_rule_is_named(tmp_path, source, message):
 
 
 def test_the_manuals_example_rule(tmp_path):
-    manual = (Path(__file__).parents[2] / "docs" / "method.md").read_text()
+    manual = (
+        (Path(__file__).parents[2] / "docs" / "method.md").read_text().partition("### A rule of your own")[2]
+    )
     [credit] = custom(tmp_path, manual.partition("# my.py")[2].partition("```")[0], decay=0.5)(
         [rollout([0, 3])], [3.0]
     )

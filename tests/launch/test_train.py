@@ -17,7 +17,7 @@ from tests.tiny import save_tiny
     [
         ("credit.window=100", "credit.window must be a positive odd number, not 100"),
         ("learner.lrr=1", "no key learner.lrr; did you mean learner.lr?"),
-        ("method=ppo", "no method 'ppo'; choose from entropy_adv, grpo"),
+        ("method=ppo", "no method 'ppo'; choose from distill, entropy_adv, grpo"),
         ("data.train=nowhere.jsonl", "nowhere.jsonl"),
         ("rollout.group_size=0", "rollout.group_size must be at least 1, not 0"),
         ("rollout.top_p=1.5", "rollout.top_p must be above 0 and at most 1, not 1.5"),

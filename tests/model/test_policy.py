@@ -313,7 +313,8 @@ def test_the_wrapped_model_saves_as_a_plain_one(tmp_path):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_flops_equal_the_matrix_products_that_run_plus_visible_pairs(frozen):
+def test_flops_equal_the_matrix_products_that_run_plus_visible_pairs(frozen, monkeypatch):
+    monkeypatch.setattr("pepo_rl.model.products.ONEDNN", False)  # whose products torch does not count
     model = tiny_model(**SLIDING).requires_grad_(not frozen)
     model.enable_input_require_grads()
     selected = np.arange(len(ROW.targets)) % 2 == 0

@@ -75,7 +75,7 @@ def checkpointer(run, source, writer):
     pools = SimpleNamespace(
         learners=SimpleNamespace(save=save, saved=dict), learners_turn=int, engines_turn=int
     )
-    return Checkpointer(Config(checkpoint=CheckpointConfig(keep=2)), run, pools, None, writer)
+    return Checkpointer(Config(checkpoint=CheckpointConfig(keep=2)), run, pools, dict, writer)
 
 
 def test_killed_anywhere_in_a_save_a_whole_checkpoint_is_left_and_no_litter(

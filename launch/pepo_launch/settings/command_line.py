@@ -50,15 +50,15 @@ class CommandLine:
         paths += self._named(flags.config_name, "--config-path" in argv or "-cp" in argv)
         if len(paths) > 1:
             raise UserError(f"name one file of settings, not {' and '.join(paths)}; `defaults:` can join two")
-        self._path, self.behaviour = Path(paths[0]).expanduser() if paths else None, BEHAVIOURS[edition]
-        self.names_folder = bool(self._path and self._path.is_dir())
-        if self._path:
-            self._folders.append((self._path if self.names_folder else self._path.parent).absolute())
+        self.path, self.behaviour = Path(paths[0]).expanduser() if paths else None, BEHAVIOURS[edition]
+        self.names_folder = bool(self.path and self.path.is_dir())
+        if self.path:
+            self._folders.append((self.path if self.names_folder else self.path.parent).absolute())
         self._composed: dict[tuple[str, ...], dict[str, str]] = {}
 
     @cached_property
     def file(self) -> SettingsFile | None:
-        return read_settings(self._path, self.behaviour.text_as_typed) if self._path else None
+        return read_settings(self.path, self.behaviour.text_as_typed) if self.path else None
 
     def words(self, typed_words: Sequence[str] | None = None) -> list[str]:
         """The file's settings, and over them those that were typed, or those of one cell of a sweep."""

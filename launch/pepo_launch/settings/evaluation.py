@@ -32,10 +32,10 @@ def evaluation_words(line: CommandLine) -> list[str]:
     """The command's words, less any training-only settings that came from its file."""
     if line.multirun:
         raise UserError("pepo eval scores one model, so it takes no -m")
+    if line.names_folder:  # its settings are then read as its own edition wrote them
+        return [f"model.path={quoted(str(line.path))}", *line.typed]
     if not line.file:
         return line.words()
-    if line.names_folder:
-        return [f"model.path={quoted(str(line.file.path.parent))}", *line.typed]
     words, typed = line.words(), given(line.typed)
     config = load_config(
         [f"{key}={value}" for key, value in given(words).items() if key in ("model.path", "run.dir")]
