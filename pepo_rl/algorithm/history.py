@@ -13,7 +13,8 @@ from pepo_rl.records import Floats, Group
 _PER_VISIT = 0.5  # what a visit leaves of a prompt's counts
 _PER_STEP = 0.9  # what a step leaves of a cohort's
 _SHORTEST_HALF_LIFE = 20  # steps
-_UNTRIED = np.array([1, 0.75, 0.5])  # a cohort starts from one hopeful group, and fades back to it
+# A cohort starts from six hopeful groups, and fades back to them. With fewer, two unlucky ones starve it.
+_UNTRIED = 6 * np.array([1, 0.9, 0.5])
 
 
 class Summary(NamedTuple):

@@ -117,8 +117,8 @@ def test_an_untried_prompt_starts_from_its_like(tmp_path, hint):
     }
     sources = [write(tmp_path / f"{name}.jsonl", 3000) for name in "ab"]
     train = f"[{sources[0]},{sources[1]}]" if hint == "source" else write(sources[0], 6000, **columns[hint])
-    steps = play(train, lambda prompt, _: 4 * [0, prompt.index < 3000], 20)
-    assert share(steps[5:], lambda prompt: prompt.index < 3000) > 0.85
+    steps = play(train, lambda prompt, _: 4 * [0, prompt.index < 3000], 30)
+    assert share(steps[15:], lambda prompt: prompt.index < 3000) > 0.85
     assert len({prompt.index for prompts in steps for prompt in prompts}) > 500
 
 
