@@ -58,7 +58,7 @@ def main():
     test, train = problems[:TEST_PROBLEMS], problems[TEST_PROBLEMS:]
     examples = [row | {"response": route.example(row, chance)} for row in chance.choices(train, k=EXAMPLES)]
     FOLDER.mkdir(parents=True, exist_ok=True)
-    write_rows("train.jsonl", [row | {"difficulty": route.difficulty(row)} for row in train])
+    write_rows("train.jsonl", train)
     write_rows("test.jsonl", [row | {"response": route.example(row, chance)} for row in test])
     write_rows("examples.jsonl", examples)
     tokenizer = make_tokenizer(row[text] for row in examples[:1000] for text in ("question", "response"))

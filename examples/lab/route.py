@@ -1,6 +1,5 @@
 """The task: reach a goal on a 10 × 10 grid in the fewest moves, and say where you are before each."""
 
-import math
 import re
 from itertools import product
 
@@ -38,13 +37,6 @@ def example(problem, random, slips=SLIPS):
         )
         here = _after(here, move)
     return "".join(lines) + ENDING
-
-
-def difficulty(problem):
-    """From 0 to 4: about how many moves an example gets wrong."""
-    x, y = (goal - start for start, goal in zip(problem["start"], problem["goal"], strict=True))
-    slips = abs(x) * SLIPS["east" if x > 0 else "west"] + abs(y) * SLIPS["north" if y > 0 else "south"]
-    return min(math.ceil(slips), 4)
 
 
 def solved(response, problem):

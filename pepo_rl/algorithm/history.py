@@ -11,9 +11,9 @@ from pepo_rl.algorithm.tracker import Indices, Tracker
 from pepo_rl.records import Floats, Group
 
 _PER_VISIT = 0.5  # what a visit leaves of a prompt's counts
-_PER_STEP = 0.9  # what a step leaves of a cohort's
+_PER_STEP = 0.9  # what a step leaves of a source's
 _SHORTEST_HALF_LIFE = 20  # steps
-# A cohort starts from six hopeful groups, and fades back to them. With fewer, two unlucky ones starve it.
+# A source starts from six hopeful groups, and fades back to them. With fewer, two unlucky ones starve it.
 _UNTRIED = 6 * np.array([1, 0.9, 0.5])
 
 
@@ -32,20 +32,20 @@ def chance_of_signal(successes: Floats, failures: Floats, responses: int) -> Flo
 
 
 class History:
-    """A cohort is a source's prompts of one difficulty. Under the tracker, the counts are the tracker's."""
+    """`sources` numbers each prompt's. Under the tracker, the counts are the tracker's."""
 
-    def __init__(self, cohorts: Indices, tracker: Tracker | None, group_size: int, per_step: int) -> None:
-        count = len(cohorts)
+    def __init__(self, sources: Indices, tracker: Tracker | None, group_size: int, per_step: int) -> None:
+        count = len(sources)
         self.counts, self._tracked = tracker or Tracker(np.zeros(count), np.zeros(count)), bool(tracker)
-        self._cohorts, self._group_size = cohorts, group_size
+        self._sources, self._group_size = sources, group_size
         self._half_life = max(count / per_step, _SHORTEST_HALF_LIFE)  # a pass over the data
         self._visits, self._last_step = np.zeros((2, count), np.int64)
         self._differed = np.zeros(count)  # groups whose rewards did, faded as the counts are
         self._graded = np.zeros(count, bool)  # it has had a reward that is not 0 or 1
-        self._by_cohort = np.zeros((cohorts.max() + 1, 3))  # groups, those that differed, their mean scores
+        self._by_source = np.zeros((sources.max() + 1, 3))  # groups, those that differed, their mean scores
 
     def record(self, step: int, groups: Sequence[Group]) -> None:
-        self._by_cohort *= _PER_STEP
+        self._by_source *= _PER_STEP
         for group in groups:
             at, scored = group.prompt.index, [rollout for rollout in group.rollouts if rollout.has_score]
             if scored and not self._tracked:
@@ -55,13 +55,13 @@ class History:
                 self.counts.beta[at] = left * self.counts.beta[at] + len(scored) - total
                 self._differed[at] = left * self._differed[at] + (len(rewards) > 1)
                 self._graded[at] |= not rewards | {r.score for r in scored} <= {0, 1}
-                self._by_cohort[self._cohorts[at]] += 1, len(rewards) > 1, total / len(scored)
+                self._by_source[self._sources[at]] += 1, len(rewards) > 1, total / len(scored)
             self._visits[at] += 1
             self._last_step[at] = step
 
     def signal(self, prompts: Indices, step: int) -> Floats:
         """The chance that a group's rewards differ."""
-        groups, differed, scores = (self._by_cohort + _UNTRIED)[self._cohorts[prompts]].T
+        groups, differed, scores = (self._by_source + _UNTRIED)[self._sources[prompts]].T
         share, mean = differed / groups, np.clip(scores / groups, 0.02, 0.98)
         left = self._freshness(prompts, step)
         successes, failures = left * self.counts.alpha[prompts], left * self.counts.beta[prompts]
@@ -84,7 +84,7 @@ class History:
             "last_step": self._last_step,
             "differed": self._differed,
             "graded": self._graded,
-            "by_cohort": self._by_cohort,
+            "by_source": self._by_source,
         }
 
     def restore(self, state: Mapping[str, NDArray[Any]]) -> None:

@@ -6,15 +6,12 @@ from hashlib import sha256
 from typing import Any, overload
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pepo_rl.data.identity import Facts
 from pepo_rl.data.prompts import PromptRenderer
 from pepo_rl.data.store import ProblemStore
 from pepo_rl.data.vetting import Part
 from pepo_rl.records import NO_REWARD, Problem, Prompt
-
-_BANDS = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,15 +54,6 @@ class PromptSet(Sequence[Prompt]):
     @property
     def problems(self) -> Sequence[Problem]:
         return _Problems(self)
-
-    def cohorts(self) -> NDArray[np.int64]:
-        """Numbers each problem by its source, and within that by its band of difficulty."""
-        cohorts = self.facts["part"] * _BANDS
-        for part in range(len(self.parts)):
-            own = self.facts["part"] == part
-            levels, ranks = np.unique(self.facts["difficulty"][own], return_inverse=True)
-            cohorts[own] += ranks * _BANDS // len(levels)
-        return cohorts
 
     def graded(self) -> "PromptSet":
         if self.parts[0].reader.reading.needs_reward:

@@ -5,7 +5,6 @@ import re
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 
 import numpy as np
 
@@ -24,7 +23,7 @@ from pepo_rl.records import Example, Problem
 from pepo_rl.rewards.code.pytest_files import isolation_fault
 from pepo_rl.rewards.math.golds import is_number, only_matches_as_text
 
-# Of each problem: its place, hashes, a bound on its tokens, the shape of its messages, and its difficulty.
+# What is remembered of each problem: its place, hashes, a bound on its tokens, and the shape of its messages.
 FACTS = np.dtype(
     [
         (name, "i8")
@@ -39,7 +38,6 @@ FACTS = np.dtype(
             "identity",
             "tokens",
             "shape",
-            "difficulty",
         )
     ]
 )
@@ -181,7 +179,6 @@ class _Vetting:
             0,
             most_tokens(problem),
             roles,
-            _rank(str(entry.others.get("difficulty", entry.others.get("level")))),
         )
 
     def _with_own_id(self, problem: Problem) -> Problem:
@@ -204,16 +201,6 @@ def _can_be_graded(entry: Entry, part: Part) -> bool:
         part.findings.add("unsafe_tests", entry.file, entry.row, cause)
         return False
     return True
-
-
-@lru_cache(maxsize=256)
-def _rank(difficulty: str) -> int:
-    """Numbers keep their order. Words only tell alike from unlike."""
-    return (
-        round(float(difficulty) * 1e6)
-        if re.fullmatch(r"-?\d{1,9}(\.\d+)?", difficulty)
-        else hash_of(difficulty)
-    )
 
 
 def _cause(error: Exception) -> str:

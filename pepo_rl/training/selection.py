@@ -17,6 +17,7 @@ from pepo_rl.errors import UserError
 from pepo_rl.records import Floats, Group, Prompt
 from pepo_rl.seeds import derive_seed
 
+_ENOUGH = 0.6  # a chance of signal. Favouring those above it skews the data, and slowed learning in the lab
 _FLOOR = 0.03  # of the mean weight, so that no prompt is lost for good
 _CANDIDATES = 4096, 64  # at least, and for each prompt drawn. A larger pool is thinned to so many at random
 _USED = 1e4  # puts a prompt behind every other, on the scale of log weights
@@ -28,7 +29,9 @@ class Selection:
     def __init__(self, config: Config, corpus: Corpus, tracker: Tracker | None) -> None:
         self._config, self._corpus, self._tracker = config, corpus, tracker
         rollout, spec = config.rollout, config.data.selection_function
-        self._history = History(corpus.train.cohorts(), tracker, rollout.group_size, rollout.prompts_per_step)
+        self._history = History(
+            corpus.train.facts["part"], tracker, rollout.group_size, rollout.prompts_per_step
+        )
         self._weigher = Weigher(spec) if spec else None
         self._drawn: dict[int, Indices] = {}  # for the steps that have been started, until they end
         self._refills: list[int] = []  # of the step under way
@@ -83,7 +86,7 @@ class Selection:
         prompts = pool.start + random.choice(len(pool), min(len(pool), most), replace=False)
         if self._config.data.selection == "uniform":
             return prompts, np.ones(len(prompts))
-        weights = np.maximum(self._history.signal(prompts, step), 1e-6) ** 3
+        weights = np.clip(self._history.signal(prompts, step), 1e-6, _ENOUGH) ** 3
         return prompts, weights + _FLOOR * weights.mean()
 
 

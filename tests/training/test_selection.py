@@ -108,15 +108,8 @@ def test_prompts_that_teach_are_preferred_and_none_is_lost(tmp_path, values):
     assert share(steps[240:], lambda prompt: prompt.index % 3 == 1) > 0.75
 
 
-@pytest.mark.parametrize("hint", ["source", "difficulty", "level", "continuous"])
-def test_an_untried_prompt_starts_from_its_like(tmp_path, hint):
-    columns = {
-        "difficulty": {"difficulty": lambda n: ["easy", "hard"][n // 3000]},
-        "level": {"level": lambda n: n // 1000},
-        "continuous": {"difficulty": lambda n: n / 7},
-    }
-    sources = [write(tmp_path / f"{name}.jsonl", 3000) for name in "ab"]
-    train = f"[{sources[0]},{sources[1]}]" if hint == "source" else write(sources[0], 6000, **columns[hint])
+def test_an_untried_prompt_starts_from_its_source(tmp_path):
+    train = f"[{write(tmp_path / 'a.jsonl', 3000)},{write(tmp_path / 'b.jsonl', 3000)}]"
     steps = play(train, lambda prompt, _: 4 * [0, prompt.index < 3000], 30)
     assert share(steps[15:], lambda prompt: prompt.index < 3000) > 0.85
     assert len({prompt.index for prompts in steps for prompt in prompts}) > 500
