@@ -27,8 +27,7 @@ STEPS, EVERY = 30, 6  # a quarter more than the lab's, so that a slower seed sti
 OURS = {
     "uniform": "method=grpo",
     "signal": "method=grpo data.selection=signal",
-    "distill": f"method=distill teacher.path={FOLDER}/uniform-0/model rollout.group_size=1 "
-    "rollout.prompts_per_step=16",
+    "distill": f"method=distill teacher.path={FOLDER}/uniform-0/model rollout.group_size=1 learner.lr=2e-4",
 }
 
 
