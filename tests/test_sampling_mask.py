@@ -34,7 +34,7 @@ def test_the_gradient_is_plain_torchs(train, workshop, teacher, words):
     line = run.metrics()[0]
     assert line["logprob_mismatch"] < 1e-4 and ("tokens_alone" in line) == ("mask=false" not in words)
     if words == "run.steps=2":
-        assert 0.05 < line["tokens_alone"] < 0.95 and line["tokens_unmasked"] == 0
+        assert 0.05 < line["tokens_alone"] < 0.95 and line["tokens_unmasked"] == 0 and line["mfu"] > 0
 
 
 @pytest.mark.parametrize("masks", [True, False])

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def training_flops(shape: Shape, row: PackedRow, head_tokens: int, lora: bool = False) -> float:
     """Forward and backward, leaving out recomputation, masked pairs, fillers and LoRA's small matrices."""
-    if head_tokens == 0 or not row.members:
+    if not row.members:
         return 0.0
     tokens = len(row.input_ids)
     products = shape.products * tokens + shape.embedding * head_tokens
