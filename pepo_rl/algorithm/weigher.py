@@ -1,6 +1,7 @@
 """Calls a user's selection, and checks the weights that it returns."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -23,6 +24,8 @@ class Weigher:
         function, given = self.function, dict(zip(_INPUTS, (problems, history, step), strict=True))
         with function.reporting("the selection"):
             result = function(**function.accepted(given)) if self._by_name else function(*given.values())
+        weights = np.asarray(np.nan)
+        with suppress(TypeError, ValueError):
             weights = np.asarray(result, float)
         opening = f"at step {step} the selection {function.spec} returned"
         if weights.shape != (len(problems),):

@@ -33,6 +33,8 @@ def _of_examples_and_teachers(config: Config) -> Iterator[str]:
 
     if config.advantage.function and config.method in ("sft", "distill"):
         yield f"method={config.method} has no advantage to replace; use advantage.function with method=grpo"
+    if config.advantage.function and config.method.partition("_")[0] in ("spo", "pespo"):
+        yield f"advantage.function would replace method={config.method}'s tracker; use it with method=grpo"
     if config.supervised:
         idle = in_use(_OF_SAMPLES + _OF_REWARDS)
         idle += [f"credit={credit}"] if credit != "uniform" else []

@@ -66,7 +66,9 @@ def why_no_update(metrics: Mapping[str, Any], config: Config) -> str:
     if metrics["groups_without_signal"] < 1:
         return "as no token in the loss had an advantage; check the credit rule"
     if config.advantage.function:
-        return f"as {config.advantage.function} gave every response an advantage of 0"
+        return (
+            f"as every advantage was 0; check that a prompt's rewards differ, and {config.advantage.function}"
+        )
     return (
         f"as each prompt's responses got the same reward ({metrics['reward']:.3g} on average); "
         "check the reward, and that the problems are neither too hard nor too easy"

@@ -46,6 +46,9 @@ def nothing(history):
 def forgetful(history):
     pass
 
+def mapping(problems):
+    return {0: 1}
+
 def raising(problems):
     return problems[0].no_such_column
 
@@ -135,6 +138,7 @@ def test_a_function_draws_in_proportion_to_its_weights(tmp_path, functions):
         ("negative", "-1.0 for problem a0, not a weight of 0 or more"),
         ("nothing", "0 for every problem"),
         ("forgetful", "returned None"),
+        ("mapping", "returned {0: 1}, not one for each"),
         ("raising", "raised AttributeError at line"),
         ("greedy", "can be given only problems, history, step"),
     ],
@@ -148,6 +152,7 @@ def test_a_wrong_function_is_named(tmp_path, functions, name, cause):
     ("words", "cause"),
     [
         ("data.selection=signals", "must be uniform, signal or file.py:name"),
+        ("method=pespo advantage.function=my.py:f", "would replace method=pespo's tracker"),
         ("data.selection=signal method=sft", "goes by rewards"),
     ],
 )
