@@ -86,7 +86,7 @@ class Selection:
         prompts = pool.start + random.choice(len(pool), min(len(pool), most), replace=False)
         if self._config.data.selection == "uniform":
             return prompts, np.ones(len(prompts))
-        weights = np.clip(self._history.signal(prompts, step), 1e-6, _ENOUGH) ** 3
+        weights = np.clip(self._history.signal(prompts, step), 1e-6, _ENOUGH) ** 6
         return prompts, weights + _FLOOR * weights.mean()
 
 
