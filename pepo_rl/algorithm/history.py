@@ -41,7 +41,7 @@ class History:
         self._half_life = max(count / per_step, _SHORTEST_HALF_LIFE)  # a pass over the data
         self._visits, self._last_step = np.zeros((2, count), np.int64)
         self._differed = np.zeros(count)  # groups whose rewards did, faded as the counts are
-        self._graded = np.zeros(count, bool)  # it has had a reward that is not 0 or 1
+        self._graded = np.zeros(sources.max() + 1, bool)  # a source that has had a reward other than 0 or 1
         self._by_source = np.zeros((sources.max() + 1, 3))  # groups, those that differed, their mean scores
 
     def record(self, step: int, groups: Sequence[Group]) -> None:
@@ -54,7 +54,7 @@ class History:
                 self.counts.alpha[at] = left * self.counts.alpha[at] + total
                 self.counts.beta[at] = left * self.counts.beta[at] + len(scored) - total
                 self._differed[at] = left * self._differed[at] + (len(rewards) > 1)
-                self._graded[at] |= not rewards | {r.score for r in scored} <= {0, 1}
+                self._graded[self._sources[at]] |= not rewards | {r.score for r in scored} <= {0, 1}
                 self._by_source[self._sources[at]] += 1, len(rewards) > 1, total / len(scored)
             self._visits[at] += 1
             self._last_step[at] = step
@@ -67,7 +67,7 @@ class History:
         successes, failures = left * self.counts.alpha[prompts], left * self.counts.beta[prompts]
         tried = (successes + failures) / self._group_size
         chances = (left * self._differed[prompts] + share / 2) / (tried + 1 / 2)
-        binary = (tried > 0) & ~self._graded[prompts]
+        binary = (tried > 0) & ~self._graded[self._sources[prompts]]
         chances[binary] = chance_of_signal(
             (successes + mean)[binary], (failures + 1 - mean)[binary], self._group_size
         )
