@@ -77,5 +77,5 @@ def _waiting_for_a_slow_tool() -> None:
 
 
 if __name__ == "__main__":
+    _waiting_for_a_slow_tool()  # first, or transformers would take this folder's kernels.py for a package
     _cost_of_an_episode()
-    _waiting_for_a_slow_tool()
