@@ -172,7 +172,8 @@ class Footprint:
             weights, update = weights // ranks + self._bucket(), share
             activations -= self._bucket()
             if ranks > 1:  # gathered weights; and to scatter a gradient, an fp32 copy and this rank's part
-                activations += width * min(whole, _GATHERED) + 4 * largest + 4 * largest // ranks
+                in_a_pass = whole - (self.teacher.parameters if self.teacher else 0)  # it scores apart
+                activations += width * min(in_a_pass, _GATHERED) + 4 * largest + 4 * largest // ranks
         if offloads and stage < 3:
             weights += width * largest  # a buffer for gradients on their way to the host
         asleep = weights + staying + (0 if state_leaves_device(settings) else optimizer)
