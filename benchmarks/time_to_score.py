@@ -87,7 +87,7 @@ def main() -> None:
     parser.add_argument(
         "--score", type=float, help="by default the uniform draw's median at the lab's last step"
     )
-    parser.add_argument("--trl-mode", choices=peer.MODES, default="vllm", help="the fastest, by default")
+    parser.add_argument("--trl-mode", choices=peer.MODES, default="vllm")
     options = parser.parse_args()
     trainers = ["uniform", *(["signal", "trl", "distill"] if options.against is None else options.against)]
     seeds, last = range(options.seeds), command_config([LAB]).run.steps // EVERY
