@@ -46,6 +46,10 @@ class Trace:
     def __len__(self) -> int:
         return len(self._versions)
 
+    @property
+    def first_version(self) -> int:
+        return self._versions[0]
+
     def append(self, floats: Floats, integers: Ids) -> None:
         """Takes a row of a `Report`."""
         self._floats.frombytes(floats.tobytes())
@@ -59,5 +63,5 @@ class Trace:
         mask = SamplingMask(np.array(self._sizes), np.array(self._ids), within) if self._sizes else None
         ids, versions = np.array(tokens, np.int32), np.array(self._versions)
         return Completion(
-            ids, logprobs, entropies, finish_reason, self._versions[0], policy_versions=versions, mask=mask
+            ids, logprobs, entropies, finish_reason, self.first_version, policy_versions=versions, mask=mask
         )

@@ -48,7 +48,6 @@ class _Response:
     random: np.random.Generator
     tokens: list[int] = field(default_factory=list)
     trace: Trace = field(default_factory=Trace)
-    syncs: int = 0  # before its cache was begun
     finish_reason: FinishReason | None = None
 
     @property
@@ -62,7 +61,7 @@ class _Response:
 
 class TransformersEngine:
     def __init__(self, spec: EngineSpec) -> None:
-        self._spec, self._device, self._version, self._syncs = spec, torch.device(spec.device), 0, 0
+        self._spec, self._device, self._version = spec, torch.device(spec.device), 0
         avoid_unsuitable_kernels()
         support = probe(AutoConfig.from_pretrained(spec.path))
         self.model = load_model(spec.path, DTYPES[spec.dtype], support.attention)
@@ -139,7 +138,7 @@ class TransformersEngine:
             raise RunError(
                 f"the sync left {len(stale)} of the engine's weights as they were, such as {min(stale)}"
             )
-        self._version, self._syncs = version, self._syncs + 1
+        self._version = version
         self._shelf.clear()
 
     def sleep(self) -> None:
@@ -180,8 +179,6 @@ class TransformersEngine:
             if self._waiting[0].request is not first.request:
                 break
             self._running.append(self._waiting.popleft())
-        for response in self._running[start:]:
-            response.syncs = self._syncs
         ids, seen = first.request.prompt_ids.tolist(), first.request.seen
         past = self._shelf.get(ids[:seen])
         self.meter.recomputed_tokens += 0 if past else seen
@@ -192,7 +189,7 @@ class TransformersEngine:
     def _shelve(self, ended: Sequence[_Response]) -> None:
         """Keeps the caches that a later turn may go on from."""
         for response in ended if self._shelf.budget else ():
-            if response.finish_reason == "stop" and response.syncs == self._syncs:
+            if response.finish_reason == "stop" and response.trace.first_version == self._version:
                 ids = response.request.prompt_ids.tolist() + response.tokens[:-1]
                 self._shelf.put(ids, self._cache.copy(self._running.index(response), len(ids)))
 
