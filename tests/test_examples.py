@@ -93,6 +93,7 @@ def test_the_labs_checker_and_examples():
     assert route.solved(texts["east north"], problem) == 0
 
 
+@pytest.mark.long
 def test_a_few_steps_of_each_stage_of_the_lab(monkeypatch, capsys):
     monkeypatch.setattr(sweep, "_run", lambda cell, requests: main(["train", *cell.words]))
     monkeypatch.syspath_prepend(EXAMPLES / "lab")

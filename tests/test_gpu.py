@@ -243,9 +243,9 @@ def test_a_resumed_fp32_run_matches_plain_torch(run, words):
     [
         case(1, ""),
         case(1, "learner.lora_rank=4 learner.lr=3e-2"),
-        case(1, "learner.offload_optimizer=true"),
+        case(1, "learner.offload_optimizer=true", long=True),
         case(1, "learner.zero_stage=3 learner.activation_checkpointing=true loss.kl=0.1"),
-        case(1, "qwen3_moe"),
+        case(1, "qwen3_moe", long=True),
     ],
 )
 def test_a_resumed_bf16_run_on_one_gpu_matches_plain_torch(train, tmp_path, gpus, words):

@@ -115,6 +115,7 @@ def paper_job(workshop, tmp_path_factory):
 
 
 @pytest.mark.vllm
+@pytest.mark.long
 class TestThePapersRecipeFromPythonWithAKilledEngine:
     def test_it_is_colocated_on_ray_and_vllm(self, paper_job):
         settings = paper_job.folder.settings()

@@ -44,7 +44,10 @@ def foreground():
         (signal.SIGINT, LearnerPool, "apply", 2),
     ],
 )
-@pytest.mark.parametrize("method_words", ["method=pepo", "method=pespo advantage.first_pass=0"])
+@pytest.mark.parametrize(
+    "method_words",
+    ["method=pepo", pytest.param("method=pespo advantage.first_pass=0", marks=pytest.mark.long)],
+)
 def test_a_signal_saves_and_the_same_command_finishes(
     train, monkeypatch, number, owner, method, saved, method_words
 ):

@@ -113,6 +113,7 @@ def sbatch(program, monkeypatch):
     return program("sbatch", "echo Submitted batch job 7")
 
 
+@pytest.mark.long
 def test_twelve_tasks_get_twelve_folders_and_the_same_after_a_requeue(
     sbatch, program, tiny_run, tmp_path, capsys
 ):

@@ -123,10 +123,7 @@ def measure(workers, config, path, folder):
         results([worker.call("close") for worker in workers])
 
 
-def long(*values):
-    return pytest.param(*values, marks=pytest.mark.long)
-
-
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "words"),
     [
@@ -139,17 +136,15 @@ def long(*values):
         ("dense", f"{SHORT} learner.workers=2 learner.zero_stage=3"),
         ("experts", LONG),
         ("dense", f"{LONG} teacher.path=LARGER learner.activation_checkpointing=true"),
-        long("dense", f"{SHORT} teacher.path=LARGER learner.workers=2 learner.zero_stage=3"),
-        long("llama", LONG),
-        long("dense", f"{LONG} loss.kl=0.1"),
-        long("dense", f"{LONG} learner.lora_rank=8 learner.activation_checkpointing=true"),
-        long("experts", SHORT),
-        long("experts", f"{LONG} learner.activation_checkpointing=true"),
-        long("experts", f"{LONG} learner.lora_rank=8"),
+        ("dense", f"{SHORT} teacher.path=LARGER learner.workers=2 learner.zero_stage=3"),
+        ("llama", LONG),
+        ("dense", f"{LONG} loss.kl=0.1"),
+        ("dense", f"{LONG} learner.lora_rank=8 learner.activation_checkpointing=true"),
+        ("experts", SHORT),
+        ("experts", f"{LONG} learner.activation_checkpointing=true"),
+        ("experts", f"{LONG} learner.lora_rank=8"),
         *(
-            long(
-                "dense", f"{SHORT} model.dtype={dtype} learner.workers=2 learner.zero_stage={stage} {offload}"
-            )
+            ("dense", f"{SHORT} model.dtype={dtype} learner.workers=2 learner.zero_stage={stage} {offload}")
             for dtype in ("bf16", "fp32")
             for stage in (1, 2, 3)
             for offload in ("learner.offload_optimizer=false", "learner.offload_optimizer=true")

@@ -77,8 +77,11 @@ def test_tools(train, with_tools, capsys):
     [
         "loss.anchor=learner learner.updates_per_step=2 loss.denominator=responses loss.objective=gspo",
         "loss.objective=custom loss.function={workshop}/losses.py:everything loss.args.scale=0.1 loss.kl=0.1",
-        "method=pespo rollout.prompts_per_step=32 advantage.first_pass=1 run.steps=2",
-        "run.max_staleness=1 run.steps=3",
+        pytest.param(
+            "method=pespo rollout.prompts_per_step=32 advantage.first_pass=1 run.steps=2",
+            marks=pytest.mark.long,
+        ),
+        pytest.param("run.max_staleness=1 run.steps=3", marks=pytest.mark.long),
         "rollout.top_p=0.98 loss.anchor=learner learner.updates_per_step=2",
     ],
 )

@@ -70,10 +70,8 @@ def test_quitting_or_having_no_terminal_stops_the_job(tmp_path, typed, cause):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "word",
-    ["rollout.environment=my.py:Game", pytest.param("rollout.agent=my.py:agent", marks=pytest.mark.long)],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("word", ["rollout.environment=my.py:Game", "rollout.agent=my.py:agent"])
 def test_an_episode_waits_too(tmp_path, tiny_run, word):
     words = tiny_run(
         tmp_path / "run",

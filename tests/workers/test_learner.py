@@ -129,7 +129,7 @@ def assert_gradient(pool, model, groups, tmp_path, max_tokens=64, tolerance=1e-4
     assert norm == pytest.approx(float(torch.nn.utils.get_total_norm(expected.values())), rel=tolerance)
 
 
-@pytest.mark.parametrize("max_tokens", [1, 90, 10_000])
+@pytest.mark.parametrize("max_tokens", [pytest.param(1, marks=LONG_IF_PRETEND), 90, 10_000])
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize("ranks", [2, 1])
 def test_the_gradient_ignores_packing_ranks_and_stage(learners, model, tmp_path, ranks, stage, max_tokens):

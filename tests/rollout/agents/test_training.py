@@ -108,9 +108,13 @@ def test_an_agent_of_several_sequences_resumes_and_is_evaluated(train, capsys, t
 @pytest.mark.parametrize(
     "words",
     [
-        "loss.anchor=learner learner.updates_per_step=2 loss.denominator=responses rollout.top_p=0.9",
+        pytest.param(
+            "loss.anchor=learner learner.updates_per_step=2 loss.denominator=responses rollout.top_p=0.9",
+            marks=pytest.mark.long,
+        ),
         "run.max_staleness=1 run.steps=2 loss.denominator=max_length learner.max_tokens_per_micro_batch=70",
-        "rollout.max_new_tokens=11 loss.entropy_bonus=0.1",  # it runs out between two parallel calls
+        # It runs out between two parallel calls.
+        pytest.param("rollout.max_new_tokens=11 loss.entropy_bonus=0.1", marks=pytest.mark.long),
         pytest.param(
             "method=pespo rollout.group_size=1 advantage.first_pass=0 run.steps=12", marks=pytest.mark.long
         ),
@@ -193,6 +197,7 @@ def test_refusals(train, capsys, words, status, cause):
     assert cause in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_openai_agents_with_a_tool_and_a_handoff(train, tmp_path):
     model = save_talker(
         tmp_path / "model", [*CALLS[:8], *(call("transfer_to_checker") + " " * n for n in range(60))]
@@ -222,6 +227,7 @@ def test_on_vllm(tiny_run, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap, for a network that nothing leaves")
+@pytest.mark.long
 def test_verifiers_environments_of_one_turn_and_of_two_in_a_mix(tiny_run, tmp_path):
     for name in ("one_turn", "two_turns"):
         shutil.copy(HERE / f"{name}.py", tmp_path)
