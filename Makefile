@@ -6,7 +6,7 @@ GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m1 ^GPU)
 
 JOBS ?= $(if $(GPU),0,2)
 
-.PHONY: quickstart test test-quick test-gpu test-pretend test-families test-long test-cluster test-install lint install vllm benchmark benchmark-gpu simulate campaign lab
+.PHONY: quickstart test test-quick test-gpu test-pretend test-pretend-long test-families test-long test-cluster test-install lint install vllm benchmark benchmark-gpu simulate campaign lab
 
 quickstart: install
 	$(BIN)/pepo train $(ARGS)
@@ -20,9 +20,12 @@ ifeq ($(GPU)$(ARGS),)
 	$(MAKE) test-pretend
 endif
 
-# The code that only a GPU takes, on a pretend CUDA device. `ARGS='-m "gpu and not vllm"'` adds the long tests.
+# The code that only a GPU takes, on a pretend CUDA device.
 test-pretend: $(VENV)/.dev
 	$(PRETEND) $(PYTEST) -m "gpu and not vllm and not long" $(ARGS)
+
+test-pretend-long: $(VENV)/.dev
+	$(PRETEND) $(PYTEST) -m "gpu and not vllm and long" $(ARGS)
 
 QUICK := tests/algorithm tests/docs/test_pages.py tests/test_promises.py
 

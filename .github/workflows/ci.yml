@@ -23,7 +23,7 @@ jobs:
         include:
           - {python: "3.11", targets: vllm lint test}
           - {python: "3.11", targets: test-long test-families}
-          - {python: "3.11", targets: test-pretend ARGS='-m "gpu and long and not vllm"'}
+          - {python: "3.11", targets: test-pretend-long}
           - {python: "3.11", targets: test-install}
           - {python: "3.13", targets: test-quick}
     steps:
